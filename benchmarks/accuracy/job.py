@@ -1,0 +1,281 @@
+"""A PyTorch training job into which faults can be planted. It knows nothing of iostall.
+
+    python job.py '{"read": "files", "data": "/shared", ...}'
+
+It prints its own time from the end of its first step to the end of its last, which is the truth.
+"""
+
+import gc
+import json
+import mmap
+import os
+import pickle
+import random
+import socket
+import subprocess
+import sys
+import time
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+
+@dataclass
+class Job:
+    data: str = ""
+    output: str = ""
+    steps: int = 60
+    epoch_steps: int = 10**6
+    accumulate: int = 1
+    validate_every: int = 0
+    compute_seconds: float = 0.05  # asleep, as a GPU's host is
+    matmuls: int = 0  # real work on the CPU
+    threads: int = 1
+    gradient_bytes: int = 4096
+    batch_norm: bool = False
+    # The loader
+    workers: int = 2
+    persistent: bool = False
+    context: str | None = None
+    iterable: bool = False
+    batch: int = 4
+    read: str = "none"
+    request_bytes: int = 4096
+    requests: int = 1
+    pool: int = 0
+    decode_rounds: int = 0
+    sleep_seconds: float = 0
+    lock_seconds: float = 0
+    init_seconds: float = 0
+    port: int = 0
+    only_rank: int | None = None  # the others do not read
+    read_in_loop: bool = False
+    # The loop
+    checkpoint_every: int = 0
+    checkpoint_bytes: int = 20_000_000
+    checkpoint: str = "torch"
+    garbage: int = 0
+    slow_rank_seconds: float = 0
+    pause_every: int = 0
+    log_lines: int = 0
+
+
+COMPRESSED = zlib.compress(np.random.default_rng(0).integers(0, 16, 100_000, np.uint8).tobytes())
+
+
+class Samples(torch.utils.data.Dataset):
+    def __init__(self, job: Job, rank: int) -> None:
+        self.job, self.folder = job, Path(job.data)
+        self.read = job.read if job.only_rank in (None, rank) else "none"
+        self.lock = torch.multiprocessing.Lock() if job.lock_seconds else None
+        self.handle = self.executor = None
+
+    def __len__(self) -> int:
+        return self.job.epoch_steps * self.job.batch
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        job, reader = self.job, getattr(self, f"read_{self.read}")
+        if job.pool:
+            self.executor = self.executor or ThreadPoolExecutor(job.pool)
+            list(self.executor.map(lambda _: reader(), range(job.requests)))
+        else:
+            for _ in range(job.requests):
+                reader()
+        for _ in range(job.decode_rounds):
+            zlib.decompress(COMPRESSED)
+        if job.sleep_seconds:
+            time.sleep(job.sleep_seconds)
+        if self.lock:
+            with self.lock:
+                time.sleep(job.lock_seconds)
+        return torch.full((16,), float(index % 7))
+
+    def offset(self) -> int:
+        return random.randrange(BIG_BYTES // self.job.request_bytes) * self.job.request_bytes
+
+    def read_none(self) -> None:
+        pass
+
+    def read_large(self) -> None:
+        (self.folder / f"large/{random.randrange(32)}").read_bytes()
+
+    def read_medium(self) -> None:
+        (self.folder / f"medium/{random.randrange(256)}").read_bytes()
+
+    def read_small(self) -> None:
+        path = self.folder / f"small/{random.randrange(256)}"
+        if path.exists() and path.stat().st_size:
+            path.read_bytes()
+
+    def read_stat(self) -> None:
+        os.stat(self.folder / f"small/{random.randrange(256)}")
+
+    def read_listing(self) -> None:
+        os.listdir(self.folder / "large")
+
+    def read_ranges(self) -> None:
+        self.handle = self.handle or os.open(self.folder / "big", os.O_RDONLY)
+        os.pread(self.handle, self.job.request_bytes, self.offset())
+
+    def read_direct(self) -> None:
+        self.handle = self.handle or (os.open(self.folder / "big", os.O_RDONLY | os.O_DIRECT), mmap.mmap(-1, self.job.request_bytes))
+        os.preadv(self.handle[0], [self.handle[1]], self.offset())
+
+    def read_stream(self) -> None:
+        self.handle = self.handle or open(self.folder / "big", "rb")  # noqa: SIM115
+        if not self.handle.read(self.job.request_bytes):
+            self.handle.close()
+            self.handle = None
+
+    def read_mmap(self) -> None:
+        if self.handle is None:
+            self.handle = np.memmap(self.folder / "big", np.uint8, "r")
+            self.handle._mmap.madvise(mmap.MADV_RANDOM)
+        start = self.offset()
+        self.handle[start : start + self.job.request_bytes].sum()
+
+    def read_npy(self) -> None:
+        np.load(self.folder / f"arrays/{random.randrange(8)}.npy", mmap_mode="r").max()
+
+    def read_h5(self) -> None:
+        import h5py
+
+        self.handle = self.handle or h5py.File(self.folder / "big.h5", "r", locking=False, rdcc_nbytes=0)["rows"]
+        start = self.offset() // 4096
+        self.handle[start : start + self.job.request_bytes // 4096]
+
+    def read_child(self) -> None:
+        subprocess.run(["cat", self.folder / f"large/{random.randrange(32)}"], stdout=subprocess.DEVNULL, check=True)
+
+    def read_socket(self) -> None:
+        self.handle = self.handle or socket.create_connection(("127.0.0.1", self.job.port), timeout=30)
+        self.handle.sendall(b"?")
+        self.handle.recv(1)
+
+
+BIG_BYTES = 256 << 20
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, samples: Samples) -> None:
+        self.samples = samples
+
+    def __iter__(self):
+        return map(self.samples.__getitem__, range(len(self.samples)))
+
+
+class SlowStart:
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+
+    def __call__(self, _: int) -> None:
+        time.sleep(self.seconds)
+
+
+def make_loader(job: Job, samples: Samples) -> torch.utils.data.DataLoader:
+    return torch.utils.data.DataLoader(
+        Stream(samples) if job.iterable else samples,
+        job.batch,
+        num_workers=job.workers,
+        persistent_workers=job.persistent,
+        multiprocessing_context=job.context,
+        worker_init_fn=SlowStart(job.init_seconds),
+    )
+
+
+class Saver:
+    def __init__(self, job: Job, rank: int) -> None:
+        self.job, self.rank, self.pending = job, rank, None
+        self.executor = ThreadPoolExecutor(1)
+        self.state = {"weights": torch.rand(job.checkpoint_bytes // 4)}
+        if job.checkpoint == "objects":
+            self.state = {"history": [{"step": step, "loss": step / 3} for step in range(job.checkpoint_bytes // 100)]}
+        if job.checkpoint == "dcp":
+            import torch.distributed.checkpoint
+
+            self.dcp, self.state = torch.distributed.checkpoint, {f"weights{rank}": self.state["weights"]}
+        if job.checkpoint == "safetensors":
+            import safetensors.torch
+
+            self.safetensors = safetensors.torch
+
+    def save(self, step: int) -> None:
+        path, how = f"{self.job.output}/step{step}", self.job.checkpoint
+        if how == "dcp":
+            self.dcp.save(self.state, checkpoint_id=path)
+        elif how == "background":
+            if self.pending is None or self.pending.done():
+                self.pending = self.executor.submit(torch.save, self.state, f"{path}-{self.rank}")
+        elif self.rank:
+            pass
+        elif how == "safetensors":
+            self.safetensors.save_file(self.state, path)
+        elif how == "pickle":
+            with open(path, "wb") as file:
+                pickle.dump(self.state["weights"].numpy(), file)
+                file.flush()
+                os.fsync(file.fileno())
+        else:
+            torch.save(self.state, path)
+
+
+def main(job: Job) -> None:
+    torch.set_num_threads(job.threads)
+    rank, distributed = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)) > 1
+    layers = [torch.nn.Linear(16, max(1, job.gradient_bytes // 68))]
+    model = torch.nn.Sequential(*[torch.nn.BatchNorm1d(16)] * job.batch_norm, *layers)
+    if distributed:
+        dist.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-6)
+    samples, saver = Samples(job, rank), Saver(job, rank) if job.checkpoint_every else None
+    loader = make_loader(job, Samples(Job(), rank) if job.read_in_loop else samples)
+    validation = torch.utils.data.DataLoader(torch.ones(32, 16), 4)
+    garbage, matrix = [[] for _ in range(job.garbage)], torch.rand(256, 256)
+    log = open(f"{job.output}/log", "a") if job.log_lines else None  # noqa: SIM115
+    step = batches = 0
+    while step < job.steps:
+        for batch in loader:
+            if job.read_in_loop:
+                samples[0]
+            loss = model(batch).mean()
+            for _ in range(job.matmuls):
+                matrix @ matrix
+            time.sleep(job.compute_seconds + job.slow_rank_seconds * (rank == 1))
+            loss.backward()
+            batches += 1
+            if batches % job.accumulate:
+                continue
+            optimizer.step()
+            optimizer.zero_grad()
+            step += 1
+            if step == 1:
+                start = time.monotonic()
+                print("stepping", flush=True)
+            if saver and step % job.checkpoint_every == job.checkpoint_every // 2:
+                saver.save(step)
+            if garbage and step % 5 == 2:
+                gc.collect()
+            if job.pause_every and step % job.pause_every == 5:
+                time.sleep(1)
+            for _ in range(job.log_lines):
+                print(step, file=log, flush=True)
+                os.fsync(log.fileno())
+            if job.validate_every and step % job.validate_every == 5:
+                for _ in validation:
+                    time.sleep(job.compute_seconds)
+            if step == job.steps:
+                print(json.dumps({"seconds": time.monotonic() - start}), flush=True)
+                break
+    if distributed:
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Job(**json.loads(sys.argv[1])))

@@ -1,0 +1,3 @@
+from iostall.cli.main import main
+
+main()

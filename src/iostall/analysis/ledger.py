@@ -1,0 +1,129 @@
+"""Where each step of one rank went."""
+
+import numpy as np
+
+from iostall.analysis.arrays import Curve, Floats, Intervals, Mask, ratio, share, summed
+from iostall.analysis.reasons import Losses, Reason, Why, reason_for
+from iostall.analysis.samples import WRITING
+from iostall.analysis.timeline import Timeline
+from iostall.analysis.waits import split_waits
+from iostall.recording.schema import Kind, State
+
+_CHECKPOINT_BYTES = 1 << 20
+_WINDOW_SECONDS = 1.0  # the longest of the sampler's
+_SHORTEST_PAUSE_SECONDS = 0.1
+
+
+class Ledger:
+    """Every array has one entry for each of ``timeline.steps``."""
+
+    def __init__(self, timeline: Timeline, rank: int) -> None:
+        self.timeline, self.rank = timeline, rank
+        self.steps: Intervals = timeline.steps
+        self.losses = Losses()
+        steps, waits = timeline.step_spans, timeline.waits
+        in_waits, in_checkpoints = timeline.per_step(waits), timeline.per_step(timeline.checkpoints)
+        # With CUDA the host runs ahead, so steps are measured on the GPU wherever they were timed there.
+        self.seconds = np.where(np.isnan(gpu := timeline.step_values(steps.on_device, np.nan)), self.steps.seconds, gpu)
+        self.wait = in_waits(waits.cost)
+        self.host_wait = in_waits(waits.seconds)
+        is_batch = waits.is_batch & (waits.rows["kind"] == Kind.WAIT)
+        self.batches = in_waits(is_batch.astype(np.float64))
+        self.items = in_waits(waits.column("count") * is_batch)
+
+        for reason, seconds in split_waits(timeline).items():
+            self.losses.add(reason, in_waits(seconds))
+        collectives = timeline.collectives
+        in_loader = Curve.covering(waits.start, waits.end).within(collectives.intervals) > collectives.seconds / 2
+        self.collective = timeline.per_step(collectives)(collectives.cost * ~in_loader)
+        for reason, seconds in self._split_checkpoints().items():
+            self.losses.add(reason, in_checkpoints(seconds))
+
+        def outside(column: str) -> Floats:
+            """The part of a step's counter that falls in the job's own code."""
+            if timeline.counted_by == "batches":
+                return np.zeros(len(self.steps))
+            inside = in_waits(getattr(waits, column)) + in_checkpoints(getattr(timeline.checkpoints, column))
+            return np.maximum(timeline.step_values(getattr(steps, column)) - inside, 0)
+
+        self.compute_cpu = outside("cpu")
+        self.losses.add(Reason(Why.GC), outside("gc"))
+        self.losses.add(Reason(Why.COMPUTE_RUN_QUEUE), outside("run_queue"))
+        on_storage = self._add_untimed_storage()
+        self._add_pauses(np.maximum(outside("blocked") - self.collective, 0), on_storage)
+        self._add_transfers()
+
+    def lost(self, *whys: Why, mount: str | None = None) -> Floats:
+        chosen = (s for reason, s in self.losses.items() if reason.why in whys and mount in (None, reason.mount))
+        return summed(chosen, len(self.steps))
+
+    def _split_checkpoints(self) -> Losses:
+        spans, collectives, parts = self.timeline.checkpoints, self.timeline.collectives, Losses()
+        if not len(spans):
+            return parts
+        # Waiting for other ranks inside DCP is their writing, not this rank's.
+        for_peers = np.minimum(Curve.covering(collectives.start, collectives.end).within(spans.intervals), spans.blocked)
+        scale = share(spans.cost, spans.seconds)
+        parts.add(Reason(Why.SERIALIZE), (spans.cpu + spans.run_queue) * scale)
+        blocked = (spans.blocked - for_peers) * scale
+        for blocker, seconds in self.timeline.samples.apportion((Kind.CHECKPOINT,), blocked, spans.intervals).items():
+            writing = blocker.mount or blocker.state == State.SOCKET
+            why = Why.CHECKPOINT_WRITE if writing else Why.SERIALIZE if blocker.state == State.RUNNING else Why.UNSEEN
+            parts.add(Reason(why, blocker.mount), seconds)
+        return parts
+
+    def _add_untimed_storage(self) -> Curve:
+        """The loop itself may block on storage: an fsync after torch.save, a lazily mapped batch, a log."""
+        timeline, samples = self.timeline, self.timeline.samples
+        chosen = self._in_own_code() & samples.on_storage
+        if chosen.any():
+            written = timeline.step_values(timeline.step_spans.column("bytes")) >= _CHECKPOINT_BYTES
+            saves = Curve.covering(
+                np.concatenate([self.steps.start[written], timeline.checkpoints.start]),
+                np.concatenate([self.steps.end[written], timeline.checkpoints.end]),
+            )
+            near_save = saves.within(self.steps.widened(_WINDOW_SECONDS)) > 0
+            for blocker, curve in samples.by_blocker(chosen).items():
+                seconds = np.minimum(curve.within(self.steps), self.steps.seconds)
+                # Opening, closing and renaming belong to a save only if that wrote to the same mount.
+                saving = blocker.state in WRITING or (
+                    blocker.state != State.READ and Reason(Why.CHECKPOINT_WRITE, blocker.mount) in self.losses
+                )
+                self.losses.add(Reason(Why.CHECKPOINT_WRITE, blocker.mount), seconds * (near_save & saving))
+                self.losses.add(reason_for(blocker), seconds * ~(near_save & saving))
+        return samples.curve(chosen)
+
+    def _add_pauses(self, blocked: Floats, on_storage: Curve) -> None:
+        """Steps in which the loop is off the CPU for far longer than usual, and not for validation."""
+        usual = np.median(blocked)
+        pause = blocked - usual
+        pause[pause < max(2 * np.median(self.seconds), _SHORTEST_PAUSE_SECONDS)] = 0
+        if not pause.any():
+            return
+        pause[self.batches > np.median(self.batches)] = 0
+        named = self.timeline.own(Kind.SPAN)
+        pause[Curve.covering(named.start, named.end).within(self.steps) > pause / 2] = 0
+        pause[on_storage.within(self.steps.widened(_WINDOW_SECONDS)) > pause / 2] = 0  # counted already
+        if self.timeline.part.owned("gpu", self.timeline.owner):  # the host may only be catching up with the GPU
+            pause = np.minimum(pause, np.maximum(self.seconds - np.median(self.seconds) - self.wait, 0))
+        # A loop that waits for one of its threads, such as the last asynchronous save, waits for their storage.
+        samples = self.timeline.samples
+        joining = samples.curve(self._in_own_code() & samples.in_state(State.LOCK, State.PIPE)).within(self.steps)
+        helpers = {b: curve.within(self.steps) for b, curve in samples.by_blocker(samples.helper & samples.on_storage).items()}
+        busy = summed(helpers.values(), len(pause))
+        explained = (joining > pause / 3) & (busy > pause / 3)
+        for blocker, seconds in helpers.items():
+            reason = Reason(Why.CHECKPOINT_WRITE, blocker.mount) if blocker.state in WRITING else reason_for(blocker)
+            self.losses.add(reason, pause * explained * share(seconds, busy))
+        self.losses.add(Reason(Why.PAUSE), pause * ~explained)
+
+    def _add_transfers(self) -> None:
+        """Copies are timed in some steps, which stand for the rest."""
+        if len(transfers := self.timeline.transfers):
+            watched = len(self.timeline.own(Kind.TRANSFER_WATCH))
+            each = ratio(transfers.seconds.sum(), watched)
+            self.losses.add(Reason(Why.TRANSFER), np.minimum(each, self.seconds) * self.timeline.is_step)
+
+    def _in_own_code(self) -> Mask:
+        samples = self.timeline.samples
+        return np.asarray((samples.tid == self.timeline.tid) & (samples.activity == Kind.NONE) & ~samples.helper)

@@ -1,0 +1,31 @@
+"""Whether stalls recur at a steady interval."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from iostall.analysis.arrays import Floats, running_total
+
+_FEWEST_STALLS = 3
+
+
+@dataclass(frozen=True)
+class Period:
+    seconds: float
+    steps: float
+    stalls: int
+
+
+def find_period(lost: Floats, step_seconds: Floats) -> Period | None:
+    """From the seconds lost in each step. Neighbouring slow steps are one stall."""
+    if not len(lost):
+        return None
+    bar = max(3 * np.median(lost), np.median(step_seconds) / 2, 0.2 * np.quantile(lost, 0.999))
+    onsets = np.flatnonzero(np.diff((lost > bar).astype(np.int8), prepend=0) == 1)
+    if len(onsets) < _FEWEST_STALLS:
+        return None
+    gaps = {"steps": np.diff(onsets), "seconds": np.diff(running_total(step_seconds)[onsets])}
+    for values in gaps.values():
+        if np.mean(np.abs(values / np.median(values) - 1) <= 0.15) >= 0.75:
+            return Period(float(np.median(gaps["seconds"])), float(np.median(gaps["steps"])), len(onsets))
+    return None

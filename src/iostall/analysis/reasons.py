@@ -1,0 +1,61 @@
+"""What time was seen to be spent on. The diagnosis turns these into causes."""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+from iostall.analysis.arrays import Floats
+from iostall.analysis.samples import Blocker
+from iostall.recording.schema import State
+
+
+class Why(Enum):
+    READ = auto()
+    FAULT = auto()
+    METADATA = auto()
+    SMALL_WRITE = auto()  # such as a log line
+    CHECKPOINT_WRITE = auto()
+    SERIALIZE = auto()
+    LOADER_CPU = auto()
+    LOADER_RUN_QUEUE = auto()
+    STARTUP = auto()
+    SOCKET = auto()
+    SLEEP = auto()
+    LOCK = auto()
+    CHILD = auto()
+    COMPUTE_RUN_QUEUE = auto()
+    GC = auto()
+    TRANSFER = auto()
+    UNSEEN = auto()  # blocked in a loader or a checkpoint, on something that the sampler did not see
+    PAUSE = auto()  # the loop stood still outside of both
+
+
+class Reason(NamedTuple):
+    why: Why
+    mount: str | None = None
+
+
+class Losses(dict[Reason, Floats]):
+    """Seconds by reason, for each of some events or steps."""
+
+    def add(self, reason: Reason, seconds: Floats) -> None:
+        if seconds.any():
+            self[reason] = self[reason] + seconds if reason in self else seconds
+
+
+_IN_LOADER = {
+    State.RUNNING: Why.LOADER_CPU,
+    State.READ: Why.READ,
+    State.FILE: Why.READ,
+    State.FAULT: Why.FAULT,
+    State.METADATA: Why.METADATA,
+    State.WRITE: Why.SMALL_WRITE,
+    State.SYNC: Why.SMALL_WRITE,
+    State.SOCKET: Why.SOCKET,
+    State.SLEEP: Why.SLEEP,
+    State.LOCK: Why.LOCK,
+    State.PIPE: Why.CHILD,
+}
+
+
+def reason_for(blocker: Blocker) -> Reason:
+    return Reason(_IN_LOADER.get(blocker.state, Why.UNSEEN), blocker.mount)

@@ -1,0 +1,79 @@
+"""A selection of the tracer's events, with its columns as arrays in seconds."""
+
+from functools import cached_property
+
+import numpy as np
+
+from iostall.analysis.arrays import Floats, Indices, Intervals, Mask
+from iostall.recording.reader import Part, Rows
+from iostall.recording.schema import Flag
+
+
+class Spans:
+    """In the order of their ends. ``device`` holds the GPU's own durations, where there are any."""
+
+    def __init__(self, rows: Rows, part: Part, origin: float, device: Rows | None = None) -> None:
+        ends = rows["time_ns"] + rows["duration_ns"]
+        if (np.diff(ends) < 0).any():
+            rows = rows.take(np.argsort(ends, kind="stable"))
+        self.rows, self._device = rows, device
+        self.start: Floats = part.seconds_since(origin, rows["time_ns"])
+        self.seconds: Floats = rows["duration_ns"] / 1e9
+        self.end: Floats = self.start + self.seconds
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def intervals(self) -> Intervals:
+        return Intervals(self.start, self.end)
+
+    @cached_property
+    def on_device(self) -> Floats:
+        """How long each took on the GPU's stream, or NaN."""
+        if self._device is None or not len(self._device):
+            return np.full(len(self), np.nan)
+        device = self._device.take(np.argsort(self._device["time_ns"]))
+        index = np.minimum(np.searchsorted(device["time_ns"], self.rows["time_ns"]), len(device) - 1)
+        return np.where(device["time_ns"][index] == self.rows["time_ns"], device["duration_ns"][index] / 1e9, np.nan)
+
+    @cached_property
+    def cost(self) -> Floats:
+        """What each cost the training: the GPU's time where that is known, else the host's."""
+        if self._device is None or not len(self._device):
+            return self.seconds
+        return np.where(np.isnan(self.on_device), self.seconds, self.on_device)
+
+    @cached_property
+    def cpu(self) -> Floats:
+        """Garbage collection included."""
+        return self._part_of_duration("cpu_ns")
+
+    @cached_property
+    def run_queue(self) -> Floats:
+        return np.minimum(self._part_of_duration("run_queue_ns"), self.seconds - self.cpu)
+
+    @cached_property
+    def gc(self) -> Floats:
+        return self._part_of_duration("gc_ns")
+
+    @cached_property
+    def blocked(self) -> Floats:
+        return np.maximum(self.seconds - self.cpu - self.run_queue, 0)
+
+    @cached_property
+    def label(self) -> Indices:
+        return self.rows["label"].astype(np.intp)
+
+    def column(self, name: str) -> Floats:
+        return self.rows[name].astype(np.float64)
+
+    def flagged(self, flag: int) -> Mask:
+        return np.asarray(self.rows["flags"] & flag != 0)
+
+    @property
+    def is_batch(self) -> Mask:
+        return ~self.flagged(Flag.EXHAUSTED | Flag.FAILED)
+
+    def _part_of_duration(self, name: str) -> Floats:
+        return np.fmin(np.fmax(self.column(name) / 1e9, 0), self.seconds)

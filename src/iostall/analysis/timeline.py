@@ -1,0 +1,179 @@
+"""One training process's events, cut into steps."""
+
+from functools import cached_property
+
+import numpy as np
+
+from iostall.analysis.arrays import Floats, Indices, Intervals, Mask
+from iostall.analysis.requests import hung_requests
+from iostall.analysis.samples import WRITING, Samples
+from iostall.analysis.spans import Spans
+from iostall.recording import schema
+from iostall.recording.reader import Part, Record, Rows
+from iostall.recording.schema import Flag, Kind
+
+FEWEST_STEPS = 3
+_LONG_ENDING_SECONDS = 1.0
+
+
+class Timeline:
+    """A step runs from the end of the one before, so the time until the first one ends is start-up.
+
+    One more interval, the *ending*, follows the last step if the job was stalled then. It has a number
+    like a step, but it is not one.
+    """
+
+    def __init__(self, part: Part, owner: int, origin: float) -> None:
+        self.part, self.owner, self.origin = part, owner, origin
+        rows = part.rows("events", owner, schema.EVENTS)
+        sound = (rows["duration_ns"] >= 0) & (rows["duration_ns"] < 10**17)
+        self._rows = rows if sound.all() else rows[sound]
+        self._kind, self._tid = self._rows["kind"].copy(), self._rows["tid"].copy()
+        self._on_device: Mask = self._rows["flags"] & Flag.DEVICE != 0
+        self.hung = hung_requests(part, owner, origin)
+
+        marks = (self._kind == Kind.STEP) & ~self._on_device
+        manual = marks & (self._rows["flags"] & Flag.MANUAL != 0)
+        self.counted_by = "iostall.step" if manual.any() else "optimizer" if marks.any() else "batches"
+        if not marks.any():
+            marks = (self._kind == Kind.WAIT) & ~self._on_device & (self._rows["flags"] & (Flag.EXHAUSTED | Flag.FAILED) == 0)
+        elif manual.any():
+            marks = manual
+        tids, counts = np.unique(self._tid[marks], return_counts=True)
+        self.tid = int(tids[counts.argmax()]) if len(tids) else 0  # the training thread
+        self.step_spans = self._spans(marks & (self._tid == self.tid), Kind.STEP)
+        self.count = len(self.step_spans)
+        self.numbers: Indices = np.arange(2, self.count + 1)
+        self.steps = Intervals(self.step_spans.end[:-1], self.step_spans.end[1:])
+        self.is_step: Mask = np.ones(len(self.numbers), bool)
+        self._chosen: Indices = np.arange(1, self.count)  # into step_spans
+        if self.counted_by != "batches" and part.owned("dropped", owner):
+            self._allow_for_gaps()
+
+    @cached_property
+    def samples(self) -> Samples:
+        return Samples(self.part, self.owner, self.origin)
+
+    @cached_property
+    def waits(self) -> Spans:
+        """For batches, and for the starts of epochs."""
+        return self.own(Kind.WAIT, Kind.LOADER_START)
+
+    @cached_property
+    def fetches(self) -> Spans:
+        return self._spans((self._kind == Kind.FETCH) & ~self._on_device)
+
+    @cached_property
+    def checkpoints(self) -> Spans:
+        return self.own(Kind.CHECKPOINT)
+
+    @cached_property
+    def collectives(self) -> Spans:
+        return self.own(Kind.COLLECTIVE)
+
+    @cached_property
+    def transfers(self) -> Spans:
+        return self._spans((self._kind == Kind.TRANSFER) & self._on_device)
+
+    @cached_property
+    def loaders(self) -> dict[int, Record]:
+        return {record["label"]: record for record in self.part.owned("loader", self.owner)}
+
+    @cached_property
+    def main_loader(self) -> Record:
+        """The settings of the loader that was waited for longest."""
+        seconds = np.bincount(self.waits.label, self.waits.seconds * (self.waits.end > self.steps.start[0]), 1)
+        return self.loaders.get(int(seconds.argmax()), {})
+
+    @property
+    def whole(self) -> Intervals:
+        return Intervals(self.steps.start[:1], self.steps.end[-1:])
+
+    def label_name(self, label: int) -> str:
+        return next((r["name"] for r in self.part.owned("label", self.owner) if r["label"] == label), "other")
+
+    def own(self, *kinds: int) -> Spans:
+        """The training thread's events of some kinds."""
+        chosen = np.isin(self._kind, kinds) if len(kinds) > 1 else self._kind == kinds[0]
+        return self._spans(chosen & (self._tid == self.tid) & ~self._on_device, *kinds)
+
+    def anywhere(self, kind: int) -> Spans:
+        return self._spans((self._kind == kind) & ~self._on_device)
+
+    def step_values(self, values: Floats, ending: float = 0.0) -> Floats:
+        """A column of ``step_spans``, lined up with ``steps``."""
+        return np.concatenate([values[self._chosen], np.full(len(self.steps) - len(self._chosen), ending)])
+
+    def per_step(self, spans: Spans) -> "StepSums":
+        return StepSums(self.steps, spans.end)
+
+    def add_ending(self) -> None:
+        last, samples = self.steps.end[-1], self.samples
+        own = (samples.tid == self.tid) & ~samples.helper
+        self._close_open_spans(own)
+        ends = [request.end for request in self.hung if request.end > last]
+        for spans in (self.waits, self.checkpoints):
+            after = spans.end > last
+            # A job's only checkpoint is its result. One of a series is a stall like the others.
+            recurring = spans is self.checkpoints and (spans.end[~after] > self.steps.start[0]).any()
+            if after.any() and recurring:
+                syncing = own & samples.in_state(*WRITING) & samples.during(spans.end[-1], np.inf)
+                ends.append(spans.end[-1] + samples.seconds[syncing & (samples.activity == Kind.NONE)].sum())
+            elif spans is self.waits and spans.seconds[after].max(initial=0) > _LONG_ENDING_SECONDS:
+                ends.append(spans.end[-1])
+        if ends:
+            self.steps = Intervals(np.append(self.steps.start, last), np.append(self.steps.end, max(ends)))
+            self.numbers = np.append(self.numbers, self.numbers[-1] + 1)
+            self.is_step = np.append(self.is_step, False)
+
+    def keep(self, chosen: Mask) -> None:
+        """Narrow to some steps."""
+        self._chosen = self._chosen[chosen[: len(self._chosen)]]
+        self.steps, self.numbers, self.is_step = self.steps.where(chosen), self.numbers[chosen], self.is_step[chosen]
+
+    def _close_open_spans(self, own: Mask) -> None:
+        """An event is written when it ends. One that never did is known from the samples alone."""
+        ends = [spans.end[-1] for spans in (self.step_spans, self.waits, self.checkpoints) if len(spans)]
+        for name, kind, activities in (
+            ("waits", Kind.WAIT, [Kind.WAIT, Kind.FETCH]),
+            ("checkpoints", Kind.CHECKPOINT, [Kind.CHECKPOINT]),
+        ):
+            inside = own & np.isin(self.samples.activity, activities) & self.samples.during(max(ends), np.inf)
+            end = self.samples.last_seen(inside)
+            seconds = min(end - max(ends), self.samples.seconds[inside].sum())
+            if seconds > 1.5 * _LONG_ENDING_SECONDS:
+                row = np.zeros(1, self._rows.dtype)
+                row["time_ns"] = (end - seconds - self.part.seconds_since(self.origin, 0)) * 1e9
+                row["duration_ns"], row["kind"], row["flags"] = seconds * 1e9, kind, Flag.FAILED
+                spans = getattr(self, name)
+                row["label"] = spans.rows["label"][-1] if len(spans) else 0
+                setattr(self, name, Spans(np.concatenate([spans.rows, row]), self.part, self.origin, self._device(kind)))
+
+    def _allow_for_gaps(self) -> None:
+        """Steps carry their own numbers and starts, so those around dropped events are still right."""
+        numbers = self.step_spans.rows["count"].astype(np.intp)
+        dropped = sum(record["events"] for record in self.part.owned("dropped", self.owner))
+        if self.count > 1 and (np.diff(numbers) > 0).all() and numbers[-1] <= self.count + dropped:
+            self.count, self.numbers = int(numbers[-1]), numbers[1:]
+            self.steps = Intervals(self.step_spans.start[1:], self.step_spans.end[1:])
+
+    def _spans(self, chosen: Mask, *kinds: int) -> Spans:
+        return Spans(self._rows.take(np.flatnonzero(chosen)), self.part, self.origin, self._device(*kinds))
+
+    def _device(self, *kinds: int) -> Rows | None:
+        if not kinds or not self._on_device.any():
+            return None
+        return self._rows.take(np.flatnonzero(self._on_device & np.isin(self._kind, kinds)))
+
+
+class StepSums:
+    """Adds up amounts in the step in which each one's event ended."""
+
+    def __init__(self, steps: Intervals, ends: Floats) -> None:
+        self._length = len(steps)
+        index = np.minimum(np.searchsorted(steps.end, ends), self._length - 1)
+        self.inside: Mask = (ends > steps.start[index]) & (ends <= steps.end[index])
+        self._index = np.where(self.inside, index, self._length)
+
+    def __call__(self, amounts: Floats) -> Floats:
+        return np.bincount(self._index, amounts, self._length + 1)[:-1].astype(np.float64)

@@ -1,0 +1,46 @@
+"""The entry point: the only place that prints an error and picks the exit code for it."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from iostall import __version__
+from iostall.cli.compare import compare
+from iostall.cli.demo import demo
+from iostall.cli.report import report
+from iostall.cli.run import run
+from iostall.errors import IostallError
+from iostall.units import printable
+
+app = typer.Typer(
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(demo)
+app.command(context_settings={"allow_interspersed_args": False})(run)
+app.command()(report)
+app.command()(compare)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"iostall {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")] = False,
+) -> None:
+    """Find out why a training job stalls, and whether storage is to blame."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="iostall")
+    except IostallError as error:
+        print(f"iostall: error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(error.exit_code)

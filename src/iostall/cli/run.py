@@ -1,0 +1,85 @@
+"""iostall run"""
+
+import os
+import shlex
+import signal
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from iostall.errors import IostallError
+from iostall.units import parse_duration
+
+_PEERS_SECONDS = 3.0
+_LARGEST_SUMMARY_BYTES = 2e9  # beyond that, the allocation has better things to do
+
+
+def run(
+    command: Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND...", show_default=False)] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("-o", "--output", metavar="DIR", help="Where the recording goes. Nodes may share it. [default: iostall-<Slurm job id or time>]"),
+    ] = None,
+    spool: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A local folder to write to first. [default: TMPDIR, unless it is remote]")
+    ] = None,
+    hung_after: Annotated[str, typer.Option(metavar="TIME", help="Report a storage request that stands still for this long.")] = "5s",
+) -> None:
+    """Run a job unchanged, record it, and say why it stalled.
+
+    The summary goes to standard error. The exit code is the job's.
+    """
+    from iostall.launch.children import say, warn
+    from iostall.launch.manifest import default_output
+    from iostall.launch.signals import RELAYED, exit_like
+    from iostall.launch.supervisor import RunSettings, run_job
+
+    if not command:
+        raise IostallError("the command to run is missing; for example: iostall run -- python train.py")
+    output = output or Path(default_output(os.environ))
+    outcome = run_job(RunSettings(command=command, output=output, spool=spool, hung_seconds=parse_duration(hung_after)))
+
+    # The job is over. From here on, nothing may change its exit code, and a signal just cuts the summary short.
+    while signal.sigtimedwait(RELAYED, 0):
+        pass
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: exit_like(outcome.exit_code))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
+    try:
+        if outcome.part:
+            _summarize(outcome.part)
+            say(f"recorded; see it with: iostall report {shlex.quote(str(outcome.part.parent))}")
+    except IostallError as error:
+        say(f"no summary: {error}")
+    except Exception as error:
+        warn(f"the summary failed: {error!r}")
+    exit_like(outcome.exit_code)
+
+
+def _summarize(own: Path) -> None:
+    """Of several `iostall run` in one job, the one with rank 0 speaks for all."""
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy would start one for each core, and use none
+    from iostall.diagnose.diagnosis import diagnose_attempt
+    from iostall.recording.attempts import group_attempts
+    from iostall.recording.reader import Part, open_parts
+    from iostall.render.summary import show_summary
+    from iostall.render.terminal import make_console
+
+    (alone,) = group_attempts([Part(own)])
+    if alone.ranks and 0 not in alone.ranks:
+        return
+    attempts, attempt, deadline = [alone], alone, time.monotonic() + _PEERS_SECONDS
+    while len(attempt.ranks) < attempt.world_size > 1 or not all(part.finished for part in attempt.parts[1:]):
+        attempts = group_attempts(open_parts([own.parent])[0])
+        attempt = next(one for one in attempts if any(part.path == own for part in one.parts))
+        attempt.parts.sort(key=lambda part: part.path != own)
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.1)
+    if sum(file.stat().st_size for part in attempt.parts for file in part.path.iterdir()) < _LARGEST_SUMMARY_BYTES:
+        report = diagnose_attempt(attempts, attempts.index(attempt) + 1, []).report
+        console = make_console(stderr=True)
+        console.print()
+        show_summary(console, report)

@@ -1,0 +1,1 @@
+"""Live sources. They read /proc and /sys, and never a mount that the job uses."""

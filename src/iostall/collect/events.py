@@ -1,0 +1,177 @@
+"""The recorder's side of the rings (trace/ring.py): takes them over and drains them into the recording."""
+
+import contextlib
+import json
+import mmap
+import os
+import socket
+import struct
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from iostall.collect.cpus import cpu_limits
+from iostall.collect.processes import Process
+from iostall.collect.procfs import read_optional
+from iostall.recording import schema
+from iostall.recording.writer import PartWriter
+from iostall.trace import ring
+
+_SLOTS = struct.Struct(f"={2 * ring.SLOT_COUNT}I")
+_WORDS_PER_ROW = ring.ROW.size // 4
+_PIECE_ROWS = 4096
+
+
+class TracedProcess:
+    """One process's ring. A loader's worker has its trainer's ``owner``, and shares its files."""
+
+    def __init__(self, descriptor: int, pid: int, own_pid: int, owner: int, is_worker: bool) -> None:
+        self.pid, self.owner, self.is_worker = pid, owner, is_worker
+        self.own_pid = own_pid  # differs from pid inside a container
+        self._descriptor = descriptor
+        self._header = mmap.mmap(descriptor, ring.NOTES)
+        self._capacity = (os.fstat(descriptor).st_size - ring.EVENTS) // ring.ROW.size
+        self._next, self._notes_end, self._stuck_at = 1, ring.NOTES, 0
+        self._slots: tuple[bytes, dict[int, int]] = (b"", {})
+        self.dropped = 0
+
+    def __del__(self) -> None:
+        os.close(self._descriptor)
+
+    def activities(self) -> dict[int, int]:
+        """The Kind that each traced thread is in right now, by the id that the thread knows itself by."""
+        data = self._header[ring.SLOTS : ring.SLOTS + _SLOTS.size]
+        if data != self._slots[0]:
+            words = _SLOTS.unpack(data)
+            self._slots = (data, {tid: kind for tid, kind in zip(words[::2], words[1::2], strict=True) if tid})
+        return self._slots[1]
+
+    def opened_path(self) -> str:
+        """The path that Python opened last. The first call asks the tracer to start showing it."""
+        self._header[ring.WANTS_PATHS] = 1
+        return os.fsdecode(self._header[ring.OPENED : ring.OPENED + ring.OPENED_BYTES].partition(b"\0")[0])
+
+    def take_notes(self) -> list[dict[str, Any]]:
+        data = os.pread(self._descriptor, min(8192, ring.EVENTS - self._notes_end), self._notes_end)
+        lines = data.partition(b"\0")[0].split(b"\n")[:-1]
+        self._notes_end += sum(len(line) + 1 for line in lines)
+        return [json.loads(line) for line in lines] + (self.take_notes() if lines else [])
+
+    def take_events(self) -> bytes:
+        taken, rows = bytearray(), 64
+        while len(taken) < self._capacity * ring.ROW.size:
+            slot = self._next % self._capacity
+            rows = min(rows, self._capacity - slot)
+            ahead = self._sequences_ahead(self._read(slot, rows))
+            ready = next((index for index, lead in enumerate(ahead) if lead), rows)
+            # Read again: a row may have been finished between the copying of its start and of its end.
+            taken += self._read(slot, ready)
+            self._next += ready
+            if ready == rows:
+                rows = _PIECE_ROWS
+            elif ahead[ready] > 0:  # overwritten by a later lap
+                self._skip(max(1, ahead[ready] - self._capacity + 1))
+            elif 0 in ahead[ready:] and self._stuck_at == self._next:  # its writer was interrupted for good
+                self._skip(1)
+            else:
+                self._stuck_at = self._next if 0 in ahead[ready:] else 0
+                break
+        return bytes(taken)
+
+    def _read(self, slot: int, rows: int) -> bytes:
+        return os.pread(self._descriptor, rows * ring.ROW.size, ring.EVENTS + slot * ring.ROW.size)
+
+    def _sequences_ahead(self, data: bytes) -> list[int]:
+        """How far each row's 32-bit number is beyond the one expected there. Unwritten rows are behind."""
+        sequences = memoryview(data).cast("I")[_WORDS_PER_ROW - 1 :: _WORDS_PER_ROW]
+        return [(found - expected + 2**31) % 2**32 - 2**31 for expected, found in enumerate(sequences, self._next)]
+
+    def _skip(self, rows: int) -> None:
+        self._next += rows
+        self.dropped += rows
+
+
+class EventCollector:
+    def __init__(self, address: Path, writer: PartWriter, warn: Callable[[str], None], proc: Path, sys: Path) -> None:
+        self.traced: dict[int, TracedProcess] = {}
+        self.ranks: dict[int, int] = {}  # by owner
+        self._writer, self._warn, self._proc, self._sys = writer, warn, proc, sys
+        self._connections: list[socket.socket] = []
+        self._noted: set[object] = set()
+        self._has_warned = False
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._listener.bind(str(address))
+        self._listener.listen(4096)
+        self._listener.setblocking(False)
+        writer.declare("events", schema.EVENTS)
+
+    def fileno(self) -> int:
+        return self._listener.fileno()
+
+    def nearest(self, process: Process | None) -> TracedProcess | None:
+        """The process's own ring, or else that of its nearest traced ancestor."""
+        while process and process.pid not in self.traced:
+            process = process.parent
+        return self.traced.get(process.pid) if process else None
+
+    def drain(self) -> None:
+        self._accept()
+        for traced in list(self.traced.values()):
+            alive = os.path.exists(f"{self._proc}/{traced.pid}")
+            self._drain_one(traced)
+            if not alive:
+                del self.traced[traced.pid]
+
+    def _accept(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                self._connections.append(self._listener.accept()[0])
+        for connection in self._connections[:]:
+            connection.setblocking(False)
+            try:
+                data, descriptors, _, _ = socket.recv_fds(connection, 4096, 1)
+            except BlockingIOError:
+                continue
+            self._connections.remove(connection)
+            with connection:
+                (pid,) = struct.unpack_from("i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+            if descriptors:
+                self._attach(descriptors[0], pid, json.loads(data))
+            elif data:
+                self._on_warning(json.loads(data).get("warning", "the recorder has run out of file descriptors"))
+
+    def _attach(self, descriptor: int, pid: int, hello: dict[str, Any]) -> None:
+        if pid in self.traced:  # it has called exec
+            self._drain_one(self.traced[pid])
+        trainer = next((t for t in reversed(self.traced.values()) if t.own_pid == hello["worker_of"]), None)
+        name = read_optional(f"{self._proc}/{pid}/comm")
+        owner = trainer.owner if trainer else self._writer.define("process", pid=pid, name=name)
+        self.traced[pid] = TracedProcess(descriptor, pid, hello["pid"], owner, trainer is not None)
+        with contextlib.suppress(ProcessLookupError):
+            limits = cpu_limits(self._proc, self._sys, pid)
+            if self._is_new((owner, *limits.values())):
+                self._writer.note("cpus", owner=owner, **limits)
+
+    def _drain_one(self, traced: TracedProcess) -> None:
+        for note in traced.take_notes():
+            if not traced.is_worker:  # a worker's labels are numbered apart from its trainer's
+                if note["type"] == "rank":
+                    self.ranks[traced.owner] = note["rank"]
+                self._writer.note(note.pop("type"), owner=traced.owner, **note)
+        if rows := traced.take_events():
+            self._writer.add_packed("events", rows, traced.owner)
+        if traced.dropped:
+            self._writer.note("dropped", owner=traced.owner, events=traced.dropped)
+            traced.dropped = 0
+
+    def _on_warning(self, text: str) -> None:
+        if len(self._noted) < 1000 and self._is_new(text):
+            self._writer.note("limit", text=text)
+        if not self._has_warned:  # the report lists any others
+            self._has_warned = True
+            self._warn(text)
+
+    def _is_new(self, key: object) -> bool:
+        new = key not in self._noted
+        self._noted.add(key)
+        return new

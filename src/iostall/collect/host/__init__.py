@@ -1,0 +1,1 @@
+"""Counters of the whole host, one source to a file."""

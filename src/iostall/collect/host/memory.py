@@ -1,0 +1,20 @@
+"""Dirty pages and the page cache, from /proc/meminfo. All are gauges."""
+
+from pathlib import Path
+
+from iostall.collect.procfs import KernelFile
+from iostall.formats import keyed
+
+
+class Memory:
+    table = "memory"
+    columns = ("dirty_kib", "writeback_kib", "cached_kib", "available_kib")
+
+    def __init__(self, proc: Path) -> None:
+        self._file = KernelFile(proc / "meminfo")
+
+    def read(self) -> dict[str, tuple[int, ...]]:
+        return {"all": keyed.parse(self._file.head(4096), ("Dirty", "Writeback", "Cached", "MemAvailable"))}
+
+    def describe(self, key: str) -> dict[str, object]:
+        return {"name": key}

@@ -1,0 +1,147 @@
+"""Finds the mount behind a descriptor, a path or a memory map, without asking the mount anything."""
+
+import contextlib
+import ctypes
+import os
+import struct
+import time
+from collections import Counter
+from pathlib import Path
+
+from iostall.collect.procfs import KernelFile, read_optional
+from iostall.formats import keyed, mountinfo
+from iostall.formats.mountinfo import Mount
+from iostall.recording.writer import PartWriter
+
+_FRESH_SECONDS = 10.0
+_MOST_LINKS = 16
+_MOST_DESCRIPTORS = 256
+_OPENAT2, _RESOLVE_IN_ROOT, _RESOLVE_CACHED = 437, 0x10, 0x20
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class Mounts:
+    """Methods raise OSError when the process or descriptor has gone."""
+
+    def __init__(self, writer: PartWriter, proc: Path, sys: Path) -> None:
+        self._writer, self._proc, self._sys = writer, proc, sys
+        self._ids: dict[tuple[str, str], int] = {}
+        self._tables: dict[str, dict[int, Mount]] = {}  # by mount namespace
+        self._namespaces: dict[int, str] = {}
+        self._folders: dict[tuple[str, str], Mount | None] = {}
+        self._expiry = 0.0
+
+    def target(self, mount: Mount) -> int:
+        """The mount's id in the recording."""
+        key = (mount.device, mount.point)
+        if key not in self._ids:
+            self._ids[key] = self._writer.define(
+                "mount",
+                point=mount.point,
+                fstype=mount.fstype,
+                source=mount.source.rpartition("@")[2],  # without user and password
+                device=mount.device,
+                remote=mount.remote,
+                readahead_kib=int(read_optional(self._sys / "class/bdi" / mount.device / "read_ahead_kb") or 0) or None,
+            )
+        return self._ids[key]
+
+    def table(self, pid: int) -> dict[int, Mount]:
+        """The mounts that a process sees, by the kernel's id."""
+        if time.monotonic() > self._expiry or len(self._folders) > 4096:
+            self._tables, self._namespaces, self._folders = {}, {}, {}
+            self._expiry = time.monotonic() + _FRESH_SECONDS
+        namespace = self._namespace(pid)
+        table = self._tables.get(namespace)
+        if table is None:
+            mounts = mountinfo.parse(KernelFile(f"{self._proc}/{pid}/mountinfo").text())
+            table = self._tables[namespace] = {mount.mount_id: mount for mount in mounts}
+        return table
+
+    def of_descriptor(self, pid: int, descriptor: int) -> Mount | None:
+        (mount_id,) = keyed.parse(KernelFile(f"{self._proc}/{pid}/fdinfo/{descriptor}").head(256), ("mnt_id",))
+        mount = self.table(pid).get(mount_id)
+        if mount is None:  # mounted a moment ago, or the process has entered another namespace
+            self._expiry = min(self._expiry, time.monotonic() + 0.2)
+        return mount
+
+    def of_path(self, pid: int, path: str, *, follow_last: bool) -> Mount | None:
+        """The mount that looking up an absolute path ends on. Its last link is followed only if asked."""
+        mounts = list(self.table(pid).values())
+        direct = mountinfo.containing(mounts, path)
+        if direct and direct.point == path.rstrip("/"):
+            return direct
+        key = (self._namespace(pid), os.path.dirname(path))
+        if key not in self._folders:
+            self._folders[key] = self._walk(pid, mounts, key[1])
+        mount = self._folders[key]
+        return self._walk(pid, mounts, path) if follow_last and mount and not mount.remote else mount
+
+    def open_files(self, pid: int) -> list[tuple[Mount, str]]:
+        """Files on storage that a process holds, latest first. Its standard streams are left out."""
+        mounts, files = list(self.table(pid).values()), []
+        descriptors = sorted(map(int, os.listdir(f"{self._proc}/{pid}/fd")), reverse=True)
+        for descriptor in descriptors[:_MOST_DESCRIPTORS]:
+            with contextlib.suppress(FileNotFoundError):
+                path = os.readlink(f"{self._proc}/{pid}/fd/{descriptor}")
+                mount = None if path.startswith("/memfd:") else mountinfo.containing(mounts, path)
+                if mount and mount.is_storage and (descriptor > 2 or mount.remote):
+                    files.append((mount, path))
+        return files
+
+    def mapped_files(self, pid: int) -> list[tuple[Mount, str]]:
+        """Files on storage that a process has mapped, largest first, and programs after all data."""
+        sizes: Counter[str] = Counter()
+        programs = set()
+        for line in KernelFile(f"{self._proc}/{pid}/maps").text().splitlines():
+            fields = line.split(None, 5)
+            if len(fields) == 6 and fields[5].startswith("/") and not fields[5].startswith(("/memfd:", "/SYSV")):
+                start, _, end = fields[0].partition("-")
+                sizes[fields[5]] += int(end, 16) - int(start, 16)
+                if "x" in fields[1] or "/locale" in fields[5] or "/gconv/" in fields[5]:
+                    programs.add(fields[5])
+        mounts = list(self.table(pid).values())
+        paths = [path for path, _ in sizes.most_common()]
+        paths = [p for p in paths if p not in programs][:64] + [p for p in paths if p in programs][:1]
+        found = ((mountinfo.containing(mounts, path), path) for path in paths)
+        return [(mount, path) for mount, path in found if mount and mount.is_storage]
+
+    def is_reading(self, mount: Mount) -> bool:
+        """False only for a block device that has no read in flight."""
+        return not read_optional(self._sys / "dev/block" / mount.device / "inflight").startswith("0 ")
+
+    def _namespace(self, pid: int) -> str:
+        namespace = self._namespaces.get(pid)
+        if namespace is None:
+            namespace = self._namespaces[pid] = os.readlink(f"{self._proc}/{pid}/ns/mnt")
+        return namespace
+
+    def _walk(self, pid: int, mounts: list[Mount], path: str) -> Mount | None:
+        """Follow symbolic links for as long as they lie on local disks."""
+        done, parts, links = "/", path.split("/"), 0
+        while parts and links < _MOST_LINKS:
+            done = os.path.normpath(os.path.join(done, parts.pop(0)))
+            mount = mountinfo.containing(mounts, done)
+            if mount and (mount.remote or mount.fstype == "autofs"):
+                rest = os.path.normpath(os.path.join(done, *parts))
+                mount = mountinfo.containing(mounts, rest)
+                return mount if mount is None or mount.point == rest else self._from_cache(pid, rest) or mount
+            with contextlib.suppress(OSError):  # not a link
+                link = os.readlink(f"{self._proc}/{pid}/root{done}")
+                done, parts, links = "/" if link.startswith("/") else os.path.dirname(done), link.split("/") + parts, links + 1
+        return mountinfo.containing(mounts, done)
+
+    def _from_cache(self, pid: int, path: str) -> Mount | None:
+        """Links on a remote mount can be followed only by a look-up that fails rather than do I/O (Linux 5.12)."""
+        how = struct.pack("QQQ", os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE_IN_ROOT | _RESOLVE_CACHED)
+        root = os.open(f"{self._proc}/{pid}/root", os.O_PATH)
+        try:
+            found = _libc.syscall(ctypes.c_long(_OPENAT2), root, os.fsencode(path), how, ctypes.c_size_t(len(how)))
+        finally:
+            os.close(root)
+        if found < 0:
+            return None
+        try:
+            return self.table(pid).get(keyed.parse(read_optional(f"{self._proc}/self/fdinfo/{found}"), ("mnt_id",))[0])
+        finally:
+            os.close(found)

@@ -1,0 +1,1 @@
+"""Sees from outside what the threads of a job are blocked on."""

@@ -1,0 +1,216 @@
+"""Tells what one thread is blocked on right now.
+
+/proc/PID/task/TID/syscall shows the call and its arguments, and mem what they point to. Both need
+permission to ptrace, though nothing is stopped or attached. Without it, wchan names the kernel function
+in which the thread sleeps, and the file is inferred.
+"""
+
+import os
+import re
+import struct
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from iostall.collect.mounts import Mounts
+from iostall.collect.procfs import KernelFile, read_optional
+from iostall.collect.threads.peers import Peers
+from iostall.collect.threads.syscalls import TABLES, Call, Subject
+from iostall.errors import FormatError
+from iostall.formats.mountinfo import Mount
+from iostall.recording.schema import State
+
+_AT_FDCWD = 0xFFFFFF9C
+_MAPS_FRESH_SECONDS = 0.5
+_ON_REMOTE = re.compile(r"fuse|request_wait_answer|nfs|rpc_wait|ptlrpc|osc_|cl_sync|cl_page|ll_|ceph|cifs|p9_|cxi")
+_ON_PAGE = re.compile(r"folio_wait|wait_on_page|lock_page|folio_lock|filemap|io_schedule|dio_|blk_|submit_bio")
+_BY_WCHAN = [
+    (re.compile(r"pipe_|wait_for_partner|fifo_open|do_wait|poll_schedule|do_sys_poll"), State.PIPE),
+    (re.compile(r"futex|locks_"), State.LOCK),
+    (re.compile(r"nanosleep|do_select"), State.SLEEP),
+    (re.compile(r"sk_wait|wait_woken|ep_poll|unix_stream|inet_"), State.SOCKET),
+    (re.compile(r"signal_stop|ptrace_stop|refrigerator"), State.STOPPED),
+    (re.compile(r"jbd2|balance_dirty|xlog_|wait_on_buffer"), State.FILE),
+]
+
+
+class Sight(NamedTuple):
+    state: int
+    target: int = 0  # a mount's or a peer's id
+    size_bytes: int = 0
+    path: str = ""
+    call: str = ""  # the raw line, which stays the same for as long as one call lasts
+
+
+RUNNING = Sight(State.RUNNING)
+_PLAIN = {state: Sight(state) for state in range(State.OTHER + 1)}
+
+
+class Thread:
+    def __init__(self, proc: Path, pid: int, tid: int) -> None:
+        self.pid, self.tid = pid, tid
+        self.folder = f"{proc}/{pid}/task/{tid}"
+        self.syscall: KernelFile | None = KernelFile(f"{self.folder}/syscall")
+        self.wchan = KernelFile(f"{self.folder}/wchan")
+        self.last_file: tuple[Mount, str, int] | None = None  # and the state that it was seen in
+
+
+class Inspector:
+    def __init__(self, mounts: Mounts, peers: Peers, proc: Path, limit: Callable[[str], None]) -> None:
+        self._mounts, self._peers, self._proc, self._limit = mounts, peers, proc, limit
+        self._calls = TABLES.get(os.uname().machine)
+        self._maps: dict[int, list[tuple[Mount, str]]] = {}
+        self._maps_expiry = 0.0
+
+    def look(self, thread: Thread, thorough: bool, opened: Callable[[], str] | None) -> Sight:
+        """Raises OSError if the thread has ended. Unless ``thorough``, sockets are not looked into."""
+        line = self._syscall_line(thread)
+        if line.startswith("running"):
+            return RUNNING
+        try:
+            if not line or not self._calls:
+                return self._from_wchan(thread, opened)
+            call = self._calls.get(int(line.partition(" ")[0]))
+            if call is None:
+                return _PLAIN[State.OTHER]
+            if call.subject is Subject.NOTHING or (not thorough and call.state in (State.PIPE, State.SOCKET)):
+                return _PLAIN[call.state]
+            return self._from_call(thread, call, line, thorough)
+        except (OSError, FormatError, struct.error, OverflowError):
+            if not os.path.exists(thread.folder):
+                raise ProcessLookupError from None
+            return RUNNING  # the call ended while it was being looked at
+
+    def _syscall_line(self, thread: Thread) -> str:
+        if thread.syscall and self._calls:
+            try:
+                return thread.syscall.head(256)
+            except PermissionError:
+                thread.syscall = None
+                if ") Z " in KernelFile(f"{thread.folder}/stat").head(128):
+                    return "running"  # ending, which is no lack of permission
+        return ""
+
+    def _from_call(self, thread: Thread, call: Call, line: str, thorough: bool) -> Sight:
+        state, subject = call
+        arguments = [int(word, 16) for word in line.split()[1:]]
+        descriptor, size = arguments[0] & 0xFFFFFFFF, 0
+        if subject is Subject.POLL:
+            if not arguments[1]:
+                return _PLAIN[State.SLEEP]
+            (descriptor,) = struct.unpack("i", self._memory(thread, arguments[0], 4))
+            return self._not_a_file(thread, self._link(thread, descriptor), thorough)
+        if subject is Subject.MAPS:
+            return self._fault(thread, state, line)
+        if subject is Subject.OPEN_FILES:
+            direct = [file for file in self._mounts.open_files(thread.pid) if self._mounts.is_reading(file[0])]
+            return self._on_file(thread, state, *direct[0], 0, line) if direct and thorough else _PLAIN[State.OTHER]
+        if subject is Subject.CLOSED:
+            return self._closing(thread, line)
+        if subject in (Subject.PATH, Subject.PATH_AT):
+            at = subject is Subject.PATH_AT
+            name = os.fsdecode(self._memory(thread, arguments[at], 4096).partition(b"\0")[0])
+            if name:
+                return self._on_path(thread, name, descriptor if at else _AT_FDCWD, line)
+        elif subject in (Subject.COPY, Subject.SEND_FILE):
+            descriptor, written = (descriptor, arguments[2]) if subject is Subject.COPY else (arguments[1], descriptor)
+            if (mount := self._mounts.of_descriptor(thread.pid, written)) and mount.remote:
+                descriptor, state = written, State.WRITE
+        elif subject is Subject.SIZED:
+            size = arguments[2]
+        elif subject is Subject.VECTOR:
+            vectors = self._memory(thread, arguments[1], 16 * min(arguments[2], 64))
+            size = sum(length for _, length in struct.iter_unpack("QQ", vectors))
+        path = self._link(thread, descriptor)
+        if not path.startswith("/") or state == State.SOCKET:
+            return self._not_a_file(thread, path, thorough)
+        return self._on_file(thread, state, self._mounts.of_descriptor(thread.pid, descriptor), path, size, line)
+
+    def _on_path(self, thread: Thread, path: str, folder: int, line: str) -> Sight:
+        if not path.startswith("/"):
+            start = os.readlink(f"{thread.folder}/cwd") if folder == _AT_FDCWD else self._link(thread, folder)
+            path = os.path.join(start, path)
+        remote = bool(_ON_REMOTE.search(thread.wchan.head(128)))
+        return self._on_file(thread, State.METADATA, self._mounts.of_path(thread.pid, path, follow_last=remote), path, 0, line)
+
+    def _on_file(self, thread: Thread, state: int, mount: Mount | None, path: str, size: int, line: str) -> Sight:
+        if mount is None or not mount.is_storage or path.startswith("/memfd:"):
+            return _PLAIN[State.OTHER]
+        other = _state_by_wchan(thread.wchan.head(128))
+        if other == State.PIPE and self._syscall_line(thread) == line:  # a named pipe
+            return _PLAIN[State.PIPE]
+        thread.last_file = (mount, path, state)
+        return Sight(state, self._mounts.target(mount), size, path, line)
+
+    def _not_a_file(self, thread: Thread, link: str, thorough: bool) -> Sight:
+        if link.startswith("socket:"):
+            return Sight(State.SOCKET, self._peers.target(thread.pid, int(link[8:-1])) if thorough else 0)
+        return _PLAIN[State.PIPE if link.startswith("pipe:") else State.OTHER]
+
+    def _closing(self, thread: Thread, line: str) -> Sight:
+        """Network file systems flush on close. The file is most likely the one that the thread last waited for."""
+        wchan = thread.wchan.head(128)
+        if not thread.last_file or not (_ON_REMOTE.search(wchan) or _ON_PAGE.search(wchan) or wchan == "0"):
+            return _PLAIN[State.OTHER]
+        mount, path, state = thread.last_file
+        return self._on_file(thread, State.SYNC if state in (State.WRITE, State.SYNC) else State.METADATA, mount, path, 0, line)
+
+    def _fault(self, thread: Thread, state: int, line: str) -> Sight:
+        """A page fault shows no file, so the mount is inferred from what the process has mapped."""
+        wchan = thread.wchan.head(128)
+        if wchan == "0" and not (thread.last_file and thread.last_file[2] == state):
+            return RUNNING  # over already, or the thread is ending
+        if wchan != "0" and not _ON_PAGE.search(wchan) and not _ON_REMOTE.search(wchan):
+            return _PLAIN[State.STOPPED if _state_by_wchan(wchan) == State.STOPPED else State.OTHER]
+        files = self._mapped_files(thread.pid)
+        files = [file for file in files if file[0].remote or self._mounts.is_reading(file[0])] or files
+        return self._on_file(thread, state, *files[0], 0, line) if files else _PLAIN[State.OTHER]
+
+    def _mapped_files(self, pid: int) -> list[tuple[Mount, str]]:
+        """The largest mapped file on each mount."""
+        if time.monotonic() > self._maps_expiry:
+            self._maps, self._maps_expiry = {}, time.monotonic() + _MAPS_FRESH_SECONDS
+        if pid not in self._maps:
+            first: dict[Mount, str] = {}
+            for mount, path in self._mounts.mapped_files(pid):
+                first.setdefault(mount, path)
+            self._maps[pid] = list(first.items())
+        return self._maps[pid]
+
+    def _from_wchan(self, thread: Thread, opened: Callable[[], str] | None) -> Sight:
+        self._limit(
+            "system calls could not be read (no permission to ptrace, or an unknown processor): files are "
+            "inferred from wchan and from Python's opens, and reads cannot be told from metadata"
+        )
+        last_opened = opened() if opened else ""
+        wchan = thread.wchan.head(128)
+        if wchan in ("0", ""):
+            return RUNNING
+        remote = bool(_ON_REMOTE.search(wchan))
+        state = State.FILE if remote or _ON_PAGE.search(wchan) else _state_by_wchan(wchan)
+        if state != State.FILE:
+            return _PLAIN[state]
+        files = self._mounts.open_files(thread.pid)
+        if last_opened:
+            path = os.path.join(os.readlink(f"{thread.folder}/cwd"), last_opened)
+            if mount := self._mounts.of_path(thread.pid, path, follow_last=remote):
+                files.append((mount, path))
+        for mount, path in files + self._mapped_files(thread.pid):
+            if mount.is_storage and (mount.remote or (not remote and self._mounts.is_reading(mount))):
+                return Sight(State.FILE, self._mounts.target(mount), 0, path, wchan)
+        return _PLAIN[State.OTHER]
+
+    def _link(self, thread: Thread, descriptor: int) -> str:
+        return os.readlink(f"{thread.folder}/fd/{descriptor}")
+
+    def _memory(self, thread: Thread, address: int, size: int) -> bytes:
+        descriptor = os.open(f"{thread.folder}/mem", os.O_RDONLY)
+        try:
+            return os.pread(descriptor, size, address)
+        finally:
+            os.close(descriptor)
+
+
+def _state_by_wchan(wchan: str) -> int:
+    return next((state for pattern, state in _BY_WCHAN if pattern.search(wchan)), State.OTHER)

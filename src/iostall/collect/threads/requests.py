@@ -1,0 +1,115 @@
+"""Follows a thread's storage request from sample to sample, to time the slow ones and notice the hung."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from iostall.collect.procfs import KernelFile
+from iostall.collect.threads.inspector import Sight, Thread
+from iostall.errors import FormatError
+from iostall.formats import keyed
+from iostall.recording.schema import State
+from iostall.recording.writer import PartWriter
+
+_PROGRESS_CPU_NS = 2_000_000  # one huge read copies data as it goes; a client that polls a dead server does not
+_SYNC_PATIENCE = 6  # syncing a large file shows no progress at all, for a long time
+
+
+@dataclass(frozen=True)
+class Hang:
+    owner: int
+    pid: int
+    sight: Sight
+    seconds: float
+
+
+@dataclass
+class _Request:
+    sight: Sight
+    identity: object
+    owner: int
+    activity: int
+    start_ns: int
+    seen_ns: int
+    runs: int  # times that the thread had been on a CPU
+    ran_ns: int  # when that number last changed
+    cpu_ns: int
+    progress_ns: int
+    frozen_ns: int = 0
+    samples: int = 1
+    hung: bool = False
+
+
+class RequestFollower:
+    """One for each thread that has been seen waiting for storage."""
+
+    def __init__(self, thread: Thread, writer: PartWriter, hung_seconds: float, on_hang: Callable[[Hang], None]) -> None:
+        self._thread, self._writer, self._on_hang = thread, writer, on_hang
+        self._hung_ns = hung_seconds * 1e9
+        self._io = KernelFile(f"{thread.folder}/io")
+        self._schedstat = KernelFile(f"{thread.folder}/schedstat")
+        self._request: _Request | None = None
+        self._reads_at = (0, 0)  # a mount, and the thread's count of reads when last seen there
+
+    def see(self, sight: Sight, owner: int, activity: int, now_ns: int, gap_ns: int) -> int:
+        """Returns the read calls that the thread has made since it was last seen reading this mount."""
+        try:
+            calls = keyed.parse(self._io.head(), ("syscr", "syscw"))
+        except (OSError, FormatError):
+            calls = (0, 0)
+        try:
+            cpu_ns, _, runs = map(int, self._schedstat.head().split())
+        except OSError:
+            cpu_ns = runs = 0
+        # Calls in a loop look alike, but each one that returns is counted. Faults are not, but the thread runs.
+        uncounted = sight.state in (State.FAULT, State.FILE) or not any(calls)
+        identity = (sight, calls, runs if uncounted else 0)
+        request = self._request
+        if request and request.identity == identity:
+            self._extend(request, now_ns, cpu_ns, runs)
+        else:
+            self.finish(now_ns)
+            start_ns = now_ns - gap_ns // 2
+            self._request = _Request(sight, identity, owner, activity, start_ns, now_ns, runs, now_ns, cpu_ns, start_ns)
+        if sight.state not in (State.READ, State.FILE):
+            return 0
+        (target, before), self._reads_at = self._reads_at, (sight.target, calls[0])
+        return calls[0] - before if target == sight.target else 1
+
+    def finish(self, now_ns: int) -> None:
+        """The thread is no longer in its request."""
+        request, self._request = self._request, None
+        if request and request.samples > 1:
+            sight, seconds = request.sight, ((request.seen_ns + now_ns) / 2 - request.start_ns) / 1e9
+            self._writer.add(
+                "requests", request.start_ns, seconds, request.frozen_ns / 1e9, sight.size_bytes,
+                self._thread.tid, sight.target, request.activity, sight.state, owner=request.owner,
+            )  # fmt: skip
+            if request.hung:
+                self._note_hang(request, ended=True)
+
+    def _extend(self, request: _Request, now_ns: int, cpu_ns: int, runs: int) -> None:
+        request.samples += 1
+        request.seen_ns = now_ns
+        if runs != request.runs:
+            request.runs, request.ran_ns = runs, now_ns
+        request.frozen_ns = max(request.frozen_ns, now_ns - request.ran_ns)
+        if cpu_ns - request.cpu_ns > _PROGRESS_CPU_NS and not request.hung:
+            request.cpu_ns, request.progress_ns = cpu_ns, now_ns
+        if now_ns - request.progress_ns >= self._hung_ns * (_SYNC_PATIENCE if request.sight.state == State.SYNC else 1):
+            if not request.hung:
+                request.hung = True
+                self._note_hang(request, ended=False)
+            self._on_hang(Hang(request.owner, self._thread.pid, request.sight, (now_ns - request.progress_ns) / 1e9))
+
+    def _note_hang(self, request: _Request, *, ended: bool) -> None:
+        self._writer.note(
+            "hung",
+            owner=request.owner,
+            pid=self._thread.pid,
+            tid=self._thread.tid,
+            target=request.sight.target,
+            state=request.sight.state,
+            path=request.sight.path,
+            since_ns=request.progress_ns,
+            ended=ended,
+        )

@@ -1,0 +1,160 @@
+"""Samples the job's threads, and sums what they were doing over short windows."""
+
+import math
+import re
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+from iostall.collect.events import EventCollector, TracedProcess
+from iostall.collect.mounts import Mounts
+from iostall.collect.processes import Process, ProcessTree
+from iostall.collect.procfs import read_optional
+from iostall.collect.threads.inspector import Inspector, Sight, Thread
+from iostall.collect.threads.peers import Peers
+from iostall.collect.threads.requests import Hang, RequestFollower
+from iostall.recording import schema
+from iostall.recording.schema import STORAGE_STATES, Kind, State
+from iostall.recording.writer import PartWriter
+
+# Most threads of a training process idle for ever. They get a look only now and then, until one is seen at work.
+_IDLE_EVERY_NS = 100_000_000
+_INTERESTING_FOR_NS = 3_000_000_000
+_DELEGATING = (Kind.FETCH, Kind.CHECKPOINT, Kind.WAIT)
+_WAITS_FOR_OTHERS = (State.LOCK, State.PIPE)
+
+
+class _Watched(Thread):
+    def __init__(self, proc: Path, pid: int, tid: int, now_ns: int) -> None:
+        super().__init__(proc, pid, tid)
+        self.seen_ns = now_ns
+        self.interesting_until_ns = now_ns + _IDLE_EVERY_NS
+        self.follower: RequestFollower | None = None
+        self.own_tid = 0
+
+
+class ThreadSampler:
+    """A thread is a *helper* unless the tracer times it. While a timed thread of a process waits on a lock or
+    a pipe, the helpers in and below that process are booked to its activity: they are what it waits for.
+    """
+
+    def __init__(
+        self,
+        writer: PartWriter,
+        tree: ProcessTree,
+        events: EventCollector,
+        mounts: Mounts,
+        proc: Path,
+        *,
+        hung_seconds: float,
+        on_hang: Callable[[Hang], None],
+    ) -> None:
+        self._writer, self._tree, self._events, self._proc = writer, tree, events, proc
+        self._hung_seconds, self._on_hang = hung_seconds, on_hang
+        self._inspector = Inspector(mounts, Peers(writer, proc), proc, self._limit)
+        self._threads: dict[int, _Watched] = {}
+        self._limits: set[str] = set()
+        self._examples: Counter[tuple[int, int, int]] = Counter()
+        self._window_start_ns = time.monotonic_ns()
+        # Seconds, seconds weighted by log(request size), and reads.
+        self._sums: dict[tuple[int, ...], list[float]] = defaultdict(lambda: [0.0, 0.0, 0])
+        writer.declare("threads", schema.THREADS)
+        writer.declare("requests", schema.REQUESTS)
+
+    def sample(self) -> None:
+        self._tree.refresh()
+        now_ns = time.monotonic_ns()
+        awaited: dict[int, int] = {}  # by traced process
+        for process in list(self._tree.job.values()):
+            traced = self._events.nearest(process)
+            activities = traced.activities() if traced and traced.pid == process.pid else {}
+            helpers = []
+            for tid in list(process.tids):
+                thread = self._threads.get(tid)
+                if thread is None:
+                    thread = self._threads[tid] = _Watched(self._proc, process.pid, tid, now_ns)
+                activity = activities.get(thread.own_tid or self._own_tid(thread, traced)) if activities else None
+                if activity is None:
+                    if now_ns < thread.interesting_until_ns or now_ns - thread.seen_ns >= _IDLE_EVERY_NS:
+                        helpers.append(thread)
+                elif self._look(process, thread, traced, activity, False, now_ns) in _WAITS_FOR_OTHERS:
+                    if activity in _DELEGATING:
+                        awaited[process.pid] = activity
+            for thread in helpers:
+                self._look(process, thread, traced, awaited.get(traced.pid, 0) if traced else 0, True, now_ns)
+
+    def close_window(self) -> None:
+        now_ns = time.monotonic_ns()
+        start_ns, self._window_start_ns = self._window_start_ns, now_ns
+        for (owner, *key), (seconds, log_sizes, reads) in self._sums.items():
+            size = math.exp(log_sizes / seconds) if log_sizes else 0
+            row = (start_ns, (now_ns - start_ns) / 1e9, seconds, size, min(reads, 2**32 - 1), *key)
+            self._writer.add("threads", *row, owner=owner)
+        self._sums.clear()
+        for thread in list(self._threads.values()):
+            process = self._tree.job.get(thread.pid)
+            if process is None or thread.tid not in process.tids:
+                self._forget(thread, now_ns)
+
+    def _look(
+        self, process: Process, thread: _Watched, traced: TracedProcess | None, activity: int, helper: bool, now_ns: int
+    ) -> int | None:
+        thorough = activity in (Kind.FETCH, Kind.CHECKPOINT) or (activity == Kind.WAIT and helper)
+        opened = traced.opened_path if traced and traced.pid == process.pid else None
+        try:
+            sight = self._inspector.look(thread, thorough, opened)
+        except OSError:
+            self._tree.thread_ended(process, thread.tid)
+            self._forget(thread, now_ns)
+            return None
+        gap_ns, thread.seen_ns = now_ns - thread.seen_ns, now_ns
+        owner, reads = traced.owner if traced else 0, 0
+        if sight.state in STORAGE_STATES:
+            thread.follower = thread.follower or RequestFollower(thread, self._writer, self._hung_seconds, self._on_hang)
+            reads = thread.follower.see(sight, owner, activity, now_ns, gap_ns)
+            self._keep_example(sight, activity)
+        else:
+            if thread.follower:
+                thread.follower.finish(now_ns)
+            if helper:
+                wanted = bool(activity) and sight.state in (State.RUNNING, State.SOCKET)
+            else:  # the tracer measures running exactly, and a worker between fetches is of no interest
+                wanted = sight.state != State.RUNNING and (thorough or not (traced and traced.is_worker))
+            if not wanted:
+                return sight.state
+        if sight.state != State.SOCKET:
+            thread.interesting_until_ns = now_ns + _INTERESTING_FOR_NS
+        if gap_ns:
+            sums = self._sums[owner, thread.own_tid or thread.tid, sight.target, activity, helper, sight.state]
+            sums[0] += gap_ns / 1e9
+            sums[1] += gap_ns / 1e9 * math.log(sight.size_bytes or 1)
+            sums[2] += max(reads, 0)
+        return sight.state
+
+    def _own_tid(self, thread: _Watched, traced: TracedProcess | None) -> int:
+        """The id that a thread knows itself by, which differs inside a container."""
+        thread.own_tid = thread.tid
+        if traced and traced.own_pid != traced.pid:
+            found = re.search(r"^NSpid:.*\s(\d+)$", read_optional(f"{thread.folder}/status"), re.M)
+            thread.own_tid = int(found[1]) if found else thread.tid
+        return thread.own_tid
+
+    def _forget(self, thread: _Watched, now_ns: int) -> None:
+        self._threads.pop(thread.tid, None)
+        if thread.follower:
+            thread.follower.finish(now_ns)
+            thread.follower = None
+
+    def _keep_example(self, sight: Sight, activity: int) -> None:
+        key = (sight.target, sight.state, activity)
+        self._examples[key] += 1
+        # Spaced out, so that the last one is typical of the job and not of its imports.
+        count = self._examples[key]
+        if count in (1, 30, 300, 3000):
+            self._writer.note("path", target=sight.target, state=sight.state, activity=activity, path=sight.path)
+
+    def _limit(self, text: str) -> None:
+        if text not in self._limits:
+            self._limits.add(text)
+            self._writer.note("limit", text=text)

@@ -1,0 +1,81 @@
+"""The job behind `iostall demo`: an ordinary PyTorch script that knows nothing of iostall.
+
+    python train.py FOLDER before|after
+
+The file's pages are dropped from the cache as they are read, as they would be for a dataset larger than memory.
+"""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+IMAGES, CLASSES, ROWS, ROW_BYTES = 512, 4, 16, 4096
+IMAGE_BYTES = ROWS * ROW_BYTES
+SECONDS = 5
+
+
+def write_dataset(path: Path) -> None:
+    """Noise, with a brighter band whose position is the class."""
+    images = torch.randint(0, 200, (IMAGES, CLASSES, IMAGE_BYTES // CLASSES), dtype=torch.uint8)
+    for index in range(IMAGES):
+        images[index, index % CLASSES] += 40
+    with open(path, "wb") as file:
+        file.write(images.numpy().tobytes())
+        file.flush()
+        os.fsync(file.fileno())
+
+
+class Images:
+    def __init__(self, path: Path, request_bytes: int) -> None:
+        self.path, self.request_bytes = path, request_bytes
+
+    def __len__(self) -> int:
+        return IMAGES
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        start, data = index * IMAGE_BYTES, bytearray()
+        with open(self.path, "rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            for offset in range(start, start + IMAGE_BYTES, self.request_bytes):
+                data += os.pread(file.fileno(), self.request_bytes, offset)
+        return torch.frombuffer(data, dtype=torch.uint8).view(1, 256, 256), index % CLASSES
+
+
+def main(folder: str, variant: str) -> None:
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    path = Path(folder) / "images.bin"
+    if not path.exists():
+        write_dataset(path)
+    mended = variant == "after"
+    dataset = Images(path, IMAGE_BYTES if mended else ROW_BYTES)
+    loader = torch.utils.data.DataLoader(dataset, 32, shuffle=True, num_workers=int(mended), persistent_workers=mended)
+    model = torch.nn.Sequential(
+        torch.nn.Conv2d(1, 16, 4, stride=4),
+        torch.nn.ReLU(),
+        torch.nn.Conv2d(16, 32, 3, stride=2),
+        torch.nn.ReLU(),
+        torch.nn.AdaptiveAvgPool2d(4),
+        torch.nn.Flatten(),
+        torch.nn.Linear(512, CLASSES),
+    )
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+    deadline, losses = time.monotonic() + SECONDS, []
+    while time.monotonic() < deadline:
+        for images, labels in loader:
+            loss = torch.nn.functional.cross_entropy(model(images / 255 - 0.5), labels)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+            if time.monotonic() > deadline and len(losses) > 12:
+                break
+    print(f"{len(losses)} steps, loss {losses[0]:.2f} -> {losses[-1]:.2f}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

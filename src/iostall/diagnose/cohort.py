@@ -1,0 +1,205 @@
+"""Joins ranks by step. Each is folded in and let go, so memory does not grow with their number."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from iostall.analysis.arrays import Floats, Indices, Mask, share, summed
+from iostall.analysis.ledger import Ledger
+from iostall.diagnose.causes import Cause, Charge
+from iostall.diagnose.report import RankSummary
+from iostall.diagnose.rules import fabric
+from iostall.recording.schema import Kind
+from iostall.units import format_duration, format_ranges, plural
+
+_STRAGGLING = 0.1  # beyond the other ranks' compute time
+_SPIKE_FACTOR, _SPIKE_SECONDS = 5, 0.1
+
+
+@dataclass
+class Account:
+    """One cause on one mount, for the whole job."""
+
+    cause: Cause
+    mount: str | None
+    seconds: Floats  # by step
+    evidence: list[str]
+    remedy: str
+    by_rank: dict[int, float] = field(default_factory=dict)
+    hosts: list[str] = field(default_factory=list)  # where no rank is to blame
+
+
+@dataclass(frozen=True)
+class Series:
+    """The job, step by step."""
+
+    seconds: Floats
+    is_step: Mask
+    wait: Floats
+    items: Floats  # samples, over all ranks
+    lost: Floats
+    collective: Floats  # its steady part
+    accounts: list[Account]
+
+
+class _ByStep(dict[object, Floats]):
+    """Arrays indexed by step number, which grow as needed."""
+
+    length = 0
+
+    def fold(self, key: object, operation: np.ufunc, numbers: Indices, values: Floats | Mask | float) -> None:
+        self.length = max(self.length, int(numbers[-1]) + 1)
+        array = self[key] = self.padded(key)
+        index = slice(numbers[0], numbers[-1] + 1) if numbers[-1] - numbers[0] + 1 == len(numbers) else numbers
+        array[index] = operation(array[index], values)
+
+    def padded(self, key: object) -> Floats:
+        start = np.inf if key == "collective" else 0.0  # the only minimum
+        array = self.get(key, np.empty(0))
+        return array if len(array) == self.length else np.append(array, np.full(self.length - len(array), start))
+
+
+class Cohort:
+    """Ranks that stepped together. An elastic restart, or a second training in one script, is another."""
+
+    def __init__(self) -> None:
+        self.ranks: list[RankSummary] = []
+        self.world_size = 0
+        self._steps = _ByStep()
+        self._accounts: dict[tuple[Cause, str | None], Account] = {}
+        self._worst: dict[tuple[Cause, str | None], float] = {}
+        self._sharing: list[fabric.Sharing] = []
+        self._per_step: dict[int, tuple[float, float, float]] = {}  # by rank: compute, collective, CPU
+        self._synchronous = False
+
+    @property
+    def synchronous(self) -> bool:
+        return self._synchronous and len(self.ranks) > 1
+
+    def add(self, ledger: Ledger, charges: list[Charge], sharing: fabric.Sharing | None) -> None:
+        timeline, numbers, steps = ledger.timeline, ledger.timeline.numbers, self._steps
+        lost = summed((charge.seconds for charge in charges), len(numbers))
+        self._synchronous |= bool(ledger.collective.any())
+        for key, operation, values in (
+            ("ranks", np.add, 1.0),
+            ("seconds", np.add, ledger.seconds),
+            ("items", np.add, ledger.items),
+            ("held", np.add, lost + ledger.collective),
+            ("is_step", np.maximum, timeline.is_step),
+            ("wait", np.maximum, ledger.wait),
+            ("batches", np.maximum, ledger.batches),
+            ("lost", np.maximum, lost),
+            ("collective", np.minimum, ledger.collective),
+        ):
+            steps.fold(key, operation, numbers, values)
+        for charge in charges:
+            self._book(ledger, charge)
+        if sharing:
+            steps.fold("shared", np.maximum, numbers, sharing.shared)
+            steps.fold("disturbed", np.maximum, numbers, ~sharing.quiet)
+            self._sharing.append(sharing)
+        real = timeline.is_step
+        compute = ledger.seconds - lost - ledger.collective
+        count = max(1, int(real.sum()))
+        self._per_step[ledger.rank] = (compute[real].sum() / count, ledger.collective[real].sum() / count, ledger.compute_cpu.sum() / count)
+        self.ranks.append(_summary(ledger, float(lost.sum()), float(compute.sum())))
+
+    def settle(self) -> Series:
+        """What the job as a whole lost. In lockstep, one rank's stall is everybody's."""
+        seen = self._steps.padded("ranks") > 0
+
+        def column(key: object) -> Floats:
+            return self._steps.padded(key)[seen]
+
+        ranks, is_step = column("ranks"), column("is_step") > 0
+        seconds, collective = column("seconds") / ranks, column("collective")
+        accounts = list(self._accounts.values())
+        for account in accounts:
+            key = (account.cause, account.mount)
+            account.seconds = column((key, "most")) if self.synchronous else column((key, "sum")) / ranks
+        own = summed((account.seconds for account in accounts), len(seconds))
+        limit = seconds
+        if self.synchronous:
+            # Ranks that stall at once cost the longest stall. Those that take turns between barriers add up.
+            limit = np.maximum(column("lost"), column("held") / ranks - collective)
+        for account in accounts:
+            account.seconds = account.seconds * np.minimum(share(limit, own), 1)
+        if self._synchronous:
+            slowed = self._fabric(collective, column("shared") > 0, column("disturbed") == 0, is_step)
+            slowed = slowed or self._slow_collectives(collective, seconds, column("batches"))
+            accounts += filter(None, [slowed, self._straggler(is_step)])
+            collective = collective - (slowed.seconds if slowed else 0)
+        lost = summed((account.seconds for account in accounts), len(seconds))
+        return Series(seconds, is_step, column("wait"), column("items"), lost, collective, accounts)
+
+    def _book(self, ledger: Ledger, charge: Charge) -> None:
+        key, total = (charge.cause, charge.mount), float(charge.seconds.sum())
+        account = self._accounts.setdefault(key, Account(charge.cause, charge.mount, np.empty(0), [], ""))
+        if total > self._worst.get(key, -1):
+            self._worst[key], account.evidence, account.remedy = total, charge.evidence, charge.remedy
+        account.by_rank[ledger.rank] = account.by_rank.get(ledger.rank, 0) + total
+        self._steps.fold((key, "most"), np.maximum, ledger.timeline.numbers, charge.seconds)
+        self._steps.fold((key, "sum"), np.add, ledger.timeline.numbers, charge.seconds)
+
+    def _fabric(self, collective: Floats, shared: Mask, quiet: Mask, is_step: Mask) -> Account | None:
+        if not (shared & is_step).any() or len(self.ranks) < self.world_size:  # an unseen rank may just be late
+            return None
+        unhindered = max((s.unhindered_seconds for s in self._sharing if s.unhindered_seconds is not None), default=None)
+        found = fabric.slowdown(collective, shared & is_step, quiet & is_step, unhindered)
+        if found is None:
+            return None
+        sharing = sorted(self._sharing, key=lambda sharing: -sharing.shared.sum())
+        evidence, hosts = [found[1], sharing[0].evidence], [one.host for one in sharing]
+        return Account(Cause.FABRIC_CONTENTION, sharing[0].mount, found[0], evidence, fabric.REMEDY, hosts=hosts)
+
+    def _slow_collectives(self, collective: Floats, seconds: Floats, batches: Floats) -> Account | None:
+        usual = float(np.median(collective))
+        slow = collective > max(_SPIKE_FACTOR * usual, usual + _SPIKE_SECONDS, float(np.median(seconds)))
+        slow &= batches <= np.median(batches)
+        if not slow.any():
+            return None
+        evidence = f"in {plural(slow.sum(), 'step')} every recorded rank waited in collectives for far more than the usual {format_duration(usual)}"
+        remedy = "Record every rank, since a missing one may be the late one. If none is, have the network's counters checked."
+        return Account(Cause.UNKNOWN, None, (collective - usual) * slow, [evidence], remedy)
+
+    def _straggler(self, is_step: Mask) -> Account | None:
+        """One that computes for longer, and that the others are seen to wait for."""
+        if not self.synchronous:
+            return None
+        ranks = sorted(self._per_step, key=lambda rank: -self._per_step[rank][0])
+        compute, collective, cpu = self._per_step[ranks[0]]
+        usual, usual_collective, usual_cpu = np.median([self._per_step[rank] for rank in ranks[1:]], axis=0)
+        excess = float(min(compute - usual, usual_collective - collective))
+        if excess <= _STRAGGLING * usual:
+            return None
+        slow = {rank: self._per_step[rank][0] - usual for rank in ranks if self._per_step[rank][0] - usual > excess / 2}
+        evidence = [
+            f"rank {format_ranges(list(slow))} computes for {format_duration(compute)} a step and the others for {format_duration(usual)}, "
+            f"so they wait {format_duration(usual_collective)} in collectives",
+            f"its loop used {format_duration(cpu)} of CPU time a step, and theirs {format_duration(usual_cpu)}",
+        ]
+        remedy = (
+            "Move work that only this rank does (logging, evaluation) out of the loop, and balance its batches. If the "
+            "slowness follows the host, check its GPU's clocks or exclude it, which costs a restart."
+        )
+        return Account(Cause.STRAGGLER, None, excess * is_step, evidence, remedy, slow)
+
+
+def _summary(ledger: Ledger, lost: float, compute: float) -> RankSummary:
+    timeline = ledger.timeline
+    named = timeline.own(Kind.SPAN)
+    by_label = np.bincount(named.label, named.seconds * timeline.per_step(named).inside)
+    on_gpu = not np.isnan(timeline.waits.on_device).all()
+    return RankSummary(
+        rank=ledger.rank,
+        host=timeline.part.host,
+        steps=timeline.count,
+        wait_seconds=float(ledger.host_wait.sum()),
+        gpu_idle_seconds=float(ledger.wait.sum()) if on_gpu else None,
+        collective_seconds=float(ledger.collective.sum()),
+        compute_seconds=max(compute, 0.0),
+        lost_seconds=lost,
+        checkpoints=len(timeline.checkpoints),
+        fetches=int(timeline.fetches.is_batch.sum()),
+        span_seconds={timeline.label_name(label): float(seconds) for label, seconds in enumerate(by_label) if seconds},
+    )

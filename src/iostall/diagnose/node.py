@@ -1,0 +1,131 @@
+"""What one host's counters say about the paths that a job used."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from iostall.analysis.arrays import Floats, Intervals, ratio, summed
+from iostall.analysis.counters import Entity, HostCounters
+from iostall.analysis.samples import Samples
+from iostall.formats.diskstats import SECTOR_BYTES
+from iostall.recording.reader import Part, Record
+from iostall.recording.schema import Kind
+
+FULL = 0.7  # of a link's speed; protocol overhead and pauses between requests take the rest
+_TICKS_PER_SECOND = 100
+_CPU_STATES = ("user", "nice", "system", "irq", "softirq", "steal")
+
+
+@dataclass(frozen=True)
+class LinkLoad:
+    """One direction of an interface."""
+
+    interface: Entity
+    bytes_per_second: float
+    capacity: float | None
+
+    @property
+    def fraction(self) -> float | None:
+        return self.bytes_per_second / self.capacity if self.capacity else None
+
+
+class Node:
+    """With one `iostall run` for each task, a node has several parts. They share its counters."""
+
+    def __init__(self, parts: list[Part], origin: float) -> None:
+        self.parts, self.host = parts, parts[0].host
+        self.samples: list[Samples] = []  # of all its processes; filled in by whoever loads them
+        self._counters = {part: HostCounters(part, origin) for part in parts}
+        self._main = max(parts, key=lambda part: part.extent[1] - part.extent[0])
+        self.counters = self._counters[self._main]
+
+    @cached_property
+    def mounts(self) -> dict[str, Record]:
+        return {mount["point"]: mount for part in self.parts for mount in part.records("mount")}
+
+    def example_path(self, point: str, states: tuple[int, ...]) -> str | None:
+        """A file that was waited for, in a fetch or a checkpoint if there is such a one."""
+        found = [
+            record
+            for part in self.parts
+            for record in part.records("path")
+            if record["state"] in states and part.by_id("mount").get(record["target"], {}).get("point") == point
+        ]
+        found.sort(key=lambda record: record.get("activity") != Kind.NONE)
+        return str(found[-1]["path"]) if found else None
+
+    def disk(self, point: str) -> Entity | None:
+        mount = self.mounts[point]
+        for disk in self.counters.entities("disks"):
+            # Btrfs has device numbers of its own, but names its disk.
+            if disk.about.get("device") == mount["device"] or f"/dev/{disk.name}" == mount["source"]:
+                return disk
+        return None
+
+    @staticmethod
+    def disk_bytes(disk: Entity, intervals: Intervals) -> Floats:
+        return (disk.within("read_sectors", intervals) + disk.within("write_sectors", intervals)) * SECTOR_BYTES
+
+    @cached_property
+    def links(self) -> list[Entity]:
+        return [link for link in self.counters.entities("interfaces") if not link.about.get("member")]
+
+    def storage_link(self, intervals: Intervals, way: str) -> LinkLoad | None:
+        """Collectives send as much as they receive, so the most lopsided interface is the storage's."""
+        other = "tx" if way == "rx" else "rx"
+        excess = {link: link.total(f"{way}_bytes", intervals) - link.total(f"{other}_bytes", intervals) for link in self.links}
+        link = max(excess, key=excess.__getitem__, default=None)
+        if link is None or excess[link] <= 0:
+            link = max(
+                (link for link in self.links if link.name != "lo"),
+                key=lambda link: link.total(f"{way}_bytes", intervals),
+                default=None,
+            )
+        if link is None or ratio(link.total(f"{way}_bytes", intervals), intervals.seconds.sum()) < 50_000:
+            return None  # RDMA, or a file system that needs no network
+        rate = ratio(link.total(f"{way}_bytes", intervals), intervals.seconds.sum())
+        return LinkLoad(link, rate, link.about.get("bytes_per_second"))
+
+    def by_ranks(self, column: str, intervals: Intervals) -> Floats:
+        """A counter of the traced processes and of everything that they started."""
+        ranks = (e for c in self._counters.values() for e in c.entities("processes") if e.about.get("group") == "rank")
+        return summed((rank.within(column, intervals) for rank in ranks), len(intervals))
+
+    @cached_property
+    def bystanders(self) -> list[Entity]:
+        """Busy processes that are no rank. A sibling task's ranks and workers look like such, and are left out."""
+        processes = [e for e in self.counters.entities("processes") if e.about.get("group") != "rank"]
+        names = {process.get("name") for part in self.parts for process in part.records("process")} | {"pt_data_worker"}
+        ranks = {process["pid"] for part in self.parts for process in part.records("process")}
+        return [
+            process
+            for process in processes
+            if process.about.get("pid") not in ranks and (len(self.parts) == 1 or process.name not in names)
+        ]
+
+    def users_of(self, point: str) -> list[Entity]:
+        """Bystanders that have held files on a mount open."""
+        mounts = self._main.by_id("mount")
+        device = self.mounts[point]["device"]
+        pids = {use["pid"] for use in self._main.records("uses") if mounts.get(use["target"], {}).get("device") == device}
+        return [process for process in self.bystanders if process.about.get("pid") in pids]
+
+    @cached_property
+    def cpus(self) -> int | None:
+        return next((cpu.about.get("cpus") for cpu in self.counters.entities("cpu")), None)
+
+    def busy_cores(self, intervals: Intervals) -> float:
+        ticks = sum(self.counters.total("cpu", f"{state}_ticks", intervals) for state in _CPU_STATES)
+        return ratio(ticks / _TICKS_PER_SECOND, intervals.seconds.sum())
+
+    def job_cores(self, intervals: Intervals) -> float:
+        return ratio(float(np.sum(self.by_ranks("cpu_ticks", intervals))) / _TICKS_PER_SECOND, intervals.seconds.sum())
+
+
+def busiest(processes: list[Entity], columns: tuple[str, ...], intervals: Intervals) -> str:
+    """Such as ``: dd (pid 812), rsync (pid 95)``, to end a sentence with."""
+    amounts = {process: sum(process.total(column, intervals) for column in columns) for process in processes}
+    top = sorted(amounts, key=lambda process: -amounts[process])[:2]
+    names = [f"{p.name} (pid {p.about.get('pid')})" for p in top if amounts[p] > amounts[top[0]] / 4]
+    return ": " + ", ".join(names) if names else ""

@@ -1,0 +1,156 @@
+"""The result of a diagnosis, as plain data. Field names are the keys of `report --json`, and so are public."""
+
+from dataclasses import dataclass
+
+from iostall.analysis.period import Period
+
+
+@dataclass(frozen=True)
+class Verdict:
+    cause: str
+    storage: bool | None
+    summary: str
+    mount: str | None = None
+    rank: int | None = None
+    lost_fraction: float | None = None
+    lost_seconds: float | None = None
+    gpu_hours_lost: float | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: str
+    lost_seconds: float
+    lost_fraction: float
+    ranks: list[int]  # the worst first, as with hosts and mounts
+    hosts: list[str]
+    mounts: list[str]
+    evidence: list[str]
+    remedy: str
+    period: Period | None = None
+
+
+@dataclass(frozen=True)
+class Steps:
+    count: int = 0
+    counted_by: str | None = None
+    p50_seconds: float | None = None
+    p95_seconds: float | None = None
+    total_seconds: float | None = None
+    startup_seconds: float | None = None
+    collective_seconds: float | None = None
+    slowest_rank: int | None = None
+
+
+@dataclass(frozen=True)
+class Waits:
+    """For the loader, in each step, on the rank that waited longest."""
+
+    p50_seconds: float
+    p95_seconds: float
+    p99_seconds: float
+    max_seconds: float
+    over_1s_fraction: float
+
+
+@dataclass(frozen=True)
+class RankSummary:
+    rank: int
+    host: str
+    steps: int
+    wait_seconds: float
+    gpu_idle_seconds: float | None
+    collective_seconds: float
+    compute_seconds: float
+    lost_seconds: float
+    checkpoints: int
+    fetches: int
+    span_seconds: dict[str, float]
+
+
+@dataclass(frozen=True)
+class MountSummary:
+    mount: str
+    host: str
+    fstype: str
+    blocked_seconds: float  # summed over threads
+    blocked_seconds_by_operation: dict[str, float]
+    request_bytes: float | None
+    reads: int
+    read_mean_seconds: float | None
+    read_p50_seconds: float | None  # null if below what the sampler can time
+    read_p95_seconds: float | None
+    read_p99_seconds: float | None
+    read_max_seconds: float | None
+
+
+@dataclass(frozen=True)
+class Hang:
+    rank: int | None
+    host: str
+    mount: str
+    path: str
+    operation: str
+    start_seconds: float
+    seconds: float
+    came_back: bool
+
+
+@dataclass(frozen=True)
+class DiskSummary:
+    name: str
+    reads_per_second: float
+    writes_per_second: float
+    read_bytes_per_second: float
+    write_bytes_per_second: float
+    r_await_seconds: float | None
+    w_await_seconds: float | None
+    queue_size: float
+
+
+@dataclass(frozen=True)
+class InterfaceSummary:
+    name: str
+    rx_bytes_per_second: float
+    tx_bytes_per_second: float
+    capacity_bytes_per_second: float | None
+
+
+@dataclass(frozen=True)
+class HostSummary:
+    host: str
+    clock_offset_seconds: float | None
+    cpu_busy_fraction: float | None
+    pressure_fractions: dict[str, float]
+    dirty_peak_bytes: float | None
+    tcp_retransmit_fraction: float | None
+    disks: list[DiskSummary]
+    interfaces: list[InterfaceSummary]
+
+
+@dataclass(frozen=True)
+class Run:
+    command: list[str]
+    slurm_job_id: str | None
+    attempt: int
+    attempts: int
+    finished: bool
+    exit_code: int | None
+    started_unix_seconds: float
+    wall_seconds: float
+    gpus: int
+    clock_skew_seconds: float | None
+
+
+@dataclass(frozen=True)
+class Report:
+    verdict: Verdict
+    steps: Steps
+    waits: Waits | None
+    findings: list[Finding]
+    hung: list[Hang]
+    missing: list[str]
+    run: Run
+    mounts: list[MountSummary]
+    ranks: list[RankSummary]
+    hosts: list[HostSummary]

@@ -1,0 +1,66 @@
+"""Checkpoint pauses: the write, or the CPU time before it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from iostall.analysis.arrays import Floats, ratio
+from iostall.analysis.ledger import Ledger
+from iostall.analysis.reasons import Why
+from iostall.analysis.samples import WRITING
+from iostall.diagnose.causes import Cause, Charge
+from iostall.diagnose.node import Node
+from iostall.diagnose.rules.paths import CONGESTION_REMEDY, path_state, stalled_steps
+from iostall.recording.schema import Kind
+from iostall.units import format_duration, format_share, format_size, plural
+
+_LONG_PAUSE_SECONDS = 3.0
+_LOCAL_FIRST = (
+    "Save to a node-local disk and copy to shared storage in the background (a checkpoint not yet copied dies "
+    "with its node), or use dcp.async_save (holds a second copy in memory), or save less often."
+)
+_IN_BACKGROUND = (
+    "Write in the background with dcp.async_save (holds a second copy in memory), or save less often (a "
+    "failure then loses more work)."
+)
+
+
+def checkpoint_charges(ledger: Ledger, node: Node) -> Iterator[Charge]:
+    for reason, seconds in ledger.losses.items():
+        if reason.why is Why.SERIALIZE:
+            on_cpu = format_share(ratio(seconds.sum(), ledger.lost(Why.SERIALIZE, Why.CHECKPOINT_WRITE).sum()))
+            yield Charge(Cause.SERIALIZE, seconds, [_pauses(ledger), f"{on_cpu} of the pause was CPU time: pickling and copying"], (
+                "Faster storage will not help. Save plain tensors, not Python objects, use dcp.async_save (holds a "
+                "second copy in memory), or save less often (a failure then loses more work)."
+            ))  # fmt: skip
+        elif reason.why is Why.CHECKPOINT_WRITE and seconds.any():
+            yield _write(ledger, node, reason.mount, seconds)
+
+
+def _write(ledger: Ledger, node: Node, mount: str | None, seconds: Floats) -> Charge:
+    samples = ledger.timeline.samples
+    if mount is None:
+        peer = samples.main_peer(samples.activity == Kind.CHECKPOINT) or "a network service"
+        return Charge(Cause.CHECKPOINT_WRITE, seconds, [_pauses(ledger), f"the loop waited on a socket to {peer}"], _LOCAL_FIRST)
+    example = node.example_path(mount, WRITING)
+    blocked = f"the loop waited for writes to {mount} ({node.mounts[mount]['fstype']})" + (f", such as {example}" if example else "")
+    path = path_state(node, mount, stalled_steps(ledger.steps, seconds), writing=True)
+    # In pauses shorter than a few of the counters' intervals, a full link looks half empty.
+    if path.loss and path.full is False and seconds.max() > _LONG_PAUSE_SECONDS:
+        return Charge(Cause.FABRIC_CONGESTION, seconds, [path.loss, *path.evidence, blocked], CONGESTION_REMEDY, mount)
+    remedy = _LOCAL_FIRST if node.mounts[mount]["remote"] else _IN_BACKGROUND
+    return Charge(Cause.CHECKPOINT_WRITE, seconds, [_pauses(ledger), blocked, *path.evidence], remedy, mount)
+
+
+def _pauses(ledger: Ledger) -> str:
+    timeline = ledger.timeline
+    spans = timeline.checkpoints
+    inside = timeline.per_step(spans).inside
+    if not inside.any():
+        return "the loop wrote large files outside torch.save, DCP and safetensors"
+    name = timeline.label_name(int(np.bincount(spans.label[inside], spans.seconds[inside]).argmax()))
+    size = spans.column("bytes")[inside].mean()
+    return (
+        f"{plural(inside.sum(), 'pause')} in {name} took {format_duration(spans.seconds[inside].mean())} each on average"
+        + (f", for {format_size(size)}" if size >= 1000 else "")
+    )

@@ -1,0 +1,89 @@
+"""Whether the loader needs too much CPU time, or the job is not given the CPU."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from iostall.analysis.arrays import ratio
+from iostall.analysis.ledger import Ledger
+from iostall.analysis.reasons import Why
+from iostall.diagnose.causes import Cause, Charge
+from iostall.diagnose.node import Node, busiest
+from iostall.units import figure, format_duration, format_share, plural
+
+# The share of its runnable time that a thread must spend queued to count as starved. Some queueing is the
+# ordinary price of a job that fills its own cores, so without an outside cause the bar is higher.
+_STARVED_LOADER, _STARVED_LOOP = 0.3, 0.15
+_SELF_STARVED_LOADER, _SELF_STARVED_LOOP = 0.7, 0.5
+
+
+def cpu_charges(ledger: Ledger, node: Node) -> Iterator[Charge]:
+    timeline, fetches = ledger.timeline, ledger.timeline.fetches
+    inside = timeline.per_step(fetches).inside
+    cpu, queued, count = fetches.cpu[inside].sum(), fetches.run_queue[inside].sum(), inside.sum()
+    if not count:  # a loader without fetches works in the loop's own thread
+        cpu, queued = ledger.lost(Why.LOADER_CPU).sum(), ledger.lost(Why.LOADER_RUN_QUEUE).sum()
+    loader, loop = ledger.lost(Why.LOADER_CPU, Why.LOADER_RUN_QUEUE), ledger.lost(Why.COMPUTE_RUN_QUEUE)
+    loader_queued, loop_queued = ratio(queued, queued + cpu), ratio(loop.sum(), loop.sum() + ledger.compute_cpu.sum())
+    workers = timeline.main_loader.get("num_workers")
+    cores, outside, remedy = _outside_cause(ledger, node)
+
+    starved, evidence = np.zeros(len(loader)), []
+    if loader_queued > (_STARVED_LOADER if outside else _SELF_STARVED_LOADER):
+        # Had they never queued, workers could have spent this long fetching without holding the loop up.
+        slack = (workers or 0) * (ledger.seconds.sum() - ledger.wait.sum())
+        starved = loader * min(1.0, ratio(queued, max(queued + cpu - slack, queued)))
+        evidence.append(f"fetches spent {format_share(loader_queued)} of their runnable time queued for a CPU")
+    loader = loader - starved
+    if loop_queued > (_STARVED_LOOP if outside else _SELF_STARVED_LOOP):
+        starved = starved + loop
+        evidence.append(f"the training loop spent {format_share(loop_queued)} of its runnable time queued for a CPU")
+    if evidence:
+        yield Charge(Cause.CPU_STARVED, starved, [*evidence, outside or f"the job's own threads fill its {plural(cores or 0, 'core')}"], remedy)
+    if loader.any():
+        yield Charge(Cause.LOADER_CPU, loader, *_decoding(ledger, node, cores, ratio(cpu, count), workers))
+
+
+def _outside_cause(ledger: Ledger, node: Node) -> tuple[float | None, str | None, str]:
+    """The cores that the rank may use, what keeps it from more CPU time, and the remedy for starving."""
+    timeline, whole = ledger.timeline, ledger.timeline.whole
+    limits = timeline.part.owned("cpus", timeline.owner)
+    allowed = min((limit["allowed"] for limit in limits), default=node.cpus)
+    quota = min((limit["quota"] for limit in limits if limit.get("quota")), default=None)
+    busy = node.busy_cores(whole)
+    others = busy - node.job_cores(whole)
+    if quota and quota < (allowed or np.inf):
+        return quota, f"a control group limits the job to {figure(quota)} CPUs", (
+            "Raise the container's or job's CPU limit, which takes CPU from its neighbours, or run fewer workers and threads."
+        )  # fmt: skip
+    if allowed and node.cpus and allowed < node.cpus and node.cpus - busy > 0.4:
+        return allowed, f"the job may run on {allowed} of the host's {node.cpus} CPUs, and {figure(node.cpus - busy)} were idle", (
+            "Give the job more cores (--cpus-per-task, --cpu-bind, taskset). They count against the allocation."
+        )  # fmt: skip
+    if node.cpus and busy > 0.8 * node.cpus and others > 0.25 * node.cpus:
+        who = busiest(node.bystanders, ("cpu_ticks",), whole)
+        return allowed, f"other processes used {figure(others)} of the host's {node.cpus} CPUs{who}", (
+            "Stop, move or renice the other processes, which slows them instead, or ask for exclusive cores."
+        )  # fmt: skip
+    return allowed, None, (
+        "Run fewer threads than there are cores: lower num_workers, and set OMP_NUM_THREADS or torch.set_num_threads. "
+        "If the work itself needs more, only more cores help."
+    )  # fmt: skip
+
+
+def _decoding(ledger: Ledger, node: Node, cores: float | None, fetch_cpu: float, workers: int | None) -> tuple[list[str], str]:
+    cheaper = "make a batch cheaper: decode and resize ahead of time (costs disk space) or augment on the GPU (costs GPU time)"
+    if not fetch_cpu:
+        return ["the wait for batches was CPU time, in the loop's thread or in those it waited for"], f"Load in the background, or {cheaper}."
+    pace = ratio(ledger.seconds.sum() - ledger.wait.sum(), ledger.batches.sum())
+    evidence = [f"a batch takes {format_duration(fetch_cpu)} of CPU time, and the loop is ready for one every {format_duration(pace)}"]
+    needed = int(np.ceil(1.2 * ratio(fetch_cpu, pace)))
+    spare = min(cores or 0, (node.cpus or 0) - node.busy_cores(ledger.timeline.whole))
+    evidence.append(f"{plural(workers or 0, 'worker')}" + (f"; {figure(max(spare, 0))} CPUs were idle" if node.cpus else ""))
+    if workers and needed <= workers:
+        return [*evidence, "the workers keep up on average: the time goes into handing batches over, or into a few slow ones"], (
+            "Return a few compact tensors (uint8, not lists of objects), use larger batches, or raise prefetch_factor (costs memory)."
+        )  # fmt: skip
+    if node.cpus and spare < 0.5:
+        return evidence, f"The cores are full, so more workers will not help. Ask for about {needed} cores for each rank's loader, or {cheaper}."
+    return evidence, f"Raise num_workers from {workers or 0} to {max(needed, 1)}; each needs a core and memory. Or {cheaper}."

@@ -1,0 +1,56 @@
+"""Requests that hung. They are taken out of the ledger first, so that no other rule explains them."""
+
+from itertools import pairwise
+
+import numpy as np
+
+from iostall.analysis.arrays import Curve, share, summed
+from iostall.analysis.ledger import Ledger
+from iostall.analysis.requests import HungRequest
+from iostall.analysis.timeline import Timeline
+from iostall.diagnose.causes import Cause, Charge
+from iostall.recording.schema import STORAGE_STATES
+from iostall.units import format_duration
+
+REMEDY = (
+    "The storage or its path stopped answering: give its operator this host, path and time. Killing the job "
+    "may not free the request, and loses the work since the last checkpoint; staged data would not be affected."
+)
+_RECURRING, _LONG_SECONDS = 3, 60
+
+
+def came_back(request: HungRequest, timeline: Timeline) -> bool:
+    """One that ended with no step after it may just have been killed."""
+    if timeline.count:
+        return request.ended and bool(timeline.step_spans.end[-1] > request.end - 0.1)
+    return request.ended and timeline.part.extent[1] - timeline.origin > request.end + 1
+
+
+def describe(operation: str, path: str, seconds: float, returned: bool) -> str:
+    outcome = "before it came back" if returned else "and has not come back"
+    return f"a {operation} request for {path} hung for {format_duration(seconds)} {outcome}"
+
+
+def take_hangs(ledger: Ledger) -> list[Charge]:
+    charges, timeline = [], ledger.timeline
+    for mount in sorted({request.mount for request in timeline.hung}):
+        requests = [r for r in timeline.hung if r.mount == mount and r.end > ledger.steps.start[0] and r.start < ledger.steps.end[-1]]
+        if not requests or _is_a_tail(requests, timeline):
+            continue
+        hung = Curve.covering(np.array([r.start for r in requests]), np.array([r.end for r in requests]))
+        reasons = [reason for reason in ledger.losses if reason.mount == mount]
+        lost = summed((ledger.losses[reason] for reason in reasons), len(ledger.steps))
+        taken = np.minimum(lost, hung.within(ledger.steps))
+        for reason in reasons:
+            ledger.losses[reason] = ledger.losses[reason] * (1 - share(taken, lost))
+        worst = max(requests, key=lambda r: (not came_back(r, timeline), r.end - r.start))
+        evidence = describe(STORAGE_STATES[worst.state], worst.path, worst.end - worst.start, came_back(worst, timeline))
+        charges.append(Charge(Cause.HUNG, taken, [evidence], REMEDY, mount))
+    return charges
+
+
+def _is_a_tail(requests: list[HungRequest], timeline: Timeline) -> bool:
+    """Stalls of some seconds that keep coming and always end are latency."""
+    requests = sorted(requests, key=lambda request: request.start)
+    episodes = 1 + sum(later.start > earlier.end for earlier, later in pairwise(requests))
+    return episodes >= _RECURRING and all(came_back(r, timeline) and r.end - r.start < _LONG_SECONDS for r in requests)

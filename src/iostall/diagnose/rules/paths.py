@@ -1,0 +1,81 @@
+"""What the path to a mount was doing while a rank waited for it."""
+
+from dataclasses import dataclass
+
+from iostall.analysis.arrays import Floats, Intervals, ratio
+from iostall.diagnose.node import FULL, Node
+from iostall.formats.diskstats import SECTOR_BYTES
+from iostall.units import figure, format_duration, format_rate, format_share
+
+_DEEP_QUEUE = 1.5
+_LOSSY = 0.01  # of the segments sent, or of the packets or NFS calls
+_DISORDERED = 0.1  # of the segments received; one loss puts a whole window out of order
+_FEWEST_LOSSES = 20
+
+
+@dataclass(frozen=True)
+class PathState:
+    evidence: list[str]
+    bytes_per_second: float | None = None
+    full: bool | None = None  # None where its capacity is not known
+    loss: str | None = None  # evidence of packet loss
+
+
+def stalled_steps(steps: Intervals, lost: Floats) -> Intervals:
+    return steps.where(lost >= min(0.1 * float(steps.seconds[lost.argmax()]), lost.max() / 2, lost.mean()))
+
+
+def path_state(node: Node, mount: str, intervals: Intervals, *, writing: bool) -> PathState:
+    seconds = float(intervals.seconds.sum())
+    if disk := node.disk(mount):
+        way, count = ("write", "writes") if writing else ("read", "reads")
+        requests = disk.total(count, intervals)
+        rate = ratio(disk.total(f"{way}_sectors", intervals) * SECTOR_BYTES, seconds)
+        queue = ratio(disk.total("queue_ms", intervals) / 1000, seconds)
+        latency = format_duration(ratio(disk.total(f"{way}_ms", intervals) / 1000, requests))
+        text = (
+            f"disk {disk.name}: {format_rate(rate)}, {figure(ratio(requests, seconds))} {count}/s, "
+            f"{way[0]}_await {latency}, queue size {figure(queue)}"
+        )
+        # Flash serves many requests at once, so it has room while its queue is short. %util cannot tell.
+        return PathState([text], rate, None if queue >= _DEEP_QUEUE else False)
+    if not node.mounts[mount]["remote"]:
+        return PathState([])
+    nfs, nfs_loss = _nfs(node, mount, intervals, "WRITE" if writing else "READ")
+    link = node.storage_link(intervals, "tx" if writing else "rx")
+    if link is None:
+        return PathState(nfs, loss=nfs_loss)
+    text = f"{link.interface.name} {'sent' if writing else 'received'} {format_rate(link.bytes_per_second)}"
+    if link.capacity and link.fraction is not None:
+        text += f", {format_share(link.fraction)} of its {format_rate(link.capacity)}"
+    way = "tx" if writing else "rx"
+    dropped = sum(link.interface.total(f"{way}_{name}", intervals) for name in ("drops", "errors"))
+    tcp = {name: node.counters.total("tcp", name, intervals) for name in ("retransmits", "out_segments", "out_of_order", "in_segments")}
+    losses = [
+        (tcp["retransmits"], tcp["out_segments"], _LOSSY, "of the TCP segments sent were retransmitted"),
+        (tcp["out_of_order"], tcp["in_segments"], _DISORDERED, "of the TCP segments received came out of order"),
+        (dropped, link.interface.total(f"{way}_packets", intervals), _LOSSY, f"of {link.interface.name}'s packets were dropped"),
+    ]
+    loss = next(
+        (f"{format_share(ratio(bad, total))} {what}" for bad, total, limit, what in losses if bad >= max(_FEWEST_LOSSES, limit * total)),
+        nfs_loss,
+    )
+    return PathState([text, *nfs], link.bytes_per_second, None if link.fraction is None else link.fraction >= FULL, loss)
+
+
+def _nfs(node: Node, mount: str, intervals: Intervals, operation: str) -> tuple[list[str], str | None]:
+    for entity in node.counters.entities("nfs"):
+        if entity.name == mount and entity.about.get("operation") == operation and (calls := entity.total("operations", intervals)):
+            rtt, queue = (format_duration(entity.total(name, intervals) / 1000 / calls) for name in ("rtt_ms", "queue_ms"))
+            again = entity.total("transmissions", intervals) - calls
+            loss = f"{format_share(again / calls)} of the NFS calls were sent again"
+            text = f"NFS {operation}: {rtt} round trip, {queue} queued on the client"
+            return [text], loss if again >= max(_FEWEST_LOSSES, _LOSSY * calls) else None
+    return [], None
+
+
+CONGESTION_REMEDY = (
+    "Ask the network's operator to look for drops, pauses and an MTU mismatch between this host and the "
+    "storage. More workers or a faster file system will not help; staging the data locally avoids the path, "
+    "at the price of local space."
+)

@@ -1,0 +1,154 @@
+"""Goes through an attempt node by node, applying the rules to each rank."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from iostall.analysis.arrays import Floats, Indices, Intervals
+from iostall.analysis.ledger import Ledger
+from iostall.analysis.timeline import FEWEST_STEPS, Timeline
+from iostall.diagnose import gaps
+from iostall.diagnose.cohort import Cohort
+from iostall.diagnose.node import Node
+from iostall.diagnose.report import Finding, Hang, HostSummary, MountSummary
+from iostall.diagnose.rules import hangs
+from iostall.diagnose.rules.checkpoints import checkpoint_charges
+from iostall.diagnose.rules.cpu import cpu_charges
+from iostall.diagnose.rules.fabric import find_sharing
+from iostall.diagnose.rules.process import process_charges
+from iostall.diagnose.rules.storage import storage_charges
+from iostall.diagnose.stepless import blocked_finding
+from iostall.diagnose.summaries import host_summary, mount_summaries
+from iostall.recording.attempts import Attempt
+from iostall.recording.reader import Part
+from iostall.recording.schema import STORAGE_STATES
+
+
+@dataclass(frozen=True)
+class _Reference:
+    """The first rank of a cohort. Its clock is the job's."""
+
+    numbers: Indices
+    ends: Floats
+    kept: tuple[int, int]  # the first and last step numbers that were asked for
+
+
+class Survey:
+    def __init__(self, attempt: Attempt, origin: float, since: float, until: float) -> None:
+        self.cohorts: dict[int, Cohort] = defaultdict(Cohort)
+        self.hosts: list[HostSummary] = []
+        self.mounts: list[MountSummary] = []
+        self.hung: list[Hang] = []
+        self.stepless: list[Finding] = []
+        self.gaps: dict[str, None] = {}
+        self.counted_by: str | None = None
+        self.most_steps = self.gpus = 0
+        self.startup_seconds: float | None = None
+        self._origin, self._since, self._until = origin, since, until
+        self._references: dict[int, _Reference] = {}
+        self._occupied: dict[int, list[tuple[float, float]]] = defaultdict(list)  # by rank: when it has stepped
+        nodes = defaultdict(list)
+        for part in sorted(attempt.parts, key=lambda part: min((r["rank"] for r in part.records("rank")), default=0)):
+            nodes[part.manifest["node"]].append(part)
+        self._several_nodes = len(nodes) > 1
+        for parts in nodes.values():
+            self._survey_node(parts)
+
+    def _survey_node(self, parts: list[Part]) -> None:
+        node = Node(parts, self._origin)
+        timelines = [Timeline(part, owner, self._origin) for part in parts for owner in (*part.by_id("process"), 0)]
+        node.samples = [timeline.samples for timeline in timelines]
+        trainers = [timeline for timeline in timelines if timeline.count >= FEWEST_STEPS]
+        # A process that only reads batches, beside one that steps, is its prefetcher or evaluator.
+        trainers = [timeline for timeline in trainers if timeline.counted_by != "batches"] or trainers
+        self.most_steps = max(self.most_steps, *(timeline.count for timeline in timelines))
+        offset, periods, shared_for = None, [], set()
+        for timeline in trainers:
+            rank, generation = self._place(timeline)
+            timeline.add_ending()
+            found_offset = self._align(timeline, generation)
+            if not len(timeline.steps):
+                continue
+            ledger, cohort = Ledger(timeline, rank), self.cohorts[generation]
+            charges = [
+                *hangs.take_hangs(ledger),
+                *storage_charges(ledger, node),
+                *checkpoint_charges(ledger, node),
+                *cpu_charges(ledger, node),
+                *process_charges(ledger),
+            ]
+            in_lockstep = bool(ledger.collective.any())
+            sharing = None
+            if self._several_nodes and in_lockstep and generation not in shared_for:
+                shared_for.add(generation)
+                sharing = find_sharing(ledger, node)
+            cohort.add(ledger, charges, sharing)
+            cohort.world_size = max([cohort.world_size, *(r.get("world_size", 0) for r in timeline.part.owned("rank", timeline.owner))])
+            offset = found_offset if offset is None and in_lockstep else offset
+            periods.append((timeline.steps.start[0], timeline.steps.end[-1]))
+            self.gaps.update(dict.fromkeys(gaps.of_rank(ledger)))
+            self.counted_by = self.counted_by or timeline.counted_by
+            self.gpus += generation == 0 and bool(timeline.part.owned("gpu", timeline.owner))
+
+        periods = periods or [(max(p.extent[0] - self._origin, self._since), min(p.extent[1] - self._origin, self._until)) for p in parts]
+        start, end = min(start for start, _ in periods), max(end for _, end in periods)
+        period = Intervals(np.array([start]), np.array([max(start, end)]))
+        mounts = mount_summaries(node, timelines, period)
+        self.mounts += mounts
+        self.hosts.append(host_summary(node, period, offset))
+        if not trainers:
+            self.stepless += filter(None, (blocked_finding(node, mount, period) for mount in mounts))
+        for timeline in timelines:
+            self._list_hangs(timeline, offset or 0.0)
+
+    def _place(self, timeline: Timeline) -> tuple[int, int]:
+        """A process's rank and cohort. Processes that run at once without distinct ranks are numbered in turn."""
+        start, end = timeline.steps.start[0], timeline.steps.end[-1]
+        rank = _rank(timeline) or 0
+        while any(start < other_end and other_start < end for other_start, other_end in self._occupied[rank]):
+            rank += 1
+        self._occupied[rank].append((start, end))
+        return rank, len(self._occupied[rank]) - 1
+
+    def _align(self, timeline: Timeline, generation: int) -> float | None:
+        """Narrow to the steps asked for. Returns how far this host's clock is ahead of the reference's."""
+        if generation not in self._references:
+            asked = timeline.numbers[(timeline.steps.end >= self._since) & (timeline.steps.end <= self._until)]
+            first, last = (int(asked[0]), int(asked[-1])) if len(asked) else (1, 0)
+            kept = (first if self._since > 0 else 0, last if np.isfinite(self._until) or not len(asked) else 2**62)
+            self._references[generation] = _Reference(timeline.numbers[timeline.is_step], timeline.steps.end[timeline.is_step], kept)
+            if self.startup_seconds is None:
+                self.startup_seconds = float(timeline.steps.start[0] - (timeline.part.extent[0] - self._origin))
+        reference = self._references[generation]
+        # Ranks in lockstep leave each step's last collective together, whatever their clocks say.
+        index = np.minimum(np.searchsorted(reference.numbers, timeline.numbers), len(reference.numbers) - 1)
+        common = (reference.numbers[index] == timeline.numbers) & timeline.is_step
+        offset = float(np.median(timeline.steps.end[common] - reference.ends[index[common]])) if common.any() else None
+        kept_steps = (timeline.numbers >= reference.kept[0]) & (timeline.numbers <= reference.kept[1])
+        if not kept_steps.all():
+            timeline.keep(kept_steps)
+            timeline.count = int(timeline.is_step.sum())
+        return offset
+
+    def _list_hangs(self, timeline: Timeline, offset: float) -> None:
+        self.hung += [
+            Hang(
+                rank=_rank(timeline),
+                host=timeline.part.host,
+                mount=request.mount,
+                path=request.path,
+                operation=STORAGE_STATES[request.state],
+                start_seconds=request.start - offset,
+                seconds=request.end - request.start,
+                came_back=hangs.came_back(request, timeline),
+            )
+            for request in timeline.hung
+            if request.end - offset >= self._since and request.start - offset <= self._until
+        ]
+
+
+def _rank(timeline: Timeline) -> int | None:
+    """The process group's word comes after the environment's, and overrules it."""
+    records = timeline.part.owned("rank", timeline.owner)
+    return int(records[-1]["rank"]) if records else 0 if timeline.owner else None

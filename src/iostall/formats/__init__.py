@@ -1,0 +1,1 @@
+"""One pure parser per outside format: text in, plain values out."""

@@ -1,0 +1,40 @@
+"""The NFS entries of /proc/self/mountstats (Linux net/sunrpc/stats.c and fs/nfs/super.c).
+
+    device 10.0.0.1:/srv mounted on /mnt with fstype nfs4 statvers=1.1
+        bytes:  1207640230 0 0 0 1210214218 0 295483 0
+        per-op statistics
+            READ: 1298 1298 0 207680 1210292152 6 79386 79407
+
+An operation counts only once it completes, so a hung server shows no operations, not a high latency.
+"""
+
+import re
+from dataclasses import dataclass
+
+from iostall.errors import FormatError
+from iostall.formats.mountinfo import unescape
+
+COLUMNS = ("operations", "transmissions", "timeouts", "sent_bytes", "received_bytes", "queue_ms", "rtt_ms", "execute_ms")
+
+_ENTRY = re.compile(r"^device (\S+) mounted on (\S+) with fstype nfs4? statvers=.*((?:\n[ \t].*)*)", re.M)
+_OPERATION = re.compile(r"^\s*(\w+):\s+([1-9].*)", re.M)
+
+
+@dataclass(frozen=True)
+class NfsMount:
+    export: str
+    point: str
+    operations: dict[str, tuple[int, ...]]  # those that have been used
+
+
+def parse(text: str) -> list[NfsMount]:
+    mounts = []
+    for export, point, body in _ENTRY.findall(text):
+        operations = {}
+        for name, numbers in _OPERATION.findall(body.partition("per-op statistics")[2]):
+            fields = numbers.split()[: len(COLUMNS)]  # Linux 5.3 added a column without a new statvers
+            if len(fields) < len(COLUMNS) or not "".join(fields).isdecimal():
+                raise FormatError(f"not an NFS operation's counters: {name}: {numbers!r}")
+            operations[name] = tuple(map(int, fields))
+        mounts.append(NfsMount(unescape(export), unescape(point), operations))
+    return mounts

@@ -1,0 +1,18 @@
+"""/proc/pressure/* (https://docs.kernel.org/accounting/psi.html).
+
+    some avg10=0.00 avg60=0.12 avg300=0.31 total=14036781
+
+``total`` is in microseconds. Before Linux 5.13 the CPU file has no ``full`` line.
+"""
+
+import re
+
+from iostall.errors import FormatError
+
+
+def parse(text: str) -> dict[str, int]:
+    """Stalled microseconds under ``some`` and ``full``."""
+    totals = {scope: int(total) for scope, total in re.findall(r"^(some|full)\s.*total=(\d+)", text, re.M)}
+    if not totals:
+        raise FormatError(f"not a pressure file: {text[:60]!r}")
+    return totals

@@ -1,0 +1,72 @@
+"""Forking iostall's helper processes, starting the job, and talking to the user past it."""
+
+import contextlib
+import ctypes
+import errno
+import os
+import signal
+from collections.abc import Callable, Iterable
+
+from iostall.errors import IostallError
+from iostall.units import printable
+
+_PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class CannotStartError(IostallError):
+    """With the exit codes that a shell gives."""
+
+    def __init__(self, program: str, number: int) -> None:
+        reason = "command not found" if number == errno.ENOENT else os.strerror(number).lower()
+        super().__init__(f"cannot run {program!r}: {reason}")
+        self.exit_code = 127 if number == errno.ENOENT else 126
+
+
+def say(text: str) -> None:
+    """One write, so that it does not interleave with the job's output. A closed stream is no error."""
+    with contextlib.suppress(OSError):
+        os.write(2, f"iostall: {printable(text)}\n".encode())
+
+
+def warn(text: str) -> None:
+    say(f"warning: {text}")
+
+
+def become_subreaper() -> None:
+    """Orphans below this process become its children, so they stay descendants that it may inspect."""
+    _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def fork(name: str, work: Callable[[], None]) -> int:
+    """Run ``work`` in a child that never returns into the caller's code. It exits with 1 if that raises."""
+    if pid := os.fork():
+        return pid
+    code = 1
+    try:
+        _libc.prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
+        work()
+        code = 0
+    finally:
+        os._exit(code)
+
+
+def let_go_of(streams: Iterable[int]) -> None:
+    """A helper that held the job's pipes open would keep their readers waiting."""
+    null = os.open(os.devnull, os.O_RDWR)
+    for stream in streams:
+        os.dup2(null, stream)
+    if null > 2:
+        os.close(null)
+
+
+def spawn_job(command: list[str], environment: dict[str, str], mask: Iterable[int]) -> int:
+    """Start it as a shell would: same group, same descriptors, and none of Python's signal settings."""
+    defaults = (signal.SIGPIPE, signal.SIGXFSZ)
+    try:
+        return os.posix_spawnp(command[0], command, environment, setsigmask=mask, setsigdef=defaults)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    script = ["/bin/sh", "-c", 'exec "$@"', "sh", *command]  # it has no #! line
+    return os.posix_spawn(script[0], script, environment, setsigmask=mask, setsigdef=defaults)

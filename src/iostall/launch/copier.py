@@ -1,0 +1,86 @@
+"""The process that copies the spool to the output directory.
+
+It is a process of its own because the output often lies on the storage that is stalling, and a write to
+a hung mount cannot even be killed. Nothing else touches the output while the job runs.
+"""
+
+import contextlib
+import os
+import select
+import socket
+from pathlib import Path
+
+from iostall.launch import children
+from iostall.launch.spool import Spool
+from iostall.recording.mirror import Mirror
+
+_EVERY_SECONDS = 1.0
+_GRACE_SECONDS = 5.0  # for the last pass, after the job has ended
+_DONE = b"done"
+
+
+class Copier:
+    """The supervisor's handle. The last pass starts when the pipe ``recording`` closes."""
+
+    def __init__(self, spool: Spool, output: Path, recording: int) -> None:
+        self._spool, self._output = spool, output
+        self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._done = self._warned = False
+
+        def work() -> None:
+            self._channel.close()
+            children.let_go_of((0, 1, 2))
+            _copy(spool, output, recording, theirs)
+
+        children.fork("iostall-copy", work)
+        os.close(recording)
+        theirs.close()
+
+    def check(self, timeout_seconds: float = 0.0) -> None:
+        while not self._done and select.select([self._channel], [], [], timeout_seconds)[0]:
+            message = self._channel.recv(4096)
+            self._done = message == _DONE
+            if not self._done:
+                self._warn(message.decode() or "the copying process was killed")
+            if not message:
+                break
+
+    def finish(self) -> Path:
+        """Where the part is now."""
+        self.check(_GRACE_SECONDS)
+        if self._done:
+            return self._output / self._spool.writer.path.name
+        self._warn("it does not answer")
+        with contextlib.suppress(OSError):
+            self._channel.send(b"keep the spool")
+        return self._spool.writer.path
+
+    def _warn(self, reason: str) -> None:
+        if not self._warned:
+            self._warned = True
+            children.warn(f"cannot copy to {self._output}: {reason}; the recording is kept in {self._spool.folder}")
+
+
+def _copy(spool: Spool, output: Path, recording: int, channel: socket.socket) -> None:
+    def tell(message: bytes) -> None:
+        with contextlib.suppress(OSError):
+            channel.send(message)
+
+    mirror, failed, last = Mirror(spool.writer.path, output), False, False
+    while True:
+        try:
+            mirror.copy()
+            if last:
+                mirror.sync()
+                break
+        except OSError as error:
+            if not failed:
+                failed = True
+                tell((error.strerror or str(error)).encode())
+            if last:
+                return
+        last = bool(select.select([recording], [], [], _EVERY_SECONDS)[0])
+    # A supervisor that has given up waiting is reading the spool, and has told the user that it is kept.
+    if not (select.select([channel], [], [], 0)[0] and channel.recv(1)):
+        spool.remove()
+    tell(_DONE)

@@ -1,0 +1,60 @@
+"""A private folder on a local disk, where the recording grows before it is copied out."""
+
+import os
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from iostall.collect.procfs import KernelFile
+from iostall.formats import mountinfo
+from iostall.recording.writer import PartWriter
+
+_LONGEST_SOCKET_FOLDER = 70  # a socket's whole path must fit in 107 bytes
+
+
+@dataclass(frozen=True)
+class Spool:
+    folder: Path
+    socket: Path
+    writer: PartWriter
+
+    @classmethod
+    def create(cls, parent: Path | None, manifest: dict[str, Any]) -> "Spool":
+        """Raises OSError if there is no room anywhere."""
+        local = _local_folders()
+        socket_folder = _make_folder([folder for folder in local if len(os.fsencode(folder)) <= _LONGEST_SOCKET_FOLDER])
+        made = [socket_folder]
+        try:
+            made.append(folder := _make_folder([os.path.abspath(parent)] if parent else local))
+            return cls(folder, socket_folder / "socket", PartWriter.create(folder, manifest))
+        except OSError:
+            for folder in made:
+                shutil.rmtree(folder, ignore_errors=True)
+            raise
+
+    def remove_socket(self) -> None:
+        shutil.rmtree(self.socket.parent, ignore_errors=True)
+
+    def remove(self) -> None:
+        self.remove_socket()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _local_folders() -> list[str]:
+    """TMPDIR often lies on the very file system that is under suspicion."""
+    mounts = mountinfo.parse(KernelFile("/proc/self/mountinfo").text())
+    folders = [os.path.abspath(os.environ.get("TMPDIR") or "/tmp"), "/tmp", "/var/tmp", "/dev/shm"]
+    return [folder for folder in folders if not getattr(mountinfo.containing(mounts, folder), "remote", False)]
+
+
+def _make_folder(parents: list[str]) -> Path:
+    problem: OSError = FileNotFoundError("no local temporary folder")
+    for parent in parents:
+        try:
+            os.makedirs(parent, exist_ok=True)
+            return Path(tempfile.mkdtemp(prefix="iostall-", dir=parent))
+        except OSError as error:
+            problem = error
+    raise problem

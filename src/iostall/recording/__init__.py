@@ -1,0 +1,1 @@
+"""The versioned run directory, specified in docs/recording.md."""

@@ -1,0 +1,120 @@
+"""Names, codes and columns of recording format 1. Codes are stored, so they never change.
+
+The tracer loads this file inside the job: it imports nothing.
+"""
+
+from __future__ import annotations
+
+FORMAT = "iostall-recording"
+VERSION = 1
+MANIFEST = "manifest.json"
+JOURNAL = "journal.jsonl"
+
+# Column types, by their NumPy code, with their struct code. All are little-endian and unpadded.
+TYPES = {"u1": "B", "u2": "H", "u4": "I", "u8": "Q", "i8": "q", "f4": "f", "f8": "d"}
+
+
+class Kind:
+    """What an event measures, and what a sampled thread was doing."""
+
+    NONE = 0  # the job's own code
+    STEP = 1
+    WAIT = 2  # for the loader's next batch
+    FETCH = 3  # the making of one batch, in a worker or not
+    CHECKPOINT = 4
+    COLLECTIVE = 5
+    GC = 6
+    SPAN = 7  # named by the user
+    LOADER_START = 8  # iter(loader)
+    TRANSFER = 9  # one host-to-device copy
+    TRANSFER_WATCH = 10  # a stretch in which copies were timed
+
+
+class Flag:
+    FIRST = 1  # a process's first step, or an epoch's first batch
+    EXHAUSTED = 2  # the loader had no more batches
+    FAILED = 4  # ended by an exception
+    MANUAL = 8  # from iostall.step()
+    DEVICE = 16  # the GPU's duration for the event of this kind and start
+    NO_RUN_QUEUE = 32  # the kernel keeps no schedstat
+
+
+class State:
+    """What a sampled thread was blocked on."""
+
+    RUNNING = 0  # or runnable
+    READ = 1
+    WRITE = 2
+    SYNC = 3
+    METADATA = 4
+    FAULT = 5
+    FILE = 6  # on a file system, in an operation that could not be seen
+    SOCKET = 7
+    PIPE = 8  # or a child process
+    SLEEP = 9
+    LOCK = 10
+    STOPPED = 11
+    OTHER = 12
+
+
+STORAGE_STATES = {
+    State.READ: "read",
+    State.WRITE: "write",
+    State.SYNC: "sync",
+    State.METADATA: "metadata",
+    State.FAULT: "page fault",
+    State.FILE: "file operation",
+}
+
+EVENTS = (
+    ("time_ns", "i8"),
+    ("duration_ns", "i8"),
+    ("bytes", "u8"),
+    ("cpu_ns", "f4"),
+    ("run_queue_ns", "f4"),
+    ("gc_ns", "f4"),
+    ("count", "u4"),
+    ("pid", "u4"),
+    ("tid", "u4"),
+    ("kind", "u1"),
+    ("flags", "u1"),
+    ("label", "u2"),
+    ("sequence", "u4"),  # last, because writing it is what publishes the row in the tracer's ring
+)
+
+THREADS = (
+    ("time_ns", "i8"),
+    ("window_seconds", "f4"),
+    ("seconds", "f4"),
+    ("request_bytes", "f4"),
+    ("reads", "u4"),
+    ("tid", "u4"),
+    ("target", "u4"),
+    ("activity", "u1"),
+    ("helper", "u1"),
+    ("state", "u1"),
+)
+
+REQUESTS = (
+    ("time_ns", "i8"),
+    ("seconds", "f4"),
+    ("frozen_seconds", "f4"),
+    ("request_bytes", "f4"),
+    ("tid", "u4"),
+    ("target", "u4"),
+    ("activity", "u1"),
+    ("state", "u1"),
+)
+
+
+def struct_format(columns: tuple[tuple[str, str], ...]) -> str:
+    return "<" + "".join(TYPES[code] for _, code in columns)
+
+
+def counter_columns(names: tuple[str, ...]) -> tuple[tuple[str, str], ...]:
+    """The columns of a host source's table."""
+    return (("time_ns", "i8"), ("entity", "u4"), *((name, "u8") for name in names))
+
+
+def table_file(table: str, owner: int | None = None) -> str:
+    return f"{table}.bin" if owner is None else f"{table}-{owner}.bin"

@@ -1,0 +1,1 @@
+"""Formatting only: the terminal and JSON show the same result objects."""

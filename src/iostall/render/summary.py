@@ -1,0 +1,104 @@
+"""A report on one screen: the verdict, the figures, then the evidence and the remedy."""
+
+from rich.console import Console
+from rich.text import Text
+
+from iostall.diagnose.report import Finding, MountSummary, Report
+from iostall.render.terminal import show_rows, text
+from iostall.units import figure, format_duration, format_ranges, format_share, plural
+
+_SCREEN_LINES = 23  # of 24; one is left for whoever prints after this
+Rows = list[tuple[str, Text]]
+
+
+def show_summary(console: Console, report: Report, *, everything: bool = False) -> None:
+    """Unless ``everything`` is asked for, detail is dropped until the rest fits."""
+    for detail in range(4 if everything else 3, -1, -1):
+        rows = _rows(report, detail)
+        width = (console.width if console.is_terminal else 100) - max(len(label) for label, _ in rows) - 2
+        if everything or sum(len(content.wrap(console, width, overflow="fold")) for _, content in rows) <= _SCREEN_LINES:
+            break
+    show_rows(console, rows)
+
+
+def _rows(report: Report, detail: int) -> Rows:
+    """Detail 4 is everything. 3 explains two findings, 2 only the first, and 1 and 0 cut the lists short."""
+    rows = [("Verdict", _headline(report)), *_figures(report)]
+    limit = {4: None, 3: 3, 2: 3, 1: 2, 0: 1}[detail]
+    explained = report.findings[: {4: None, 3: 2}.get(detail, 1)]
+    for number, finding in enumerate(explained, 1):
+        rows += [("", Text()), (f"Cause {number}", _finding(finding, report))]
+        rows += [("" if index else "Evidence", text(line)) for index, line in enumerate(finding.evidence[: limit and limit + 1])]
+        rows.append(("Remedy", text(finding.remedy)))
+    notes: Rows = []
+    if rest := report.findings[len(explained) :]:
+        notes.append(("Also", text(", ".join(f"{f.cause} {format_share(f.lost_fraction)}" for f in rest))))
+    if report.steps.total_seconds is None or detail == 4:
+        notes += [("Blocked", text(_mount(mount, report))) for mount in report.mounts[:limit]]
+    if report.hung and (detail == 4 or all(finding.cause != "storage.hung" for finding in explained)):
+        notes += [("Hung", text(f"{hang.path} on {hang.host} for {format_duration(hang.seconds)}")) for hang in report.hung[: limit and 1]]
+    notes += [("" if index else "Not seen", text(line)) for index, line in enumerate(report.missing[:limit])]
+    if rest or len(report.missing[:limit]) < len(report.missing):
+        notes.append(("", text(("`iostall report --all` shows the rest", "dim"))))
+    return rows + [("", Text())] * bool(notes) + notes
+
+
+def _headline(report: Report) -> Text:
+    verdict = report.verdict
+    colour = "green" if verdict.cause == "healthy" else "yellow" if verdict.storage is None else "red"
+    where = f" on {verdict.mount}" if verdict.mount else ""
+    blame = " (not storage)" if verdict.storage is False and verdict.cause != "healthy" else ""
+    return text((verdict.cause, f"bold {colour}"), (where + blame, "bold"), f": {verdict.summary}")
+
+
+def _figures(report: Report) -> Rows:
+    verdict, steps, waits, run = report.verdict, report.steps, report.waits, report.run
+    rows: Rows = []
+    if steps.total_seconds is not None and verdict.lost_fraction is not None:
+        lost = f": {format_duration(verdict.lost_seconds or 0)} of {format_duration(steps.total_seconds)}"
+        lost += f", {figure(verdict.gpu_hours_lost or 0)} GPU-hours" + ("" if run.gpus else " at one GPU a rank")
+        rows.append(("Lost", text((format_share(verdict.lost_fraction), "bold"), lost)))
+        line = f"{steps.count:,}"
+        if steps.p50_seconds is not None and steps.p95_seconds is not None:
+            line += f", p50 {format_duration(steps.p50_seconds)}, p95 {format_duration(steps.p95_seconds)}"
+        if steps.collective_seconds:
+            line += f"; {format_share(steps.collective_seconds / steps.total_seconds)} in steady collectives"
+        rows.append(("Steps", text(f"{line}; start-up {format_duration(steps.startup_seconds or 0)}")))
+    if waits:
+        quantiles = {"p50": waits.p50_seconds, "p95": waits.p95_seconds, "p99": waits.p99_seconds, "longest": waits.max_seconds}
+        line = ", ".join(f"{name} {format_duration(seconds)}" for name, seconds in quantiles.items())
+        rows.append(("Waits", text(f"{line}; {format_share(waits.over_1s_fraction)} over 1 s")))
+    job = [f"{plural(len(report.ranks), 'rank')} on {plural(len(report.hosts), 'host')}"] if report.ranks else [f"ran for {format_duration(run.wall_seconds)}"]
+    job += [f"rank {steps.slowest_rank} slowest"] * (steps.slowest_rank is not None)
+    if run.clock_skew_seconds is not None:
+        job.append(f"clock skew {format_duration(run.clock_skew_seconds)}")
+    job += [f"Slurm job {run.slurm_job_id}"] * bool(run.slurm_job_id)
+    job += [f"attempt {run.attempt} of {run.attempts}"] * (run.attempts > 1)
+    if run.exit_code:
+        job.append(f"exit code {run.exit_code}" if run.exit_code > 0 else f"ended by signal {-run.exit_code}")
+    return [*rows, ("Job", text(", ".join(job)))]
+
+
+def _finding(finding: Finding, report: Report) -> Text:
+    where = [f"{format_duration(finding.lost_seconds)} ({format_share(finding.lost_fraction)})"]
+    if len(report.ranks) > 1 and finding.ranks:
+        if len(finding.ranks) == len(report.ranks):
+            where.append(f"all ranks, worst rank {finding.ranks[0]}")
+        else:
+            names = format_ranges(finding.ranks)
+            where.append(f"rank {names}" if len(names) < 30 else f"{len(finding.ranks)} ranks, worst rank {finding.ranks[0]}")
+    if len(report.hosts) > 1 and finding.hosts:
+        where.append(f"on {finding.hosts[0]}" + (f" and {len(finding.hosts) - 1} more" if len(finding.hosts) > 1 else ""))
+    if finding.period:
+        where.append(f"every {format_duration(finding.period.seconds)} ({plural(finding.period.steps, 'step')})")
+    return text((finding.cause, "bold"), ": " + ", ".join(where))
+
+
+def _mount(mount: MountSummary, report: Report) -> str:
+    host = f" of {mount.host}" if len(report.hosts) > 1 else ""
+    line = f"{format_duration(mount.blocked_seconds)} on {mount.mount}{host} ({mount.fstype})"
+    tail = {"mean": mount.read_mean_seconds, "p95": mount.read_p95_seconds, "p99": mount.read_p99_seconds, "longest": mount.read_max_seconds}
+    if mount.reads > 1:
+        known = ", ".join(f"{name} {format_duration(seconds)}" for name, seconds in tail.items() if seconds is not None)
+        line += f"; {plural(mount.reads, 'read')}, {known}" + ("" if mount.read_p99_seconds else ", p99 under about 20 ms")
+    return line

@@ -1,0 +1,37 @@
+"""What the terminal views share."""
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from iostall.units import printable
+
+_WIDTH = 110
+
+
+def make_console(*, stderr: bool) -> Console:
+    console = Console(stderr=stderr, highlight=False, markup=False, emoji=False)
+    # Where no terminal says how wide it is, as in a job's log, lines stay whole for grep.
+    console.width = min(console.width, _WIDTH) if console.is_terminal else 10_000
+    return console
+
+
+def text(*pieces: str | tuple[str, str]) -> Text:
+    """Pieces, each alone or with a style. They are never read as markup or as escape sequences."""
+    return Text.assemble(*(printable(p) if isinstance(p, str) else (printable(p[0]), p[1]) for p in pieces))
+
+
+def show_rows(console: Console, rows: list[tuple[str, Text]]) -> None:
+    """Labels on the left, and text that wraps in a column of its own."""
+    width = max((len(label) for label, _ in rows), default=0) + 2
+    for label, content in rows:
+        for number, line in enumerate(content.wrap(console, console.width - width, overflow="fold")):
+            line.rstrip()
+            console.print(Text.assemble((("" if number else label).ljust(width), "dim"), line))
+
+
+def plain_table(*headers: str) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for number, header in enumerate(headers):
+        table.add_column(header, justify="right" if number else "left", overflow="fold")
+    return table

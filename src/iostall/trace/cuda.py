@@ -1,0 +1,142 @@
+"""Durations on the GPU's own timeline, from CUDA events.
+
+A wait on the host costs nothing while queued kernels keep the GPU busy. So an event is put on the stream
+at each end of the wait: the time between them is the time for which the stream stood idle. Events are
+read steps later, when they have completed. Nothing here synchronizes, or touches a device that the job
+does not use.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from time import monotonic_ns
+
+from ..recording.schema import Flag, Kind
+from .ring import Ring
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+_MARKED = (Kind.WAIT, Kind.LOADER_START, Kind.CHECKPOINT, Kind.COLLECTIVE, Kind.TRANSFER)
+_MOST_PENDING = 4096
+_MOST_PER_STEP = 16  # of collectives, and of copies: sharded models make hundreds
+# Copies are timed in short stretches, because wrapping Tensor.to taxes every cast in the model. Each
+# change to the class also uses up one of the version tags of Python's attribute cache, which are finite.
+_WATCH_FROM_STEP, _WATCH_STEPS, _WATCH_EVERY_NS, _MOST_WATCHES = 10, 20, 600 * 10**9, 150
+_SMALL_COPY_BYTES = 4096
+
+
+class DeviceTimer:
+    def __init__(self, torch: Any, device: Any, warn: Callable[[str], None]) -> None:
+        self._torch, self._device, self._warn = torch, device, warn
+        self._working = True
+        self._pending: deque[tuple[Any, Any, int, int, int, int, int]] = deque()
+        self._made = {Kind.COLLECTIVE: 0, Kind.TRANSFER: 0}
+        self._step_event: Any = None
+        self._steps = 0
+        self._watch: tuple[int, int, dict[str, Any]] | None = None  # first step, start, wrappers
+        self._watches = self._next_watch_ns = 0
+        self._tid = 0
+
+    def mark(self, kind: int, always: bool = False) -> Any:
+        """An event at this point of the stream, or None."""
+        if kind not in _MARKED:
+            return None
+        if kind in self._made and not always:
+            self._made[kind] += 1
+            if self._made[kind] > _MOST_PER_STEP:
+                return None
+        return self._event()
+
+    def finish(self, mark: Any, kind: int, tid: int, start_ns: int, size_bytes: int = 0, count: int = 0) -> None:
+        if (end := self._event()) is not None:
+            self._pending.append((mark, end, kind, tid, start_ns, size_bytes, count))
+
+    def step(self, ring: Ring, tid: int, start_ns: int) -> None:
+        last, self._step_event = self._step_event, self._event()
+        if last is not None and self._step_event is not None:
+            self._pending.append((last, self._step_event, Kind.STEP, tid, start_ns, 0, 0))
+        self._made = dict.fromkeys(self._made, 0)
+        self._steps += 1
+        self._tid = tid
+        try:
+            if self._working and not self._torch.cuda.is_current_stream_capturing():
+                self._harvest(ring)
+            self._schedule_watch(ring)
+        except Exception as error:
+            self._give_up(error)
+
+    def _event(self) -> Any:
+        if not self._working or len(self._pending) >= _MOST_PENDING:
+            return None
+        cuda = self._torch.cuda
+        try:
+            stream = cuda.current_stream(self._device)
+            # Work on a side stream overlaps compute, and an event captured in a graph cannot be timed.
+            if stream != cuda.default_stream(self._device) or cuda.is_current_stream_capturing():
+                return None
+            event = cuda.Event(enable_timing=True)
+            event.record(stream)
+            return event
+        except Exception as error:
+            self._give_up(error)
+            return None
+
+    def _harvest(self, ring: Ring) -> None:
+        while self._pending and self._pending[0][1].query():
+            first, last, kind, tid, start_ns, size_bytes, count = self._pending.popleft()
+            ring.emit(kind, tid, start_ns, int(first.elapsed_time(last) * 1e6), Flag.DEVICE, 0, count, size_bytes)
+
+    def _give_up(self, error: Exception) -> None:
+        if self._working:
+            self._warn(f"GPU-side times are not recorded: {error!r}")
+        self._working = False
+        self._pending.clear()
+
+    def _schedule_watch(self, ring: Ring) -> None:
+        tensor, now = self._torch.Tensor, monotonic_ns()
+        if self._watch:
+            first_step, start_ns, wrappers = self._watch
+            if self._steps - first_step >= _WATCH_STEPS or not self._working:
+                for name, wrapper in wrappers.items():
+                    if vars(tensor).get(name) is wrapper:
+                        delattr(tensor, name)
+                self._watch, self._next_watch_ns = None, now + _WATCH_EVERY_NS
+            else:
+                self._watch = (first_step, now, wrappers)
+            ring.emit(Kind.TRANSFER_WATCH, self._tid, start_ns, now - start_ns)
+        elif (
+            self._working
+            and self._steps >= _WATCH_FROM_STEP
+            and now >= self._next_watch_ns
+            and self._watches < _MOST_WATCHES
+        ):
+            # Both methods are inherited. One that is set on the class is somebody else's patch.
+            wrappers = {name: self._timed(getattr(tensor, name)) for name in ("to", "cuda") if name not in vars(tensor)}
+            for name, wrapper in wrappers.items():
+                setattr(tensor, name, wrapper)
+            self._watch, self._watches = (self._steps, now, wrappers), self._watches + 1
+
+    def _timed(self, method: Any) -> Any:
+        plain, is_compiling = self._torch.Tensor, self._torch.compiler.is_compiling
+        strided = self._torch.strided
+
+        @functools.wraps(method)
+        def copy(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or type(tensor) is not plain or not tensor.is_cpu or tensor.layout != strided:
+                return method(tensor, *args, **kwargs)
+            start_ns, size_bytes = monotonic_ns(), tensor.nbytes
+            mark = self.mark(Kind.TRANSFER) if size_bytes >= _SMALL_COPY_BYTES else None
+            result = method(tensor, *args, **kwargs)
+            if mark is not None and result.device == self._device:
+                self.finish(mark, Kind.TRANSFER, self._tid, start_ns, size_bytes, int(tensor.is_pinned()))
+            return result
+
+        return copy
+
+    def abandon(self) -> None:
+        """In a forked child, where CUDA must not be used."""
+        self._working = False

@@ -1,0 +1,79 @@
+"""The list of what is hooked, and the tracer's entry point.
+
+Each function is wrapped as soon as its own module has loaded. Every later import then sees the wrapper,
+and PyTorch's tables that are keyed by function stay consistent.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+
+from ..recording.schema import Flag, Kind
+from . import checkpoints, collectives, loaders, steps
+from .tracer import Tracer
+from .wrap import Compiler
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Iterator
+    from typing import Any
+
+# By module: what is lost without the hook, and the hook.
+_HOOKS: dict[str, tuple[str, Callable[[Tracer, Any], None]]] = {
+    "torch.utils.data._utils.fetch": ("fetches", loaders.hook_fetchers),
+    "torch.utils.data.dataloader": ("loader waits", loaders.hook_data_loader),
+    "torchdata.stateful_dataloader.stateful_dataloader": (
+        "epoch starts",
+        lambda tracer, module: loaders.hook_epochs(tracer, module.StatefulDataLoader),
+    ),
+    "torch.optim.optimizer": ("optimizer steps", steps.hook_optimizers),
+    "torch.autograd": ("waits for gradients", collectives.hook_backward),
+    "torch.distributed.distributed_c10d": ("collectives", collectives.hook_calls),
+    "torch.distributed": ("asynchronous collectives", collectives.hook_waits),
+    "torch.serialization": ("pauses in torch.save", checkpoints.hook_torch_save),
+    "torch.distributed.checkpoint.state_dict_saver": ("pauses in DCP", checkpoints.hook_dcp),
+    "safetensors.torch": ("pauses in safetensors", checkpoints.hook_safetensors),
+    "safetensors.numpy": ("pauses in safetensors", checkpoints.hook_safetensors),
+    "safetensors.flax": ("pauses in safetensors", checkpoints.hook_safetensors),
+    "torch": ("compiled regions", lambda tracer, module: Compiler.watch()),
+}
+_PART_OF_TORCH = ("torch.utils.data._utils.fetch", "torch.utils.data.dataloader", "torch.optim.optimizer")
+
+
+class Hooks:
+    """``iterate``, ``span`` and ``step`` are also called by other releases of iostall: keep them as they are."""
+
+    def __init__(self, address: str) -> None:
+        self._tracer = Tracer(address)
+
+    def wants(self, module_name: str) -> bool:
+        return module_name in _HOOKS
+
+    def imported(self, module: Any) -> None:
+        what, hook = _HOOKS[module.__spec__.name]
+        try:
+            hook(self._tracer, module)
+        except Exception as error:
+            self._tracer.warn(f"{what} are not traced, because {module.__name__} has changed: {error}")
+        if module.__name__ == "torch":
+            for name in _PART_OF_TORCH:
+                if name not in sys.modules:
+                    self._tracer.warn(f"{_HOOKS[name][0]} are not traced, because this PyTorch has no {name}")
+
+    def iterate(self, iterable: Iterable[Any]) -> Iterator[Any]:
+        return loaders.iterate(self._tracer, iterable)
+
+    @contextlib.contextmanager
+    def span(self, name: str) -> Iterator[None]:
+        token, flags = self._tracer.begin(Kind.CHECKPOINT if name == "checkpoint" else Kind.SPAN), Flag.FAILED
+        try:
+            yield
+            flags = 0
+        finally:
+            if token:
+                self._tracer.end(token, self._tracer.label(name), flags)
+
+    def step(self) -> None:
+        if not Compiler.is_compiling():
+            self._tracer.step(manual=True)

@@ -1,0 +1,104 @@
+"""Times loaders: the start of an epoch, each wait for a batch, and each fetch."""
+
+from __future__ import annotations
+
+import contextlib
+
+from ..recording.schema import Flag, Kind
+from .tracer import Tracer
+from .wrap import Compiler, replace, timed
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator
+    from typing import Any
+
+_SETTINGS = ("num_workers", "batch_size", "prefetch_factor", "persistent_workers", "pin_memory")
+
+
+def hook_fetchers(tracer: Tracer, module: Any) -> None:
+    for fetcher in (module._MapDatasetFetcher, module._IterableDatasetFetcher):
+        replace(fetcher, "fetch", timed(tracer, Kind.FETCH))
+
+
+def hook_data_loader(tracer: Tracer, module: Any) -> None:
+    # The iterators' base class, because StatefulDataLoader shares that but not DataLoader.__iter__.
+    def wrapper(original: Any) -> Any:
+        def __next__(self: Any) -> Any:
+            if Compiler.is_compiling():
+                return original(self)
+            return _next(tracer, original, self, getattr(self, "_iostall_epoch", None))
+
+        return __next__
+
+    replace(module._BaseDataLoaderIter, "__next__", wrapper)
+    hook_epochs(tracer, module.DataLoader)
+
+
+def hook_epochs(tracer: Tracer, loader_class: Any) -> None:
+    def wrapper(original: Any) -> Any:
+        def __iter__(self: Any) -> Any:
+            if Compiler.is_compiling():
+                return original(self)
+            iterator, epoch = _start(tracer, original, self)
+            with contextlib.suppress(AttributeError):
+                iterator._iostall_epoch = epoch
+            return iterator
+
+        return __iter__
+
+    replace(loader_class, "__iter__", wrapper)
+
+
+def iterate(tracer: Tracer, iterable: Iterable[Any]) -> Iterator[Any]:
+    iterator, epoch = _start(tracer, iter, iterable)
+    while True:
+        try:
+            # No name holds the batch, so it is freed when the user's loop lets go of it.
+            batch = [_next(tracer, next, iterator, epoch)]
+        except StopIteration:
+            return
+        yield batch.pop()
+
+
+class _Epoch:
+    def __init__(self, label: int, batch_size: int) -> None:
+        self.label, self.batch_size, self.flags = label, batch_size, Flag.FIRST
+
+
+def _start(tracer: Tracer, start: Any, loader: Any) -> tuple[Any, _Epoch]:
+    token, epoch = tracer.begin(Kind.LOADER_START), _Epoch(0, 0)
+    try:
+        if token:
+            with contextlib.suppress(Exception):  # a subclass may do anything when asked for these
+                epoch = _describe(tracer, loader)
+        return start(loader), epoch
+    finally:
+        if token:
+            tracer.end(token, epoch.label)
+
+
+def _describe(tracer: Tracer, loader: Any) -> _Epoch:
+    found = {name: getattr(loader, name, None) for name in _SETTINGS}
+    if found["batch_size"] is None:
+        found["batch_size"] = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
+    settings = {name: value if isinstance(value, int) else None for name, value in found.items()}
+    name = type(getattr(loader, "dataset", loader)).__name__
+    return _Epoch(tracer.label(name, "loader", **settings), settings["batch_size"] or 0)
+
+
+def _next(tracer: Tracer, advance: Any, iterator: Any, epoch: _Epoch | None) -> Any:
+    token, flags = tracer.begin(Kind.WAIT), Flag.FAILED
+    try:
+        batch = advance(iterator)
+        flags = 0
+        return batch
+    except StopIteration:
+        flags = Flag.EXHAUSTED
+        raise
+    finally:
+        if token and epoch:
+            tracer.end(token, epoch.label, flags | epoch.flags, epoch.batch_size)
+            epoch.flags = 0
+        elif token:
+            tracer.end(token, 0, flags)

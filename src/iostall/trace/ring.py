@@ -1,0 +1,87 @@
+"""The job's side of the shared memory through which events reach the recorder.
+
+A process makes one anonymous memory file and hands its descriptor over a socket, once and without
+waiting. From then on an event is a store to memory: no thread, lock, disk or flush, and nothing is lost
+when the process is killed. If the recorder falls behind or dies, old events are overwritten.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import mmap
+import os
+import socket
+import struct
+
+from ..recording import schema
+
+SOCKET_VARIABLE = "_IOSTALL_SOCKET"
+ROW = struct.Struct(schema.struct_format(schema.EVENTS))
+
+# Byte offsets. The recorder sets the first byte when it cannot see which file a thread opens.
+WANTS_PATHS = 0
+SLOTS, SLOT_COUNT = 64, 64  # pairs of 32-bit words: a thread's id, and the Kind that it is in
+OPENED, OPENED_BYTES = 1024, 3072  # the path opened last, ended by a zero
+NOTES, NOTES_BYTES = 4096, 124 * 1024  # lines of JSON
+EVENTS = NOTES + NOTES_BYTES
+
+
+class Ring:
+    def __init__(self, address: str, capacity: int, hello: dict[str, object]) -> None:
+        size = EVENTS + capacity * ROW.size
+        descriptor = os.memfd_create("iostall", os.MFD_CLOEXEC)
+        try:
+            os.ftruncate(descriptor, size)
+            self.memory = mmap.mmap(descriptor, size)
+            send(address, hello, descriptor)
+        finally:
+            os.close(descriptor)
+        self.words = memoryview(self.memory)[:OPENED].cast("I")
+        self.free_slots = list(range(SLOTS // 4, SLOTS // 4 + 2 * SLOT_COUNT, 2))
+        self._pid = os.getpid()
+        self._capacity = capacity
+        self._sequence = itertools.count(1)  # atomic, so threads and signal handlers need no lock
+        self._notes_end = NOTES
+
+    def emit(
+        self,
+        kind: int,
+        tid: int,
+        start_ns: int,
+        duration_ns: int,
+        flags: int = 0,
+        label: int = 0,
+        count: int = 0,
+        size_bytes: int = 0,
+        cpu_ns: int = 0,
+        run_queue_ns: int = 0,
+        gc_ns: int = 0,
+    ) -> None:
+        sequence = next(self._sequence)
+        ROW.pack_into(
+            self.memory,
+            EVENTS + sequence % self._capacity * ROW.size,
+            start_ns, duration_ns, size_bytes, cpu_ns, run_queue_ns, gc_ns, count & 0xFFFFFFFF,
+            self._pid, tid, kind, flags, label, sequence & 0xFFFFFFFF,
+        )  # fmt: skip
+
+    def note(self, record_type: str, /, **fields: object) -> None:
+        line = json.dumps({"type": record_type, **fields}).encode() + b"\n"
+        start, end = self._notes_end, self._notes_end + len(line)
+        if end <= EVENTS:
+            self._notes_end = end
+            self.memory[start:end] = line
+
+    def show_opened(self, path: bytes) -> None:
+        path = path[: OPENED_BYTES - 1] + b"\0"
+        self.memory[OPENED : OPENED + len(path)] = path
+
+
+def send(address: str, message: dict[str, object], descriptor: int | None = None) -> None:
+    """Raises OSError rather than wait for a recorder that is slow or gone."""
+    rights = [] if descriptor is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", descriptor))]
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+        connection.setblocking(False)
+        connection.connect(address)
+        connection.sendmsg([json.dumps(message).encode()], rights, socket.MSG_NOSIGNAL)

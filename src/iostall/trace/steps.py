@@ -1,0 +1,57 @@
+"""Counts steps by the optimizer, since a batch is not a step: frameworks read ahead and accumulate."""
+
+from __future__ import annotations
+
+import os
+import sys
+import weakref
+
+from .cuda import DeviceTimer
+from .tracer import Tracer
+from .wrap import Compiler
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+# Another optimizer takes over from a leader that is still alive after this many steps in a row. Until then
+# its steps cannot be told from those of a critic, which steps several times for each of the generator's.
+_TAKEOVER_STEPS = 8
+
+
+class StepCounter:
+    """With several optimizers (a GAN, one wrapping another, one per parameter) only the leader counts."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._leader: weakref.ref[Any] | None = None
+        self._steps_since_leader: dict[int, int] = {}
+
+    def __call__(self, optimizer: Any, *_: Any) -> None:
+        if Compiler.is_compiling():
+            return
+        leader = self._leader() if self._leader else None
+        if leader is not optimizer:
+            steps = self._steps_since_leader[id(optimizer)] = self._steps_since_leader.get(id(optimizer), 0) + 1
+            if leader is not None and steps <= _TAKEOVER_STEPS:
+                return
+            self._leader = weakref.ref(optimizer)
+            self._find_device(optimizer)
+        self._steps_since_leader.clear()
+        if not self._tracer.manual_steps:
+            self._tracer.step()
+
+    def _find_device(self, optimizer: Any) -> None:
+        try:
+            device = optimizer.param_groups[0]["params"][0].device
+        except (AttributeError, LookupError):
+            return
+        if device.type == "cuda" and self._tracer.device is None:
+            timer = self._tracer.device = DeviceTimer(sys.modules["torch"], device, self._tracer.warn)
+            os.register_at_fork(after_in_child=timer.abandon)
+            self._tracer.note("gpu", device=str(device))
+
+
+def hook_optimizers(tracer: Tracer, module: Any) -> None:
+    module.register_optimizer_step_post_hook(StepCounter(tracer))

@@ -1,0 +1,215 @@
+"""Times what one process does and puts the events in its ring. No method here raises."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import sys
+import threading
+from time import monotonic_ns
+
+from ..recording.schema import Flag, Kind
+from . import ring
+from .counters import ThreadCounters
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from .cuda import DeviceTimer
+
+_TRAINER_EVENTS, _WORKER_EVENTS = 65536, 8192
+_MOST_LABELS = 400
+_BRIEF_NS = 100_000  # collectives and collections shorter than this get no event of their own
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
+
+# What is timed inside what. Anything else is part of the outer event: torch.save inside DCP, or a
+# DataLoader inside iterate().
+_INSIDE = {
+    Kind.WAIT: (Kind.FETCH, Kind.COLLECTIVE),
+    Kind.LOADER_START: (Kind.FETCH, Kind.COLLECTIVE),
+    Kind.CHECKPOINT: (Kind.COLLECTIVE,),
+}
+
+
+class _Thread:
+    def __init__(self, shared: ring.Ring) -> None:
+        self.ring = shared
+        self.counters = ThreadCounters()
+        self.tid = self.counters.tid
+        self.flags = 0 if self.counters.has_run_queue else Flag.NO_RUN_QUEUE
+        self.activity = Kind.NONE
+        self.last_step: tuple[int, int, int, int, int] | None = None
+        self._pid = os.getpid()
+        # Threads beyond the last slot share a word that nobody reads.
+        self.slot = shared.free_slots.pop() if shared.free_slots else 2
+        shared.words[self.slot] = self.tid
+
+    def __del__(self, getpid: Any = os.getpid) -> None:
+        if self.slot != 2 and getpid() == self._pid:  # a forked child still shares its parent's memory
+            self.ring.words[self.slot] = self.ring.words[self.slot + 1] = 0
+            self.ring.free_slots.append(self.slot)
+
+
+class Tracer:
+    def __init__(self, address: str) -> None:
+        self._address = address
+        self._watching_paths = False
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self.enabled = True
+        self.distributed = False
+        self.device: DeviceTimer | None = None
+        self.manual_steps = False
+        self._ring: ring.Ring | None = None
+        self._connecting = threading.RLock()
+        self._local = threading.local()
+        self._labels: dict[object, int] = {}
+        self._steps = 0
+        self._gc_ns = self._gc_start_ns = 0
+
+    def begin(self, kind: int) -> Any:
+        """Start an event in this thread. Returns a token for ``end``, or None if it is not timed."""
+        try:
+            thread = self._thread()
+            if thread is None or (thread.activity and kind not in _INSIDE.get(thread.activity, ())):
+                return None
+            outer = thread.activity
+            if kind != Kind.SPAN:
+                thread.activity = thread.ring.words[thread.slot + 1] = kind
+            mark = self.device.mark(kind) if self.device else None
+            traffic = thread.counters.traffic() if kind == Kind.FETCH or kind == Kind.CHECKPOINT else None
+            times = None if kind == Kind.COLLECTIVE else thread.counters.times()
+            return thread, kind, outer, mark, traffic, times, self._gc_ns, monotonic_ns()
+        except Exception as error:
+            self.fail(error)
+            return None
+
+    def end(self, token: Any, label: int = 0, flags: int = 0, count: int = 0) -> None:
+        now = monotonic_ns()
+        thread, kind, outer, mark, traffic, times, gc_ns, start = token
+        if thread.ring is not self._ring:  # forked or failed since
+            return
+        try:
+            if kind != Kind.SPAN:
+                thread.activity = thread.ring.words[thread.slot + 1] = outer
+            cpu = delay = size = 0
+            if times:
+                cpu, delay = thread.counters.times()
+                cpu, delay = cpu - times[0], delay - times[1]
+            if traffic:
+                read, calls, written = thread.counters.traffic()
+                size, count = (read - traffic[0], calls - traffic[1]) if kind == Kind.FETCH else (written - traffic[2], 0)
+            if times or mark or now - start >= _BRIEF_NS:
+                flags |= thread.flags
+                gc_ns = self._gc_ns - gc_ns
+                thread.ring.emit(kind, thread.tid, start, now - start, flags, label, count, size, cpu, delay, gc_ns)
+            if mark and self.device:
+                self.device.finish(mark, kind, thread.tid, start)
+        except Exception as error:
+            self.fail(error)
+
+    def record(self, kind: int, start_ns: int, label: int = 0, mark: Any = None) -> None:
+        """An event that began at ``start_ns``, perhaps in another thread, and ends now."""
+        try:
+            if thread := self._thread():
+                thread.ring.emit(kind, thread.tid, start_ns, monotonic_ns() - start_ns, 0, label)
+                if mark and self.device:
+                    self.device.finish(mark, kind, thread.tid, start_ns)
+        except Exception as error:
+            self.fail(error)
+
+    def step(self, manual: bool = False) -> None:
+        """One step ends now. Its event covers the time since this thread's last one."""
+        try:
+            thread = self._thread()
+            if thread is None:
+                return
+            if manual and not self.manual_steps:  # the user's own marks take over from the optimizer's
+                self.manual_steps, self._steps, thread.last_step = True, 0, None
+            cpu, delay = thread.counters.times()
+            written, now = thread.counters.traffic()[2], monotonic_ns()
+            flags = thread.flags | (Flag.MANUAL if manual else 0) | (0 if thread.last_step else Flag.FIRST)
+            current = (now, written, cpu, delay, self._gc_ns)
+            last, thread.last_step = thread.last_step or current, current
+            self._steps += 1
+            thread.ring.emit(
+                Kind.STEP, thread.tid, last[0], now - last[0], flags, 0, self._steps,
+                written - last[1], cpu - last[2], delay - last[3], current[4] - last[4],
+            )  # fmt: skip
+            if self.device:
+                self.device.step(thread.ring, thread.tid, last[0])
+        except Exception as error:
+            self.fail(error)
+
+    def label(self, name: str, record_type: str = "label", **fields: object) -> int:
+        """The number under which events carry a name, or 0 once there are too many names."""
+        key = (name, *fields.values()) if fields else name
+        label = self._labels.get(key, 0)
+        if not label and len(self._labels) < _MOST_LABELS:
+            label = self._labels[key] = len(self._labels) + 1
+            self.note(record_type, label=label, name=name[:120], **fields)
+        return label
+
+    def note(self, record_type: str, /, **fields: object) -> None:
+        try:
+            if thread := self._thread():
+                thread.ring.note(record_type, **fields)
+        except Exception as error:
+            self.fail(error)
+
+    def warn(self, text: str) -> None:
+        """The recorder prints it, so that a thousand workers cost one warning."""
+        with contextlib.suppress(OSError):
+            ring.send(self._address, {"warning": text})
+
+    def fail(self, error: Exception) -> None:
+        self.enabled, self._ring, self.device, self._local = False, None, None, threading.local()
+        self.warn(f"tracing stopped in a process of the job: {error!r}")
+
+    def _thread(self) -> _Thread | None:
+        thread: _Thread | None = getattr(self._local, "thread", None)
+        if thread is None and self.enabled:
+            with self._connecting:
+                self._ring = self._ring or self._connect()
+            if self._ring:
+                thread = self._local.thread = _Thread(self._ring)
+        elif thread and not self._watching_paths and thread.ring.words[ring.WANTS_PATHS]:
+            self._watching_paths = True
+            sys.addaudithook(self._on_audit)
+        return thread
+
+    def _connect(self) -> ring.Ring | None:
+        worker = getattr(sys.modules.get("torch.utils.data._utils.worker"), "_worker_info", None) is not None
+        parent = sys.modules["multiprocessing"].parent_process() if worker else None
+        hello: dict[str, object] = {"pid": os.getpid(), "worker_of": parent.pid if parent else None}
+        try:
+            shared = ring.Ring(self._address, _WORKER_EVENTS if parent else _TRAINER_EVENTS, hello)
+        except (FileNotFoundError, ConnectionError, PermissionError):
+            self.enabled = False  # no recorder on this host, or it died and has been reported
+            return None
+        ranks = [os.environ.get(name, "") for name in _RANK_VARIABLES]
+        if not parent and (rank := next(filter(str.isdecimal, ranks), None)):
+            world = os.environ.get("WORLD_SIZE", "")
+            shared.note("rank", rank=int(rank), world_size=int(world) if world.isdecimal() else 0)
+        if self._on_gc not in gc.callbacks:
+            gc.callbacks.append(self._on_gc)
+        return shared
+
+    def _on_gc(self, phase: str, info: dict[str, int], clock: Any = monotonic_ns) -> None:
+        if phase == "start":
+            self._gc_start_ns = clock()
+        elif self._gc_start_ns:
+            duration = clock() - self._gc_start_ns
+            self._gc_ns += duration
+            thread = getattr(self._local, "thread", None)
+            if thread and duration >= _BRIEF_NS:
+                thread.ring.emit(Kind.GC, thread.tid, self._gc_start_ns, duration, count=info["generation"])
+
+    def _on_audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event in ("open", "os.listdir", "os.scandir") and self._ring:
+            with contextlib.suppress(Exception):  # not a path
+                self._ring.show_opened(os.fsencode(arguments[0]))

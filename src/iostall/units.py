@@ -1,0 +1,82 @@
+"""Quantities as people type and read them."""
+
+import re
+
+from iostall.errors import IostallError
+
+_SECONDS = {
+    **dict.fromkeys(["us", "µs"], 1e-6),
+    "ms": 1e-3,
+    **dict.fromkeys(["", "s", "sec", "secs", "second", "seconds"], 1.0),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60.0),
+    **dict.fromkeys(["h", "hr", "hour", "hours"], 3600.0),
+    **dict.fromkeys(["d", "day", "days"], 86400.0),
+}
+_TERM = r"(\d+(?:\.\d*)?|\.\d+)\s*([a-zµ]*)\s*"
+
+
+def parse_duration(text: str) -> float:
+    """Seconds in ``90``, ``1.5s``, ``15 min`` or ``1h30m``."""
+    cleaned = text.strip().lower()
+    terms = re.findall(_TERM, cleaned)
+    units = [unit for _, unit in terms]
+    if (
+        not terms
+        or re.sub(_TERM, "", cleaned)
+        or not set(units) <= set(_SECONDS)
+        or (len(terms) > 1 and "" in units)
+    ):
+        raise IostallError(f"{text!r} is not a duration; write it like 500ms, 30s, 15min or 1h30m")
+    return sum(float(number) * _SECONDS[unit] for number, unit in terms)
+
+
+def figure(value: float) -> str:
+    """About three significant digits, never in exponent form."""
+    size = abs(value)
+    text = f"{value:,.{0 if size >= 99.5 else 1 if size >= 9.95 else 2 if size >= 0.1 else 4}f}"
+    return text.rstrip("0").rstrip(".") if "." in text else text
+
+
+def format_duration(seconds: float) -> str:
+    if seconds == 0:
+        return "0 s"
+    for limit, scale, unit in ((1e-3, 1e-6, "µs"), (1, 1e-3, "ms"), (120, 1, "s"), (7200, 60, "min")):
+        if abs(seconds) < limit:
+            return f"{figure(seconds / scale)} {unit}"
+    return f"{figure(seconds / 3600)} h"
+
+
+def format_size(size_bytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if abs(size_bytes) < 999.5:
+            return f"{figure(size_bytes)} {unit}"
+        size_bytes /= 1000
+    return f"{figure(size_bytes)} TB"
+
+
+def format_rate(bytes_per_second: float) -> str:
+    return f"{format_size(bytes_per_second)}/s"
+
+
+def format_share(fraction: float) -> str:
+    return f"{fraction:.1%}" if 0 < abs(fraction) < 0.095 else f"{fraction:.0%}"
+
+
+def plural(count: float, noun: str) -> str:
+    return f"{count:,.0f} {noun}{'' if round(count) == 1 else 's'}"
+
+
+def format_ranges(numbers: list[int]) -> str:
+    """``[0, 1, 2, 5]`` as ``0-2, 5``."""
+    runs: list[list[int]] = []
+    for number in sorted(numbers):
+        if runs and number == runs[-1][1] + 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+
+
+def printable(text: str) -> str:
+    """Names come from users and their files: none may steer a terminal, or fail to encode."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape", "backslashreplace").decode() for c in text)
