@@ -23,7 +23,9 @@ def unavailable() -> str | None:
     if os.geteuid():
         return "the lab needs root"
     missing = [tool for tool in _TOOLS if not shutil.which(tool)]
-    missing += ["sftp-server"] * (not any(map(os.path.exists, _SFTP_SERVERS))) + ["/dev/fuse"] * (not os.path.exists("/dev/fuse"))
+    missing += ["sftp-server"] * (not any(map(os.path.exists, _SFTP_SERVERS))) + ["/dev/fuse"] * (
+        not os.path.exists("/dev/fuse")
+    )
     if missing:
         return f"the lab needs {', '.join(missing)}; `scripts/setup lab` installs its packages"
     if subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True).returncode:
@@ -87,7 +89,12 @@ class Lab:
     def rank_environments(self) -> list[dict[str, str]]:
         """For one rank on each node, on a port that no earlier job has used."""
         self._port += 1
-        common = {"WORLD_SIZE": str(len(self.nodes)), "LOCAL_RANK": "0", "MASTER_ADDR": _address(0, 1), "MASTER_PORT": str(self._port)}
+        common = {
+            "WORLD_SIZE": str(len(self.nodes)),
+            "LOCAL_RANK": "0",
+            "MASTER_ADDR": _address(0, 1),
+            "MASTER_PORT": str(self._port),
+        }
         common |= {"GLOO_SOCKET_IFNAME": "eth0", "OMP_NUM_THREADS": "1", "LAB_SHARED": str(self.shared)}
         return [{**os.environ, **common, "RANK": str(rank)} for rank in range(len(self.nodes))]
 
@@ -129,8 +136,27 @@ class Lab:
 
     def _connect(self, host: Host, rail: int, number: int, rate: str) -> None:
         port, interface = f"{host.name}-{rail}", f"eth{rail}"
-        self.switch.run("ip", "link", "add", port, "up", "master", f"rail{rail}", "type", "veth", "peer", interface, "netns", host.holder.pid)
-        host.run("ip", "-batch", "-", stdin=f"address add {_address(rail, number)}/24 dev {interface}\nlink set {interface} up\n")
+        self.switch.run(
+            "ip",
+            "link",
+            "add",
+            port,
+            "up",
+            "master",
+            f"rail{rail}",
+            "type",
+            "veth",
+            "peer",
+            interface,
+            "netns",
+            host.holder.pid,
+        )
+        host.run(
+            "ip",
+            "-batch",
+            "-",
+            stdin=f"address add {_address(rail, number)}/24 dev {interface}\nlink set {interface} up\n",
+        )
         for end, name in ((self.switch, port), (host, interface)):
             end.run("tc", "qdisc", "add", "dev", name, "root", "tbf", "rate", rate, "burst", "128k", "latency", "50ms")
 
@@ -138,13 +164,28 @@ class Lab:
         server = next(filter(os.path.exists, _SFTP_SERVERS))
         if latency_seconds:
             server = f"{sys.executable} {Path(__file__).with_name('delay.py')} {latency_seconds} {server}"
-        quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "start_new_session": True}
-        self.storage.start("socat", "-b", 1 << 16, f"TCP-LISTEN:{_PORT},fork,reuseaddr,nodelay", f"EXEC:{server}", **quiet)
+        quiet = {
+            "stdin": subprocess.DEVNULL,
+            "stdout": subprocess.DEVNULL,
+            "stderr": subprocess.DEVNULL,
+            "start_new_session": True,
+        }
+        self.storage.start(
+            "socat", "-b", 1 << 16, f"TCP-LISTEN:{_PORT},fork,reuseaddr,nodelay", f"EXEC:{server}", **quiet
+        )
         _wait_for("the storage server", lambda: bool(self.storage.run("ss", "-Hltn")))
         # Nothing is cached between opens, so that a small dataset behaves like one too large for memory.
         options = f"directport={_PORT},allow_other,dir_cache=no,attr_timeout=0,entry_timeout=0"
         for node in self.nodes:
-            node.start("sshfs", "-f", "-o", options, f"{_address(self._rail, _STORAGE_ADDRESS)}:{self.export}", self.shared, **quiet)
+            node.start(
+                "sshfs",
+                "-f",
+                "-o",
+                options,
+                f"{_address(self._rail, _STORAGE_ADDRESS)}:{self.export}",
+                self.shared,
+                **quiet,
+            )
         mounts = [Path(f"/proc/{node.holder.pid}/mountinfo") for node in self.nodes]
         _wait_for("the shared mount", lambda: all(f" {self.shared} " in table.read_text() for table in mounts))
 

@@ -19,7 +19,10 @@ class Host:
     def __init__(self, name: str, hosts_file: Path) -> None:
         self.name = name
         self.started: list[subprocess.Popen[Any]] = []
-        setup = 'hostname "$1" && mount -t sysfs sysfs /sys && mount --bind "$2" /etc/hosts && ip link set lo up && echo && exec cat'
+        setup = (
+            'hostname "$1" && mount -t sysfs sysfs /sys && mount --bind "$2" /etc/hosts '
+            "&& ip link set lo up && echo && exec cat"
+        )
         self.holder = subprocess.Popen(
             ["unshare", "--net", "--mount", "--uts", "sh", "-c", setup, "sh", name, hosts_file],
             stdin=subprocess.PIPE,
@@ -33,7 +36,17 @@ class Host:
 
     def command(self, *words: object) -> list[str]:
         """A command line that runs ``words`` on this host, as the same process and in the same folder."""
-        return ["nsenter", f"--target={self.holder.pid}", "--net", "--mount", "--uts", "env", "-C", os.getcwd(), *map(str, words)]
+        return [
+            "nsenter",
+            f"--target={self.holder.pid}",
+            "--net",
+            "--mount",
+            "--uts",
+            "env",
+            "-C",
+            os.getcwd(),
+            *map(str, words),
+        ]
 
     def run(self, *words: object, stdin: str | None = None) -> str:
         result = subprocess.run(self.command(*words), input=stdin, capture_output=True, text=True, timeout=60)

@@ -1,6 +1,6 @@
 """Takes a lab down when its owner closes this process's input, which even `kill -9` does.
 
-    python -m lab.keeper FOLDER     reads the process id of each host's holder, and confirms it
+python -m lab.keeper FOLDER     reads the process id of each host's holder, and confirms it
 """
 
 import contextlib

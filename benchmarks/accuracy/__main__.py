@@ -66,14 +66,19 @@ def run(setup, dataset, recording):
                 settings.job[key] = str(lab.shared if settings.job[key] == "shared" else local)
         if setup.trouble:
             stack.enter_context(getattr(troubles, setup.trouble)(lab, stepping, settings))
-        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={setup.ranks}"] * (setup.ranks > 1)
+        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={setup.ranks}"] * (
+            setup.ranks > 1
+        )
         command = [*settings.prefix, sys.executable, *launcher, str(JOB), json.dumps(settings.job)]
         if recording:
             command = [*IOSTALL, "run", "-o", str(recording), "--", *command]
         log = stack.enter_context(tempfile.TemporaryFile("w+"))
         options = {"stdout": subprocess.PIPE, "stderr": log, "text": True}
         if lab:
-            jobs = [node.start(*command, env=env, **options) for node, env in zip(lab.nodes, lab.rank_environments(), strict=True)]
+            jobs = [
+                node.start(*command, env=env, **options)
+                for node, env in zip(lab.nodes, lab.rank_environments(), strict=True)
+            ]
         else:
             jobs = [subprocess.Popen(command, **options)]
         jobs[0].stdout.readline()
@@ -94,7 +99,9 @@ def measure(case, dataset, folder, sound_seconds):
             sound_seconds[repr(case.sound)] = run(case.sound, dataset, None)[0]
         lost = 1 - sound_seconds[repr(case.sound)] / seconds if case.sound else 0
         (folder / "truth.json").write_text(json.dumps({"lost": lost, "mount": mount}))
-    report = json.loads(subprocess.run([*IOSTALL, "report", "--json", folder], stdout=subprocess.PIPE, check=True).stdout)
+    report = json.loads(
+        subprocess.run([*IOSTALL, "report", "--json", folder], stdout=subprocess.PIPE, check=True).stdout
+    )
     return json.loads((folder / "truth.json").read_text()), report
 
 
@@ -131,7 +138,11 @@ def main():
             planted = case.cause + (f", {case.also}" if case.also else "")
             named = ", ".join(causes[:2]) if case.also else verdict["cause"]
             named += f" (**wrong {wrong[0]}**)" if wrong else ""
-            print(f"| {case.name} | {planted} | {named} | {truth['lost']:.1%} | {lost:.1%}{'' if is_close else ' (**off**)'} |", flush=True)
+            print(
+                f"| {case.name} | {planted} | {named} | {truth['lost']:.1%} | "
+                f"{lost:.1%}{'' if is_close else ' (**off**)'} |",
+                flush=True,
+            )
     print(f"\nRight first cause, mount and rank: {right} of {len(cases)}")
     print(f"Blamed on storage without a storage problem: {falsely_blamed}")
     print(f"Lost time within 5 points of the truth: {close} of {len(cases)}")

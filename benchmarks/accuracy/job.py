@@ -123,7 +123,10 @@ class Samples(torch.utils.data.Dataset):
         os.pread(self.handle, self.job.request_bytes, self.offset())
 
     def read_direct(self) -> None:
-        self.handle = self.handle or (os.open(self.folder / "big", os.O_RDONLY | os.O_DIRECT), mmap.mmap(-1, self.job.request_bytes))
+        self.handle = self.handle or (
+            os.open(self.folder / "big", os.O_RDONLY | os.O_DIRECT),
+            mmap.mmap(-1, self.job.request_bytes),
+        )
         os.preadv(self.handle[0], [self.handle[1]], self.offset())
 
     def read_stream(self) -> None:
@@ -196,9 +199,9 @@ class Saver:
         if job.checkpoint == "objects":
             self.state = {"history": [{"step": step, "loss": step / 3} for step in range(job.checkpoint_bytes // 100)]}
         if job.checkpoint == "dcp":
-            import torch.distributed.checkpoint
+            from torch.distributed import checkpoint
 
-            self.dcp, self.state = torch.distributed.checkpoint, {f"weights{rank}": self.state["weights"]}
+            self.dcp, self.state = checkpoint, {f"weights{rank}": self.state["weights"]}
         if job.checkpoint == "safetensors":
             import safetensors.torch
 

@@ -20,12 +20,7 @@ def parse_duration(text: str) -> float:
     cleaned = text.strip().lower()
     terms = re.findall(_TERM, cleaned)
     units = [unit for _, unit in terms]
-    if (
-        not terms
-        or re.sub(_TERM, "", cleaned)
-        or not set(units) <= set(_SECONDS)
-        or (len(terms) > 1 and "" in units)
-    ):
+    if not terms or re.sub(_TERM, "", cleaned) or not set(units) <= set(_SECONDS) or (len(terms) > 1 and "" in units):
         raise IostallError(f"{text!r} is not a duration; write it like 500ms, 30s, 15min or 1h30m")
     return sum(float(number) * _SECONDS[unit] for number, unit in terms)
 

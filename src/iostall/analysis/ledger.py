@@ -62,7 +62,9 @@ class Ledger:
         if not len(spans):
             return parts
         # Waiting for other ranks inside DCP is their writing, not this rank's.
-        for_peers = np.minimum(Curve.covering(collectives.start, collectives.end).within(spans.intervals), spans.blocked)
+        for_peers = np.minimum(
+            Curve.covering(collectives.start, collectives.end).within(spans.intervals), spans.blocked
+        )
         scale = share(spans.cost, spans.seconds)
         parts.add(Reason(Why.SERIALIZE), (spans.cpu + spans.run_queue) * scale)
         blocked = (spans.blocked - for_peers) * scale
@@ -109,7 +111,9 @@ class Ledger:
         # A loop that waits for one of its threads, such as the last asynchronous save, waits for their storage.
         samples = self.timeline.samples
         joining = samples.curve(self._in_own_code() & samples.in_state(State.LOCK, State.PIPE)).within(self.steps)
-        helpers = {b: curve.within(self.steps) for b, curve in samples.by_blocker(samples.helper & samples.on_storage).items()}
+        helpers = {
+            b: curve.within(self.steps) for b, curve in samples.by_blocker(samples.helper & samples.on_storage).items()
+        }
         busy = summed(helpers.values(), len(pause))
         explained = (joining > pause / 3) & (busy > pause / 3)
         for blocker, seconds in helpers.items():

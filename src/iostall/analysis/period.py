@@ -7,6 +7,7 @@ import numpy as np
 from iostall.analysis.arrays import Floats, running_total
 
 _FEWEST_STALLS = 3
+_STALL_SECONDS = 0.25  # enough for a stall, however long the steps are
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ def find_period(lost: Floats, step_seconds: Floats) -> Period | None:
     """From the seconds lost in each step. Neighbouring slow steps are one stall."""
     if not len(lost):
         return None
-    bar = max(3 * np.median(lost), np.median(step_seconds) / 2, 0.2 * np.quantile(lost, 0.999))
+    bar = max(3 * np.median(lost), min(np.median(step_seconds) / 2, _STALL_SECONDS), 0.2 * np.quantile(lost, 0.999))
     onsets = np.flatnonzero(np.diff((lost > bar).astype(np.int8), prepend=0) == 1)
     if len(onsets) < _FEWEST_STALLS:
         return None

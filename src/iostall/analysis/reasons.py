@@ -18,6 +18,7 @@ class Why(Enum):
     LOADER_CPU = auto()
     LOADER_RUN_QUEUE = auto()
     STARTUP = auto()
+    HANDOVER = auto()  # the fixed cost of receiving a batch, which is shown but is not lost time
     SOCKET = auto()
     SLEEP = auto()
     LOCK = auto()

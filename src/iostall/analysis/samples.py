@@ -40,7 +40,7 @@ class Samples:
     def in_state(self, *states: int) -> Mask:
         wanted = np.zeros(256, bool)
         wanted[list(states)] = True
-        return wanted[self.state]
+        return np.asarray(wanted[self.state])
 
     def on_mount(self, point: str) -> Mask:
         chosen = np.zeros(len(self.state), bool)
@@ -50,7 +50,7 @@ class Samples:
         return chosen
 
     def during(self, start: float, end: float) -> Mask:
-        return ((self.windows.end > start) & (self.windows.start < end))[self._window]
+        return np.asarray(((self.windows.end > start) & (self.windows.start < end))[self._window])
 
     def mounts(self) -> list[str]:
         return sorted({self._points[t] for t in np.unique(self._target[self.on_storage]) if t in self._points})
@@ -113,7 +113,7 @@ class Samples:
         for group in (helpers & (self.state != State.SOCKET), helpers & (self.state == State.SOCKET)):
             waiting = [blocker for blocker in (Blocker(State.LOCK), Blocker(State.PIPE)) if blocker in seconds]
             if waiting and group.any():
-                waited, busy = np.sum([seconds[blocker] for blocker in waiting], axis=0), self.per_window(group)
+                waited, busy = (np.sum([seconds[blocker] for blocker in waiting], axis=0), self.per_window(group))
                 moved = np.minimum(waited, busy)
                 for blocker in waiting:
                     seconds[blocker] = seconds[blocker] * (1 - share(moved, waited))

@@ -36,7 +36,11 @@ class Timeline:
         manual = marks & (self._rows["flags"] & Flag.MANUAL != 0)
         self.counted_by = "iostall.step" if manual.any() else "optimizer" if marks.any() else "batches"
         if not marks.any():
-            marks = (self._kind == Kind.WAIT) & ~self._on_device & (self._rows["flags"] & (Flag.EXHAUSTED | Flag.FAILED) == 0)
+            marks = (
+                (self._kind == Kind.WAIT)
+                & ~self._on_device
+                & (self._rows["flags"] & (Flag.EXHAUSTED | Flag.FAILED) == 0)
+            )
         elif manual.any():
             marks = manual
         tids, counts = np.unique(self._tid[marks], return_counts=True)
@@ -62,6 +66,12 @@ class Timeline:
     @cached_property
     def fetches(self) -> Spans:
         return self._spans((self._kind == Kind.FETCH) & ~self._on_device)
+
+    @cached_property
+    def debuts(self) -> Indices:
+        """Which of the fetches were each the first of their process."""
+        pids = self.fetches.rows["pid"]
+        return np.sort(np.unique(pids, return_index=True)[1])
 
     @cached_property
     def checkpoints(self) -> Spans:
@@ -107,6 +117,15 @@ class Timeline:
     def per_step(self, spans: Spans) -> "StepSums":
         return StepSums(self.steps, spans.end)
 
+    def leave_out_warm_up(self) -> None:
+        """The first step needs only one worker. Waiting for the others to come up is still start-up."""
+        workers = self.loaders.get(int(self.waits.label[0]), {}).get("num_workers") if len(self.waits) else 0
+        if workers and len(self.fetches):
+            ready = self.fetches.start[self.debuts[:workers]].max()
+            warm = (self.steps.start >= ready) | (np.arange(len(self.steps)) >= min(workers, len(self.steps) // 2))
+            if not warm.all():
+                self.keep(warm)
+
     def add_ending(self) -> None:
         last, samples = self.steps.end[-1], self.samples
         own = (samples.tid == self.tid) & ~samples.helper
@@ -129,7 +148,7 @@ class Timeline:
     def keep(self, chosen: Mask) -> None:
         """Narrow to some steps."""
         self._chosen = self._chosen[chosen[: len(self._chosen)]]
-        self.steps, self.numbers, self.is_step = self.steps.where(chosen), self.numbers[chosen], self.is_step[chosen]
+        self.steps, self.numbers, self.is_step = (self.steps.where(chosen), self.numbers[chosen], self.is_step[chosen])
 
     def _close_open_spans(self, own: Mask) -> None:
         """An event is written when it ends. One that never did is known from the samples alone."""
@@ -147,7 +166,9 @@ class Timeline:
                 row["duration_ns"], row["kind"], row["flags"] = seconds * 1e9, kind, Flag.FAILED
                 spans = getattr(self, name)
                 row["label"] = spans.rows["label"][-1] if len(spans) else 0
-                setattr(self, name, Spans(np.concatenate([spans.rows, row]), self.part, self.origin, self._device(kind)))
+                setattr(
+                    self, name, Spans(np.concatenate([spans.rows, row]), self.part, self.origin, self._device(kind))
+                )
 
     def _allow_for_gaps(self) -> None:
         """Steps carry their own numbers and starts, so those around dropped events are still right."""

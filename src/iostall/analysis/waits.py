@@ -2,55 +2,37 @@
 
 import numpy as np
 
-from iostall.analysis.arrays import Floats, Intervals, Mask, running_total, share, summed
+from iostall.analysis.arrays import Floats, Indices, Intervals, Mask, running_total, share, summed
 from iostall.analysis.reasons import Losses, Reason, Why, reason_for
 from iostall.analysis.timeline import Timeline
-from iostall.recording.schema import Flag, Kind
+from iostall.recording.schema import Flag, Kind, State
 
 _LONGEST_HANDOVER_SECONDS = 0.25
+_USUAL_HANDOVER_SECONDS = 0.003  # each tensor's shared memory is passed over a socket, whatever the loader's settings
 
 
 def split_waits(timeline: Timeline) -> Losses:
     """The cost of each of ``timeline.waits``, by reason."""
-    waits, fetches = timeline.waits, timeline.fetches
-    parts = Losses()
-    first, last = np.searchsorted(fetches.end, waits.start), np.searchsorted(fetches.end, waits.end, "right")
-    fetched = last > first
+    waits, parts = timeline.waits, Losses()
     has_workers, restarts = _loader_settings(timeline)
-    starting = waits.rows["kind"] == Kind.LOADER_START
-    fresh = restarts & waits.flagged(Flag.FIRST)
-    rest, startup = waits.seconds, np.zeros(len(waits))
+    starting = restarts & (waits.rows["kind"] == Kind.LOADER_START)
+    at_edge = starting | (restarts & waits.flagged(Flag.FIRST | Flag.EXHAUSTED) & ~waits.flagged(Flag.FAILED))
+    if len(timeline.fetches):
+        rest, unexplained = _split_by_fetches(timeline, parts, has_workers, restarts, starting, at_edge)
+    else:
+        parts.add(Reason(Why.STARTUP), waits.seconds * at_edge)
+        rest, unexplained, has_workers = waits.seconds * ~at_edge, ~at_edge, np.zeros(len(waits), bool)
 
-    if fetched.any():
-        first = np.minimum(first, len(fetches) - 1)
-        lead = np.where(fresh & fetched, np.clip(fetches.start[first] - waits.start, 0, None), 0)
-        covered = np.where(fetched & ~(starting & restarts), fetches.end[last - 1] - waits.start - lead, 0)
-        rest, startup = np.maximum(waits.seconds - covered - lead, 0), lead
-        parts = _by_fetches(timeline, first, np.where(fetched, last, first), covered)
-        # A new worker's first fetch also pays for whatever the dataset sets up lazily.
-        work = summed((seconds for reason, seconds in parts.items() if reason.mount is None), len(waits))
-        slowness = np.where(fresh, share(np.maximum(work - np.median(fetches.seconds), 0), work), 0) if fresh.any() else 0
-        parts = Losses({r: seconds * (1 if r.mount else 1 - slowness) for r, seconds in parts.items()})
-        startup = startup + work * slowness
-
-    at_edge = fresh | (restarts & (starting | waits.flagged(Flag.EXHAUSTED)))
-    at_edge &= fetched | ~waits.flagged(Flag.FAILED)
-    parts.add(Reason(Why.STARTUP), startup + np.where(at_edge, rest, 0))
-    rest = np.where(at_edge, 0, rest)
-
-    # What is left of a wait for workers is the handing over of the batch: pickling, shared memory, pinning.
-    handover = fetched | (has_workers & (waits.seconds < _LONGEST_HANDOVER_SECONDS) & (len(fetches) > 0))
     gc = np.minimum(waits.gc, rest)
     scale = share(rest - gc, waits.seconds - np.minimum(waits.gc, waits.cpu))
-    run_queue = waits.run_queue * scale
-    blocked = np.where(handover, 0, waits.blocked * scale)
+    run_queue, blocked = waits.run_queue * scale, waits.blocked * scale * unexplained
     parts.add(Reason(Why.GC), gc)
     parts.add(Reason(Why.LOADER_RUN_QUEUE), run_queue)
     parts.add(Reason(Why.LOADER_CPU), np.maximum(rest - gc - run_queue - blocked, 0))
     # A wait with workers sits on their pipe, which says nothing: only their fetches do.
     for chosen, activities in (
-        (has_workers & (len(fetches) > 0), (Kind.FETCH,)),
-        (~has_workers | (len(fetches) == 0), (Kind.WAIT, Kind.LOADER_START, Kind.FETCH)),
+        (has_workers, (Kind.FETCH,)),
+        (~has_workers, (Kind.WAIT, Kind.LOADER_START, Kind.FETCH)),
     ):
         for blocker, seconds in timeline.samples.apportion(activities, blocked * chosen, waits.intervals).items():
             parts.add(reason_for(blocker), seconds)
@@ -59,7 +41,45 @@ def split_waits(timeline: Timeline) -> Losses:
     return Losses({reason: seconds * share(waits.cost, waits.seconds) for reason, seconds in parts.items()})
 
 
-def _by_fetches(timeline: Timeline, first: np.ndarray, last: np.ndarray, covered: Floats) -> Losses:
+def _split_by_fetches(
+    timeline: Timeline, parts: Losses, has_workers: Mask, restarts: Mask, starting: Mask, at_edge: Mask
+) -> tuple[Floats, Mask]:
+    """Adds to ``parts``. Returns what is left of each wait, and for which of them no fetch accounts."""
+    waits, fetches, samples = timeline.waits, timeline.fetches, timeline.samples
+    first, last = np.searchsorted(fetches.end, waits.start), np.searchsorted(fetches.end, waits.end, "right")
+    fetched = (last > first) & ~starting
+    # Workers come up one by one, and the time until a new one's first fetch is its start.
+    debut = timeline.debuts[np.maximum(np.searchsorted(timeline.debuts, last) - 1, 0)]
+    fresh = restarts & fetched & (first <= debut) & (debut < last)
+    startup = np.where(fresh, np.maximum(fetches.start[debut] - waits.start, 0), 0)
+    covered = np.where(fetched, fetches.end[last - 1] - waits.start - startup, 0)
+    rest = np.maximum(waits.seconds - covered - startup, 0)
+    stopping = at_edge & ~fresh
+    startup, rest = startup + rest * stopping, rest * ~stopping
+
+    # The rest of a wait for workers is the handing over of the batch: pickling, shared memory, pinning.
+    following = np.minimum(last, len(fetches) - 1)
+    under_way = (last < len(fetches)) & (fetches.start[following] < waits.end)
+    handover = has_workers & (fetched | under_way | (waits.seconds < _LONGEST_HANDOVER_SECONDS))
+    usual = np.minimum(np.maximum(rest - waits.gc, 0), _USUAL_HANDOVER_SECONDS) * handover
+    parts.add(Reason(Why.HANDOVER), usual)
+    # Beyond the work of both its ends, it waits for the GIL, which the worker's next fetch holds in a page
+    # fault or in a library that does not release it.
+    pinning = samples.curve(samples.helper & (samples.activity == Kind.WAIT) & (samples.state == State.RUNNING))
+    work = 2 * waits.cpu + waits.run_queue + pinning.within(waits.intervals)
+    held_up = np.maximum(rest - usual - work, 0) * (handover & under_way)
+
+    by_fetches = _by_fetches(timeline, first, np.where(fetched, last, first) + (held_up > 0), covered + held_up)
+    # A new worker's first fetch also pays for whatever the dataset sets up lazily.
+    off_storage = summed((seconds for reason, seconds in by_fetches.items() if reason.mount is None), len(waits))
+    setting_up = np.maximum(off_storage - np.median(fetches.seconds), 0) * fresh
+    for reason, seconds in by_fetches.items():
+        parts.add(reason, seconds if reason.mount else seconds * (1 - share(setting_up, off_storage)))
+    parts.add(Reason(Why.STARTUP), startup + setting_up)
+    return rest - usual - held_up, ~(fetched | handover)
+
+
+def _by_fetches(timeline: Timeline, first: Indices, last: Indices, covered: Floats) -> Losses:
     """Of the fetches that ended during a wait, the longest is the likeliest to have held it up."""
     fetches, parts = timeline.fetches, Losses()
 

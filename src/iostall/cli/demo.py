@@ -14,7 +14,9 @@ from iostall.errors import IostallError, NotMeasurableError
 
 
 def demo(
-    output: Annotated[Path | None, typer.Option("-o", "--output", metavar="DIR", help="Keep the two recordings here.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="DIR", help="Keep the two recordings here.")
+    ] = None,
 ) -> None:
     """Train a small model with a poor loader, diagnose it, mend it and compare.
 
@@ -27,7 +29,9 @@ def demo(
         raise IostallError(f"the demo needs PyTorch beside iostall: {shlex.quote(sys.executable)} -m pip install torch")
     job = [sys.executable, str(Path(__file__).parents[1] / "demo/train.py")]
     # Not /tmp, which is often in memory.
-    with tempfile.TemporaryDirectory(prefix="iostall-demo-", dir="/var/tmp" if Path("/var/tmp").is_dir() else None) as scratch:
+    with tempfile.TemporaryDirectory(
+        prefix="iostall-demo-", dir="/var/tmp" if Path("/var/tmp").is_dir() else None
+    ) as scratch:
         recordings = {name: (output or Path(scratch)) / name for name in ("before", "after")}
         for name, what in (
             ("before", "1. Training on images that are read row by row from an uncached file, without workers"),

@@ -16,8 +16,12 @@ def report(
     directories: Annotated[list[Path], typer.Argument(metavar="DIR...", help="One recording, or one for each node.")],
     since: Annotated[str | None, typer.Option(metavar="TIME", help=f"Leave out the steps before {_TIME_HELP}.")] = None,
     until: Annotated[str | None, typer.Option(metavar="TIME", help="Leave out the steps after this time.")] = None,
-    attempt: Annotated[int | None, typer.Option(metavar="N", help="Which attempt, counted from 1. [default: the latest]")] = None,
-    everything: Annotated[bool, typer.Option("--all", help="Show every finding and mount, not just one screen.")] = False,
+    attempt: Annotated[
+        int | None, typer.Option(metavar="N", help="Which attempt, counted from 1. [default: the latest]")
+    ] = None,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Show every finding and mount, not just one screen.")
+    ] = False,
     json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Diagnose a recording, finished or still growing."""
@@ -45,5 +49,7 @@ def _moment(option: str, text: str | None) -> float | datetime | None:
     except ValueError:
         raise IostallError(f"{option} {text!r} is not {_TIME_HELP}") from None
     if moment.tzinfo is None:
-        raise IostallError(f"{option} {text!r} has no time zone; end it with Z for UTC, or with an offset such as +01:00")
+        raise IostallError(
+            f"{option} {text!r} has no time zone; end it with Z for UTC, or with an offset such as +01:00"
+        )
     return moment

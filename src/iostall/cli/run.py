@@ -18,14 +18,23 @@ _LARGEST_SUMMARY_BYTES = 2e9  # beyond that, the allocation has better things to
 
 def run(
     command: Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND...", show_default=False)] = None,
+    # Not Path, because Typer would stat these, and they may lie on a mount that hangs.
     output: Annotated[
-        Path | None,
-        typer.Option("-o", "--output", metavar="DIR", help="Where the recording goes. Nodes may share it. [default: iostall-<Slurm job id or time>]"),
+        str | None,
+        typer.Option(
+            "-o",
+            "--output",
+            metavar="DIR",
+            help="Where the recording goes. Nodes may share it. [default: iostall-<Slurm job id or time>]",
+        ),
     ] = None,
     spool: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="A local folder to write to first. [default: TMPDIR, unless it is remote]")
+        str | None,
+        typer.Option(metavar="DIR", help="A local folder to write to first. [default: TMPDIR, unless it is remote]"),
     ] = None,
-    hung_after: Annotated[str, typer.Option(metavar="TIME", help="Report a storage request that stands still for this long.")] = "5s",
+    hung_after: Annotated[
+        str, typer.Option(metavar="TIME", help="Report a storage request that stands still for this long.")
+    ] = "5s",
 ) -> None:
     """Run a job unchanged, record it, and say why it stalled.
 
@@ -36,10 +45,16 @@ def run(
     from iostall.launch.signals import RELAYED, exit_like
     from iostall.launch.supervisor import RunSettings, run_job
 
-    if not command:
+    if not command or not command[0]:
         raise IostallError("the command to run is missing; for example: iostall run -- python train.py")
-    output = output or Path(default_output(os.environ))
-    outcome = run_job(RunSettings(command=command, output=output, spool=spool, hung_seconds=parse_duration(hung_after)))
+    outcome = run_job(
+        RunSettings(
+            command=command,
+            output=Path(output or default_output(os.environ)),
+            spool=Path(spool) if spool else None,
+            hung_seconds=parse_duration(hung_after),
+        )
+    )
 
     # The job is over. From here on, nothing may change its exit code, and a signal just cuts the summary short.
     while signal.sigtimedwait(RELAYED, 0):

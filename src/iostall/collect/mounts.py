@@ -128,7 +128,11 @@ class Mounts:
                 return mount if mount is None or mount.point == rest else self._from_cache(pid, rest) or mount
             with contextlib.suppress(OSError):  # not a link
                 link = os.readlink(f"{self._proc}/{pid}/root{done}")
-                done, parts, links = "/" if link.startswith("/") else os.path.dirname(done), link.split("/") + parts, links + 1
+                done, parts, links = (
+                    "/" if link.startswith("/") else os.path.dirname(done),
+                    link.split("/") + parts,
+                    links + 1,
+                )
         return mountinfo.containing(mounts, done)
 
     def _from_cache(self, pid: int, path: str) -> Mount | None:

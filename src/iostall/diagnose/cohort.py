@@ -6,6 +6,7 @@ import numpy as np
 
 from iostall.analysis.arrays import Floats, Indices, Mask, share, summed
 from iostall.analysis.ledger import Ledger
+from iostall.analysis.reasons import Why
 from iostall.diagnose.causes import Cause, Charge
 from iostall.diagnose.report import RankSummary
 from iostall.diagnose.rules import fabric
@@ -39,6 +40,7 @@ class Series:
     items: Floats  # samples, over all ranks
     lost: Floats
     collective: Floats  # its steady part
+    handover: Floats
     accounts: list[Account]
 
 
@@ -84,6 +86,7 @@ class Cohort:
             ("ranks", np.add, 1.0),
             ("seconds", np.add, ledger.seconds),
             ("items", np.add, ledger.items),
+            ("handover", np.add, ledger.lost(Why.HANDOVER)),
             ("held", np.add, lost + ledger.collective),
             ("is_step", np.maximum, timeline.is_step),
             ("wait", np.maximum, ledger.wait),
@@ -101,7 +104,11 @@ class Cohort:
         real = timeline.is_step
         compute = ledger.seconds - lost - ledger.collective
         count = max(1, int(real.sum()))
-        self._per_step[ledger.rank] = (compute[real].sum() / count, ledger.collective[real].sum() / count, ledger.compute_cpu.sum() / count)
+        self._per_step[ledger.rank] = (
+            compute[real].sum() / count,
+            ledger.collective[real].sum() / count,
+            ledger.compute_cpu.sum() / count,
+        )
         self.ranks.append(_summary(ledger, float(lost.sum()), float(compute.sum())))
 
     def settle(self) -> Series:
@@ -130,7 +137,9 @@ class Cohort:
             accounts += filter(None, [slowed, self._straggler(is_step)])
             collective = collective - (slowed.seconds if slowed else 0)
         lost = summed((account.seconds for account in accounts), len(seconds))
-        return Series(seconds, is_step, column("wait"), column("items"), lost, collective, accounts)
+        return Series(
+            seconds, is_step, column("wait"), column("items"), lost, collective, column("handover") / ranks, accounts
+        )
 
     def _book(self, ledger: Ledger, charge: Charge) -> None:
         key, total = (charge.cause, charge.mount), float(charge.seconds.sum())
@@ -144,7 +153,9 @@ class Cohort:
     def _fabric(self, collective: Floats, shared: Mask, quiet: Mask, is_step: Mask) -> Account | None:
         if not (shared & is_step).any() or len(self.ranks) < self.world_size:  # an unseen rank may just be late
             return None
-        unhindered = max((s.unhindered_seconds for s in self._sharing if s.unhindered_seconds is not None), default=None)
+        unhindered = max(
+            (s.unhindered_seconds for s in self._sharing if s.unhindered_seconds is not None), default=None
+        )
         found = fabric.slowdown(collective, shared & is_step, quiet & is_step, unhindered)
         if found is None:
             return None
@@ -158,8 +169,14 @@ class Cohort:
         slow &= batches <= np.median(batches)
         if not slow.any():
             return None
-        evidence = f"in {plural(slow.sum(), 'step')} every recorded rank waited in collectives for far more than the usual {format_duration(usual)}"
-        remedy = "Record every rank, since a missing one may be the late one. If none is, have the network's counters checked."
+        evidence = (
+            f"in {plural(slow.sum(), 'step')} every recorded rank waited in collectives for far more than the "
+            f"usual {format_duration(usual)}"
+        )
+        remedy = (
+            "Record every rank, since a missing one may be the late one. If none is, have the network's "
+            "counters checked."
+        )
         return Account(Cause.UNKNOWN, None, (collective - usual) * slow, [evidence], remedy)
 
     def _straggler(self, is_step: Mask) -> Account | None:
@@ -174,15 +191,15 @@ class Cohort:
             return None
         slow = {rank: self._per_step[rank][0] - usual for rank in ranks if self._per_step[rank][0] - usual > excess / 2}
         evidence = [
-            f"rank {format_ranges(list(slow))} computes for {format_duration(compute)} a step and the others for {format_duration(usual)}, "
-            f"so they wait {format_duration(usual_collective)} in collectives",
+            f"rank {format_ranges(list(slow))} computes for {format_duration(compute)} a step and the others for "
+            f"{format_duration(usual)}, so they wait {format_duration(usual_collective)} in collectives",
             f"its loop used {format_duration(cpu)} of CPU time a step, and theirs {format_duration(usual_cpu)}",
         ]
         remedy = (
             "Move work that only this rank does (logging, evaluation) out of the loop, and balance its batches. If the "
             "slowness follows the host, check its GPU's clocks or exclude it, which costs a restart."
         )
-        return Account(Cause.STRAGGLER, None, excess * is_step, evidence, remedy, slow)
+        return Account(Cause.STRAGGLER, None, np.where(is_step, excess, 0.0), evidence, remedy, slow)
 
 
 def _summary(ledger: Ledger, lost: float, compute: float) -> RankSummary:

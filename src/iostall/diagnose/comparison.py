@@ -67,7 +67,9 @@ def compare(before: tuple[str, Diagnosis], after: tuple[str, Diagnosis]) -> Comp
     for name, diagnosis in (before, after):
         report = diagnosis.report
         if diagnosis.series is None or report.steps.count < _FEWEST_STEPS:
-            raise NotMeasurableError(f"{name} has {plural(report.steps.count, 'step')}, and a comparison needs {_FEWEST_STEPS}")
+            raise NotMeasurableError(
+                f"{name} has {plural(report.steps.count, 'step')}, and a comparison needs {_FEWEST_STEPS}"
+            )
         series.append(diagnosis.series)
         sides.append(Side(name, len(report.ranks), report.steps.count, report.verdict))
     names = [name for name in _METRICS if name != "samples_per_second" or all(one.items.any() for one in series)]
@@ -104,6 +106,8 @@ def _causes(before: Series, after: Series) -> list[CauseChange]:
     fractions: dict[str, list[float]] = {}
     for index, series in enumerate((before, after)):
         for account in series.accounts:
-            fractions.setdefault(account.cause.code, [0.0, 0.0])[index] += ratio(account.seconds.sum(), series.seconds.sum())
+            fractions.setdefault(account.cause.code, [0.0, 0.0])[index] += ratio(
+                account.seconds.sum(), series.seconds.sum()
+            )
     changes = [CauseChange(cause, *pair) for cause, pair in fractions.items() if max(pair) >= 0.03]
     return sorted(changes, key=lambda change: -abs(change.after_fraction - change.before_fraction))

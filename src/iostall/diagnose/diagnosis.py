@@ -38,7 +38,9 @@ class Diagnosis:
     series: Series | None
 
 
-def diagnose(directories: Iterable[Path], attempt: int | None = None, since: Moment = None, until: Moment = None) -> Diagnosis:
+def diagnose(
+    directories: Iterable[Path], attempt: int | None = None, since: Moment = None, until: Moment = None
+) -> Diagnosis:
     """Of the latest attempt, unless another is named. They count from 1."""
     parts, problems = open_parts(directories)
     attempts = group_attempts(parts)
@@ -48,7 +50,9 @@ def diagnose(directories: Iterable[Path], attempt: int | None = None, since: Mom
     return diagnose_attempt(attempts, number, problems, since, until)
 
 
-def diagnose_attempt(attempts: list[Attempt], number: int, problems: list[str], since: Moment = None, until: Moment = None) -> Diagnosis:
+def diagnose_attempt(
+    attempts: list[Attempt], number: int, problems: list[str], since: Moment = None, until: Moment = None
+) -> Diagnosis:
     parts = attempts[number - 1].parts
     first = min(parts, key=lambda part: (min((r["rank"] for r in part.records("rank")), default=0), part.extent[0]))
     origin, wall_seconds = first.extent[0], max(part.extent[1] - part.extent[0] for part in parts)
@@ -60,7 +64,10 @@ def diagnose_attempt(attempts: list[Attempt], number: int, problems: list[str], 
     )
     if start >= end or start > wall_seconds or end < 0:
         began = datetime.fromtimestamp(origin).astimezone().isoformat(timespec="seconds")
-        raise IostallError(f"--since and --until leave nothing of this recording, which began {began} and lasted {format_duration(wall_seconds)}")
+        raise IostallError(
+            f"--since and --until leave nothing of this recording, which began {began} and lasted "
+            f"{format_duration(wall_seconds)}"
+        )
 
     survey = Survey(attempts[number - 1], origin, start, end)
     series = _concatenate([cohort.settle() for cohort in survey.cohorts.values()])
@@ -68,14 +75,26 @@ def diagnose_attempt(attempts: list[Attempt], number: int, problems: list[str], 
     missing = [*gaps.of_parts(parts), *survey.gaps, *problems]
     world_size = max((cohort.world_size for cohort in survey.cohorts.values()), default=0)
     if absent := sorted(set(range(world_size)) - {rank.rank for rank in ranks}):
-        missing.insert(0, f"rank {format_ranges(absent)} of {world_size} has no steps in the recording, so waiting for it is not explained")
+        missing.insert(
+            0,
+            f"rank {format_ranges(absent)} of {world_size} has no steps in the recording, so waiting for it is "
+            "not explained",
+        )
     if series is None:
-        missing.insert(0, f"{plural(survey.most_steps, 'step')} in the time asked for, and lost time needs {FEWEST_STEPS}; iostall.step() marks steps in any loop")
-        steps, waits, findings = Steps(survey.most_steps), None, sorted(survey.stepless, key=lambda f: -f.lost_seconds)
+        missing.insert(
+            0, f"lost time needs {FEWEST_STEPS} steps in the period looked at; iostall.step() marks steps in any loop"
+        )
+        steps, waits, findings = (
+            Steps(survey.most_steps),
+            None,
+            sorted(survey.stepless, key=lambda f: -f.lost_seconds),
+        )
     else:
         steps, waits, findings = _steps(series, ranks, survey), _waits(series), _findings(series, ranks)
     hung = sorted(survey.hung, key=lambda hang: (hang.came_back, -hang.seconds))
-    verdict, findings = _verdict(series, _with_hang(findings, hung, series, wall_seconds), hung, max(len(ranks), world_size), missing)
+    verdict, findings = _verdict(
+        series, _with_hang(findings, hung, series, wall_seconds), hung, max(len(ranks), world_size), missing
+    )
     offsets = [host.clock_offset_seconds for host in survey.hosts if host.clock_offset_seconds is not None]
     codes = [record.get("exit_code") for part in parts for record in part.records("end")]
     run = Run(
@@ -90,13 +109,15 @@ def diagnose_attempt(attempts: list[Attempt], number: int, problems: list[str], 
         gpus=survey.gpus,
         clock_skew_seconds=max(offsets) - min(offsets) if len(offsets) > 1 else None,
     )
-    if len(survey.hosts) > 1 and len(offsets) < len(survey.hosts):
+    if series and len(survey.hosts) > 1 and len(offsets) < len(survey.hosts):
         missing.append("the hosts' clocks could not all be aligned, which takes steps joined by collectives")
     mounts = sorted(survey.mounts, key=lambda mount: -mount.blocked_seconds)
     return Diagnosis(Report(verdict, steps, waits, findings, hung, missing, run, mounts, ranks, survey.hosts), series)
 
 
-def _verdict(series: Series | None, findings: list[Finding], hung: list[Hang], ranks: int, missing: list[str]) -> tuple[Verdict, list[Finding]]:
+def _verdict(
+    series: Series | None, findings: list[Finding], hung: list[Hang], ranks: int, missing: list[str]
+) -> tuple[Verdict, list[Finding]]:
     if series is None and not findings:
         return Verdict(Cause.UNKNOWN.code, None, "too few steps were seen to tell lost time"), []
     lost_seconds = float(series.lost.sum()) if series else findings[0].lost_seconds
@@ -154,7 +175,16 @@ def _with_hang(findings: list[Finding], hung: list[Hang], series: Series | None,
     if finding is None:
         evidence = [hangs.describe(worst.operation, worst.path, worst.seconds, worst.came_back)]
         ranks = [] if worst.rank is None else [worst.rank]
-        finding = Finding(Cause.HUNG.code, worst.seconds, min(1.0, ratio(worst.seconds, wall_seconds)), ranks, [worst.host], [worst.mount], evidence, hangs.REMEDY)
+        finding = Finding(
+            Cause.HUNG.code,
+            worst.seconds,
+            min(1.0, ratio(worst.seconds, wall_seconds)),
+            ranks,
+            [worst.host],
+            [worst.mount],
+            evidence,
+            hangs.REMEDY,
+        )
     others = [other for other in findings if other is not finding and (series or worst.mount not in other.mounts)]
     return [finding, *others]
 
@@ -171,6 +201,7 @@ def _steps(series: Series, ranks: list[RankSummary], survey: Survey) -> Steps:
         total_seconds=float(series.seconds.sum()),
         startup_seconds=survey.startup_seconds,
         collective_seconds=float(series.collective.sum()),
+        handover_seconds=float(series.handover.sum()),
         slowest_rank=slowest.rank if len(ranks) > 1 else None,
     )
 
@@ -191,8 +222,10 @@ def _concatenate(cohorts: list[Series]) -> Series | None:
         padding = (before, total - before - len(series.seconds))
         accounts += [replace(account, seconds=np.pad(account.seconds, padding)) for account in series.accounts]
         before += len(series.seconds)
-    names = ("seconds", "is_step", "wait", "items", "lost", "collective")
-    return Series(**{name: np.concatenate([getattr(series, name) for series in cohorts]) for name in names}, accounts=accounts)
+    names = ("seconds", "is_step", "wait", "items", "lost", "collective", "handover")
+    return Series(
+        **{name: np.concatenate([getattr(series, name) for series in cohorts]) for name in names}, accounts=accounts
+    )
 
 
 def _merge_ranks(summaries: list[RankSummary]) -> list[RankSummary]:
@@ -200,8 +233,19 @@ def _merge_ranks(summaries: list[RankSummary]) -> list[RankSummary]:
     merged: dict[int, RankSummary] = {}
     for summary in summaries:
         if earlier := merged.get(summary.rank):
-            names = ("steps", "wait_seconds", "collective_seconds", "compute_seconds", "lost_seconds", "checkpoints", "fetches")
-            spans = {name: earlier.span_seconds.get(name, 0) + summary.span_seconds.get(name, 0) for name in earlier.span_seconds | summary.span_seconds}
+            names = (
+                "steps",
+                "wait_seconds",
+                "collective_seconds",
+                "compute_seconds",
+                "lost_seconds",
+                "checkpoints",
+                "fetches",
+            )
+            spans = {
+                name: earlier.span_seconds.get(name, 0) + summary.span_seconds.get(name, 0)
+                for name in earlier.span_seconds | summary.span_seconds
+            }
             idle = [one.gpu_idle_seconds for one in (earlier, summary) if one.gpu_idle_seconds is not None]
             sums = {name: getattr(earlier, name) + getattr(summary, name) for name in names}
             summary = replace(summary, span_seconds=spans, gpu_idle_seconds=sum(idle) if idle else None, **sums)

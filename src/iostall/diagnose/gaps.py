@@ -8,7 +8,8 @@ from iostall.recording.schema import Flag, Kind, State
 from iostall.units import plural
 
 HIDDEN_LOADER = (
-    "the loop waits for threads that read from storage, but no loader wait was seen: wrap its loader in iostall.iterate()"
+    "the loop waits for threads that read from storage, but no loader wait was seen: wrap its loader in "
+    "iostall.iterate()"
 )
 
 
@@ -16,7 +17,11 @@ def of_parts(parts: list[Part]) -> list[str]:
     hosts: dict[str, set[str]] = defaultdict(set)
     for part in parts:
         gaps = [record["text"] for record in part.records("limit")]
-        gaps += [f"{r['name']} counters are {r['status']}: {r.get('reason')}" for r in part.records("source") if r["status"] != "collected"]
+        gaps += [
+            f"{r['name']} counters are {r['status']}: {r.get('reason')}"
+            for r in part.records("source")
+            if r["status"] != "collected"
+        ]
         gaps += [f"{damage}; the rest was read" for damage in sorted(part.damage)]
         if not part.finished:
             gaps.append("the recording has no end: it is still growing, or was cut off")
@@ -41,10 +46,16 @@ def of_rank(ledger: Ledger) -> list[str]:
         gaps.append("this kernel keeps no schedstat, so waiting for a CPU cannot be told from being blocked")
     if not ledger.batches.any():
         samples, bar = timeline.samples, 0.3 * ledger.steps.seconds.sum()
-        joining = (samples.tid == timeline.tid) & (samples.activity == Kind.NONE) & samples.in_state(State.LOCK, State.PIPE)
+        joining = (
+            (samples.tid == timeline.tid) & (samples.activity == Kind.NONE) & samples.in_state(State.LOCK, State.PIPE)
+        )
         reading = (samples.tid != timeline.tid) & samples.on_storage
         hidden = min(samples.curve(chosen).total(timeline.whole) for chosen in (joining, reading)) > bar
-        gaps.append(HIDDEN_LOADER if hidden else "no loader wait was seen in the training thread; iostall.iterate() times any loader")
+        gaps.append(
+            HIDDEN_LOADER
+            if hidden
+            else "no loader wait was seen in the training thread; iostall.iterate() times any loader"
+        )
     return gaps
 
 

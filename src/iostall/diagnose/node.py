@@ -12,7 +12,6 @@ from iostall.formats.diskstats import SECTOR_BYTES
 from iostall.recording.reader import Part, Record
 from iostall.recording.schema import Kind
 
-FULL = 0.7  # of a link's speed; protocol overhead and pauses between requests take the rest
 _TICKS_PER_SECOND = 100
 _CPU_STATES = ("user", "nice", "system", "irq", "softirq", "steal")
 
@@ -24,10 +23,6 @@ class LinkLoad:
     interface: Entity
     bytes_per_second: float
     capacity: float | None
-
-    @property
-    def fraction(self) -> float | None:
-        return self.bytes_per_second / self.capacity if self.capacity else None
 
 
 class Node:
@@ -74,7 +69,9 @@ class Node:
     def storage_link(self, intervals: Intervals, way: str) -> LinkLoad | None:
         """Collectives send as much as they receive, so the most lopsided interface is the storage's."""
         other = "tx" if way == "rx" else "rx"
-        excess = {link: link.total(f"{way}_bytes", intervals) - link.total(f"{other}_bytes", intervals) for link in self.links}
+        excess = {
+            link: link.total(f"{way}_bytes", intervals) - link.total(f"{other}_bytes", intervals) for link in self.links
+        }
         link = max(excess, key=excess.__getitem__, default=None)
         if link is None or excess[link] <= 0:
             link = max(
@@ -108,7 +105,9 @@ class Node:
         """Bystanders that have held files on a mount open."""
         mounts = self._main.by_id("mount")
         device = self.mounts[point]["device"]
-        pids = {use["pid"] for use in self._main.records("uses") if mounts.get(use["target"], {}).get("device") == device}
+        pids = {
+            use["pid"] for use in self._main.records("uses") if mounts.get(use["target"], {}).get("device") == device
+        }
         return [process for process in self.bystanders if process.about.get("pid") in pids]
 
     @cached_property

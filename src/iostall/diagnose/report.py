@@ -39,6 +39,7 @@ class Steps:
     total_seconds: float | None = None
     startup_seconds: float | None = None
     collective_seconds: float | None = None
+    handover_seconds: float | None = None
     slowest_rank: int | None = None
 
 

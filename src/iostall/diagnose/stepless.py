@@ -27,7 +27,10 @@ def blocked_finding(node: Node, mount: MountSummary, period: Intervals) -> Findi
     operation = max(by_operation, key=by_operation.__getitem__)
     writing = operation in ("write", "sync")
     path = path_state(node, mount.mount, slices.where(blocked >= blocked.mean()), writing=writing)
-    evidence = f"a thread was blocked on {mount.mount} ({mount.fstype}) for {format_share(fraction)} of the time, mostly in {operation}"
+    evidence = (
+        f"a thread was blocked on {mount.mount} ({mount.fstype}) for {format_share(fraction)} of the time, "
+        f"mostly in {operation}"
+    )
     if operation == "read" and mount.request_bytes:
         evidence += f" calls of {format_size(mount.request_bytes)}"
     if mount.read_max_seconds:
@@ -37,4 +40,6 @@ def blocked_finding(node: Node, mount: MountSummary, period: Intervals) -> Findi
         cause = Cause.BANDWIDTH
     else:
         cause = Cause.METADATA if operation == "metadata" else Cause.LATENCY
-    return Finding(cause.code, float(blocked.sum()), fraction, [], [node.host], [mount.mount], [evidence, *path.evidence], remedy)
+    return Finding(
+        cause.code, float(blocked.sum()), fraction, [], [node.host], [mount.mount], [evidence, *path.evidence], remedy
+    )

@@ -29,7 +29,9 @@ def host_summary(node: Node, period: Intervals, clock_offset: float | None) -> H
         host=node.host,
         clock_offset_seconds=clock_offset,
         cpu_busy_fraction=min(1.0, node.busy_cores(period) / node.cpus) if node.cpus else None,
-        pressure_fractions={e.name: ratio(e.total("some_us", period) / 1e6, seconds) for e in counters.entities("pressure")},
+        pressure_fractions={
+            e.name: ratio(e.total("some_us", period) / 1e6, seconds) for e in counters.entities("pressure")
+        },
         dirty_peak_bytes=max((memory.peak("dirty_kib") * 1024 for memory in counters.entities("memory")), default=None),
         tcp_retransmit_fraction=counters.total("tcp", "retransmits", period) / sent if sent else None,
         disks=[disk for disk in disks if disk.reads_per_second or disk.writes_per_second],
@@ -56,7 +58,9 @@ def mount_summaries(node: Node, timelines: list[Timeline], period: Intervals) ->
     """Most blocked first."""
     points = sorted({point for timeline in timelines for point in timeline.samples.mounts()})
     summaries = [_mount_summary(node, point, timelines, period.start[0], period.end[-1]) for point in points]
-    return sorted((summary for summary in summaries if summary.blocked_seconds), key=lambda summary: -summary.blocked_seconds)
+    return sorted(
+        (summary for summary in summaries if summary.blocked_seconds), key=lambda summary: -summary.blocked_seconds
+    )
 
 
 def _mount_summary(node: Node, point: str, timelines: list[Timeline], start: float, end: float) -> MountSummary:
@@ -72,7 +76,11 @@ def _mount_summary(node: Node, point: str, timelines: list[Timeline], start: flo
         if size := samples.request_bytes(reading):
             log_sizes.append((np.log(size), samples.seconds[reading].sum()))
         requests = slow_requests(timeline.part, timeline.owner, timeline.origin, point)
-        slow.append(requests.intervals.seconds[requests.is_read & (requests.intervals.end > start) & (requests.intervals.start < end)])
+        slow.append(
+            requests.intervals.seconds[
+                requests.is_read & (requests.intervals.end > start) & (requests.intervals.start < end)
+            ]
+        )
     # Only slow reads are timed, but all are counted, which places the slow ones in the distribution.
     slowest = np.sort(np.concatenate([np.empty(0), *slow]))[::-1]
     reads = max(reads, len(slowest))
@@ -87,7 +95,9 @@ def _mount_summary(node: Node, point: str, timelines: list[Timeline], start: flo
         host=node.host,
         fstype=node.mounts[point]["fstype"],
         blocked_seconds=float(by_state.sum()),
-        blocked_seconds_by_operation={name: float(by_state[state]) for state, name in STORAGE_STATES.items() if by_state[state]},
+        blocked_seconds_by_operation={
+            name: float(by_state[state]) for state, name in STORAGE_STATES.items() if by_state[state]
+        },
         request_bytes=float(round(np.exp(np.average(logs, weights=weights)))) if logs else None,
         reads=reads,
         read_mean_seconds=float(by_state[State.READ] + by_state[State.FILE]) / reads if reads else None,

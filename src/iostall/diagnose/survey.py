@@ -66,6 +66,7 @@ class Survey:
         offset, periods, shared_for = None, [], set()
         for timeline in trainers:
             rank, generation = self._place(timeline)
+            timeline.leave_out_warm_up()
             timeline.add_ending()
             found_offset = self._align(timeline, generation)
             if not len(timeline.steps):
@@ -84,14 +85,18 @@ class Survey:
                 shared_for.add(generation)
                 sharing = find_sharing(ledger, node)
             cohort.add(ledger, charges, sharing)
-            cohort.world_size = max([cohort.world_size, *(r.get("world_size", 0) for r in timeline.part.owned("rank", timeline.owner))])
+            cohort.world_size = max(
+                [cohort.world_size, *(r.get("world_size", 0) for r in timeline.part.owned("rank", timeline.owner))]
+            )
             offset = found_offset if offset is None and in_lockstep else offset
             periods.append((timeline.steps.start[0], timeline.steps.end[-1]))
             self.gaps.update(dict.fromkeys(gaps.of_rank(ledger)))
             self.counted_by = self.counted_by or timeline.counted_by
             self.gpus += generation == 0 and bool(timeline.part.owned("gpu", timeline.owner))
 
-        periods = periods or [(max(p.extent[0] - self._origin, self._since), min(p.extent[1] - self._origin, self._until)) for p in parts]
+        periods = periods or [
+            (max(p.extent[0] - self._origin, self._since), min(p.extent[1] - self._origin, self._until)) for p in parts
+        ]
         start, end = min(start for start, _ in periods), max(end for _, end in periods)
         period = Intervals(np.array([start]), np.array([max(start, end)]))
         mounts = mount_summaries(node, timelines, period)
@@ -117,7 +122,9 @@ class Survey:
             asked = timeline.numbers[(timeline.steps.end >= self._since) & (timeline.steps.end <= self._until)]
             first, last = (int(asked[0]), int(asked[-1])) if len(asked) else (1, 0)
             kept = (first if self._since > 0 else 0, last if np.isfinite(self._until) or not len(asked) else 2**62)
-            self._references[generation] = _Reference(timeline.numbers[timeline.is_step], timeline.steps.end[timeline.is_step], kept)
+            self._references[generation] = _Reference(
+                timeline.numbers[timeline.is_step], timeline.steps.end[timeline.is_step], kept
+            )
             if self.startup_seconds is None:
                 self.startup_seconds = float(timeline.steps.start[0] - (timeline.part.extent[0] - self._origin))
         reference = self._references[generation]

@@ -1,7 +1,7 @@
 """Kernel files with one named number a line: meminfo, a process's io and status, a descriptor's fdinfo.
 
-    Dirty:               768 kB
-    rchar: 7066
+Dirty:               768 kB
+rchar: 7066
 """
 
 from iostall.errors import FormatError

@@ -14,7 +14,16 @@ from dataclasses import dataclass
 from iostall.errors import FormatError
 from iostall.formats.mountinfo import unescape
 
-COLUMNS = ("operations", "transmissions", "timeouts", "sent_bytes", "received_bytes", "queue_ms", "rtt_ms", "execute_ms")
+COLUMNS = (
+    "operations",
+    "transmissions",
+    "timeouts",
+    "sent_bytes",
+    "received_bytes",
+    "queue_ms",
+    "rtt_ms",
+    "execute_ms",
+)
 
 _ENTRY = re.compile(r"^device (\S+) mounted on (\S+) with fstype nfs4? statvers=.*((?:\n[ \t].*)*)", re.M)
 _OPERATION = re.compile(r"^\s*(\w+):\s+([1-9].*)", re.M)

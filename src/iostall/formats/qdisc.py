@@ -18,7 +18,7 @@ REQUEST = _HEADER.pack(_HEADER.size + _TCMSG.size, _RTM_GETQDISC, 0x301, 1, 0) +
 
 def parse_rates(data: bytes) -> tuple[dict[int, int], bool]:
     """Shaped bytes per second by interface index, and whether the dump has ended."""
-    rates = {}
+    rates: dict[int, int] = {}
     while len(data) >= _HEADER.size:
         length, message_type = _HEADER.unpack_from(data)[:2]
         if message_type != _RTM_NEWQDISC or length < _HEADER.size + _TCMSG.size:

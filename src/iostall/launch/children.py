@@ -20,6 +20,7 @@ class CannotStartError(IostallError):
     def __init__(self, program: str, number: int) -> None:
         reason = "command not found" if number == errno.ENOENT else os.strerror(number).lower()
         super().__init__(f"cannot run {program!r}: {reason}")
+        self.number = number
         self.exit_code = 127 if number == errno.ENOENT else 126
 
 
@@ -31,6 +32,19 @@ def say(text: str) -> None:
 
 def warn(text: str) -> None:
     say(f"warning: {text}")
+
+
+class WarnOnce:
+    """Shared by forking. One full disk can stop the recorder and the copier, and should cost one warning."""
+
+    def __init__(self) -> None:
+        self._token, giver = os.pipe()
+        os.write(giver, b"!")
+        os.close(giver)
+
+    def __call__(self, text: str) -> None:
+        if os.read(self._token, 1):
+            warn(text)
 
 
 def become_subreaper() -> None:
@@ -61,12 +75,30 @@ def let_go_of(streams: Iterable[int]) -> None:
 
 
 def spawn_job(command: list[str], environment: dict[str, str], mask: Iterable[int]) -> int:
-    """Start it as a shell would: same group, same descriptors, and none of Python's signal settings."""
-    defaults = (signal.SIGPIPE, signal.SIGXFSZ)
-    try:
-        return os.posix_spawnp(command[0], command, environment, setsigmask=mask, setsigdef=defaults)
-    except OSError as error:
-        if error.errno != errno.ENOEXEC:
-            raise
-    script = ["/bin/sh", "-c", 'exec "$@"', "sh", *command]  # it has no #! line
-    return os.posix_spawn(script[0], script, environment, setsigmask=mask, setsigdef=defaults)
+    """Start it as a shell would: same group, same descriptors, and none of Python's signal settings.
+
+    Not by posix_spawn, which leaves the C library's internal signals ignored.
+    """
+    failure, tell = os.pipe()
+
+    def become_job() -> None:
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(number, signal.SIG_DFL)
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        try:
+            os.execvpe(command[0], command, environment)
+        except OSError as error:
+            if error.errno == errno.ENOEXEC:  # a script with no #! line
+                os.execve("/bin/sh", ["sh", "-c", 'exec "$@"', "sh", *command], environment)
+            os.write(tell, b"%d" % (error.errno or errno.EINVAL))
+
+    pid = fork("iostall-job", become_job)
+    os.close(tell)
+    with open(failure, "rb") as pipe:
+        number = int(pipe.read() or 0)
+    if number:
+        os.waitpid(pid, 0)
+        raise CannotStartError(command[0], number)
+    return pid

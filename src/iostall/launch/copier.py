@@ -8,6 +8,7 @@ import contextlib
 import os
 import select
 import socket
+from collections.abc import Callable
 from pathlib import Path
 
 from iostall.launch import children
@@ -22,10 +23,10 @@ _DONE = b"done"
 class Copier:
     """The supervisor's handle. The last pass starts when the pipe ``recording`` closes."""
 
-    def __init__(self, spool: Spool, output: Path, recording: int) -> None:
-        self._spool, self._output = spool, output
+    def __init__(self, spool: Spool, output: Path, recording: int, warn_once: Callable[[str], None]) -> None:
+        self._spool, self._output, self._warn_once = spool, output, warn_once
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._done = self._warned = False
+        self._done = False
 
         def work() -> None:
             self._channel.close()
@@ -56,9 +57,7 @@ class Copier:
         return self._spool.writer.path
 
     def _warn(self, reason: str) -> None:
-        if not self._warned:
-            self._warned = True
-            children.warn(f"cannot copy to {self._output}: {reason}; the recording is kept in {self._spool.folder}")
+        self._warn_once(f"cannot copy to {self._output}: {reason}; the recording is kept in {self._spool.folder}")
 
 
 def _copy(spool: Spool, output: Path, recording: int, channel: socket.socket) -> None:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from iostall import __version__
 from iostall.collect.procfs import read_optional
 from iostall.launch.redact import redact_command
 
@@ -15,6 +16,7 @@ def describe_run(command: list[str], environment: Mapping[str, str]) -> dict[str
     system = os.uname()
     network = os.stat("/proc/self/ns/net").st_ino if os.path.exists("/proc/self/ns/net") else 0
     return {
+        "written_by": __version__,
         "host": system.nodename,
         # Parts with one value here share their counters, as tasks on one node do.
         "node": f"{read_optional('/proc/sys/kernel/random/boot_id') or system.nodename}/{network}",

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 HIDDEN = "<redacted>"
 
-# The end of a name decides: --hf_token is a secret, --tokenizer and --max_tokens are not.
+# The end of a name, from the word that gives it away: --hf_token is a secret, --tokenizer and --max_tokens are not.
 _NAME = (
-    r"(?:token|secrets?|passw(?:or)?d|passphrase|credentials?|authorization|cookie|signature|apikey|accesskey"
-    r"|secretkey|connection[_-]?string|(?<![a-z])(?:key|key[_-]?id|pass|pwd|auth|sig|sas|dsn|pat))"
+    r"(?:(?:secret|passw(?:or)?d|passphrase|credential)[\w.-]*|token(?:[_.-][\w.-]*)?|authorization|cookie|signature"
+    r"|apikey|accesskey|connection[_-]?string|(?<![a-z])(?:key|key[_-]?id|pass|pwd|auth|sig|sas|dsn|pat))"
 )
 _SECRET_NAME = re.compile(_NAME + r"[_-]?\d*$", re.I)
 _VALUE = r"""(?:"[^"]*"|'[^']*'|(?:(?:Bearer|Basic|Token)\s+)?[^\s&]+)"""
@@ -25,9 +25,9 @@ def redact_command(command: list[str], environment: Mapping[str, str]) -> list[s
     values = [value for name, value in environment.items() if len(value) >= 6 and _is_secret_variable(name)]
     result = []
     for previous, argument in zip(["", *command], command, strict=False):
-        if previous.startswith("-") and _SECRET_NAME.search(previous) and not argument.startswith("--"):
+        if re.fullmatch(r"-[\w.-]+", previous) and _SECRET_NAME.search(previous) and not argument.startswith("--"):
             argument = HIDDEN
-        elif option := _WHOLE_OPTION.match(argument) if argument.startswith("-") else None:
+        elif option := _WHOLE_OPTION.match(argument):
             argument = option[1] + HIDDEN
         else:  # it may be a whole shell command, a URL or JSON
             for value in sorted(values, key=len, reverse=True):

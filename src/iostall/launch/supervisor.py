@@ -8,7 +8,6 @@ Where ptrace is restricted to ancestors, the recorder must be the job's parent. 
 to the supervisor, a subreaper, which still passes on its signals and its exit status.
 """
 
-import errno
 import os
 import signal
 import time
@@ -54,23 +53,26 @@ def run_job(settings: RunSettings) -> Outcome:
         spool = Spool.create(settings.spool, describe_run(settings.command, os.environ))
     except OSError as error:
         warn(f"the job runs unrecorded, because there is no room to spool: {error}")
-        return Outcome(_wait(_spawn_untraced(settings, mask), 0, lambda: None), None)
+        return Outcome(_wait(children.spawn_job(settings.command, dict(os.environ), mask), 0, lambda: None), None)
 
     recording, recorder_alive = os.pipe()
+    warn_once = children.WarnOnce()
     try:
-        recorder, job = _start_recorder(settings, spool, mask)
+        recorder, job = _start_recorder(settings, spool, mask, warn_once)
     except CannotStartError:
         spool.remove()
         raise
     finally:
         os.close(recorder_alive)
-    copier = Copier(spool, settings.output, recording)
+    copier = Copier(spool, settings.output, recording, warn_once)
     exit_code = _wait(job, recorder, copier.check)
     spool.remove_socket()
     return Outcome(exit_code, copier.finish())
 
 
-def _start_recorder(settings: RunSettings, spool: Spool, mask: set[int]) -> tuple[int, int]:
+def _start_recorder(
+    settings: RunSettings, spool: Spool, mask: set[int], warn_once: Callable[[str], None]
+) -> tuple[int, int]:
     """The process ids of the recorder and of the job."""
     answer, tell = os.pipe()
     supervisor = os.getpid()
@@ -81,14 +83,16 @@ def _start_recorder(settings: RunSettings, spool: Spool, mask: set[int]) -> tupl
             recorder = Recorder(spool, settings.hung_seconds)
             try:
                 job = children.spawn_job(settings.command, _traced_environment(spool.socket), mask)
-            except OSError as error:
-                os.write(tell, b"%d" % -(error.errno or errno.EINVAL))
+            except CannotStartError as error:
+                os.write(tell, b"%d" % -error.number)
                 return
             os.write(tell, b"%d" % job)
             children.let_go_of((0, 1))
             recorder.record(job, supervisor)
         except Exception as error:
-            warn(f"recording has stopped, and the job goes on: {error if isinstance(error, OSError) else repr(error)}")
+            warn_once(
+                f"recording has stopped, and the job goes on: {error if isinstance(error, OSError) else repr(error)}"
+            )
 
     recorder = children.fork("iostall-record", work)
     os.close(tell)
@@ -96,20 +100,13 @@ def _start_recorder(settings: RunSettings, spool: Spool, mask: set[int]) -> tupl
     os.close(answer)
     if job < 0:
         raise CannotStartError(settings.command[0], -job)
-    return recorder, job or _spawn_untraced(settings, mask)
+    return recorder, job or children.spawn_job(settings.command, dict(os.environ), mask)
 
 
 def _traced_environment(socket: Path) -> dict[str, str]:
     boot = str(Path(trace.__file__).parent / "boot")
     path = os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")]))
     return {**os.environ, "PYTHONPATH": path, SOCKET_VARIABLE: str(socket)}
-
-
-def _spawn_untraced(settings: RunSettings, mask: set[int]) -> int:
-    try:
-        return children.spawn_job(settings.command, dict(os.environ), mask)
-    except OSError as error:
-        raise CannotStartError(settings.command[0], error.errno or errno.EINVAL) from None
 
 
 def _wait(job: int, recorder: int, check: Callable[[], None]) -> int:

@@ -10,7 +10,6 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from iostall import __version__
 from iostall.durable import write_atomically
 from iostall.recording import schema
 
@@ -31,7 +30,7 @@ class PartWriter:
         host = re.sub(r"[^\w.-]", "_", manifest["host"])[:64]
         path = directory / f"{host}-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{os.urandom(3).hex()}"
         path.mkdir(parents=True)
-        header = {"format": schema.FORMAT, "version": schema.VERSION, "written_by": __version__}
+        header = {"format": schema.FORMAT, "version": schema.VERSION}
         text = json.dumps({**header, **manifest}, indent=1) + "\n"
         write_atomically(path / schema.MANIFEST, text.encode(), sync=False)
         return cls(path)

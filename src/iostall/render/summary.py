@@ -16,7 +16,10 @@ def show_summary(console: Console, report: Report, *, everything: bool = False) 
     for detail in range(4 if everything else 3, -1, -1):
         rows = _rows(report, detail)
         width = (console.width if console.is_terminal else 100) - max(len(label) for label, _ in rows) - 2
-        if everything or sum(len(content.wrap(console, width, overflow="fold")) for _, content in rows) <= _SCREEN_LINES:
+        if (
+            everything
+            or sum(len(content.wrap(console, width, overflow="fold")) for _, content in rows) <= _SCREEN_LINES
+        ):
             break
     show_rows(console, rows)
 
@@ -28,7 +31,10 @@ def _rows(report: Report, detail: int) -> Rows:
     explained = report.findings[: {4: None, 3: 2}.get(detail, 1)]
     for number, finding in enumerate(explained, 1):
         rows += [("", Text()), (f"Cause {number}", _finding(finding, report))]
-        rows += [("" if index else "Evidence", text(line)) for index, line in enumerate(finding.evidence[: limit and limit + 1])]
+        rows += [
+            ("" if index else "Evidence", text(line))
+            for index, line in enumerate(finding.evidence[: limit and limit + 1])
+        ]
         rows.append(("Remedy", text(finding.remedy)))
     notes: Rows = []
     if rest := report.findings[len(explained) :]:
@@ -36,7 +42,10 @@ def _rows(report: Report, detail: int) -> Rows:
     if report.steps.total_seconds is None or detail == 4:
         notes += [("Blocked", text(_mount(mount, report))) for mount in report.mounts[:limit]]
     if report.hung and (detail == 4 or all(finding.cause != "storage.hung" for finding in explained)):
-        notes += [("Hung", text(f"{hang.path} on {hang.host} for {format_duration(hang.seconds)}")) for hang in report.hung[: limit and 1]]
+        notes += [
+            ("Hung", text(f"{hang.path} on {hang.host} for {format_duration(hang.seconds)}"))
+            for hang in report.hung[: limit and 1]
+        ]
     notes += [("" if index else "Not seen", text(line)) for index, line in enumerate(report.missing[:limit])]
     if rest or len(report.missing[:limit]) < len(report.missing):
         notes.append(("", text(("`iostall report --all` shows the rest", "dim"))))
@@ -61,14 +70,25 @@ def _figures(report: Report) -> Rows:
         line = f"{steps.count:,}"
         if steps.p50_seconds is not None and steps.p95_seconds is not None:
             line += f", p50 {format_duration(steps.p50_seconds)}, p95 {format_duration(steps.p95_seconds)}"
-        if steps.collective_seconds:
-            line += f"; {format_share(steps.collective_seconds / steps.total_seconds)} in steady collectives"
         rows.append(("Steps", text(f"{line}; start-up {format_duration(steps.startup_seconds or 0)}")))
+        steady = {"in collectives": steps.collective_seconds, "receiving batches": steps.handover_seconds}
+        shares = {what: seconds / steps.total_seconds for what, seconds in steady.items() if seconds}
+        if shown := [f"{format_share(fraction)} {what}" for what, fraction in shares.items() if fraction >= 0.01]:
+            rows.append(("Steady", text(", ".join(shown), (" (not counted as lost)", "dim"))))
     if waits:
-        quantiles = {"p50": waits.p50_seconds, "p95": waits.p95_seconds, "p99": waits.p99_seconds, "longest": waits.max_seconds}
+        quantiles = {
+            "p50": waits.p50_seconds,
+            "p95": waits.p95_seconds,
+            "p99": waits.p99_seconds,
+            "longest": waits.max_seconds,
+        }
         line = ", ".join(f"{name} {format_duration(seconds)}" for name, seconds in quantiles.items())
         rows.append(("Waits", text(f"{line}; {format_share(waits.over_1s_fraction)} over 1 s")))
-    job = [f"{plural(len(report.ranks), 'rank')} on {plural(len(report.hosts), 'host')}"] if report.ranks else [f"ran for {format_duration(run.wall_seconds)}"]
+    job = (
+        [f"{plural(len(report.ranks), 'rank')} on {plural(len(report.hosts), 'host')}"]
+        if report.ranks
+        else [f"ran for {format_duration(run.wall_seconds)}"]
+    )
     job += [f"rank {steps.slowest_rank} slowest"] * (steps.slowest_rank is not None)
     if run.clock_skew_seconds is not None:
         job.append(f"clock skew {format_duration(run.clock_skew_seconds)}")
@@ -86,9 +106,13 @@ def _finding(finding: Finding, report: Report) -> Text:
             where.append(f"all ranks, worst rank {finding.ranks[0]}")
         else:
             names = format_ranges(finding.ranks)
-            where.append(f"rank {names}" if len(names) < 30 else f"{len(finding.ranks)} ranks, worst rank {finding.ranks[0]}")
+            where.append(
+                f"rank {names}" if len(names) < 30 else f"{len(finding.ranks)} ranks, worst rank {finding.ranks[0]}"
+            )
     if len(report.hosts) > 1 and finding.hosts:
-        where.append(f"on {finding.hosts[0]}" + (f" and {len(finding.hosts) - 1} more" if len(finding.hosts) > 1 else ""))
+        where.append(
+            f"on {finding.hosts[0]}" + (f" and {len(finding.hosts) - 1} more" if len(finding.hosts) > 1 else "")
+        )
     if finding.period:
         where.append(f"every {format_duration(finding.period.seconds)} ({plural(finding.period.steps, 'step')})")
     return text((finding.cause, "bold"), ": " + ", ".join(where))
@@ -97,8 +121,15 @@ def _finding(finding: Finding, report: Report) -> Text:
 def _mount(mount: MountSummary, report: Report) -> str:
     host = f" of {mount.host}" if len(report.hosts) > 1 else ""
     line = f"{format_duration(mount.blocked_seconds)} on {mount.mount}{host} ({mount.fstype})"
-    tail = {"mean": mount.read_mean_seconds, "p95": mount.read_p95_seconds, "p99": mount.read_p99_seconds, "longest": mount.read_max_seconds}
+    tail = {
+        "mean": mount.read_mean_seconds,
+        "p95": mount.read_p95_seconds,
+        "p99": mount.read_p99_seconds,
+        "longest": mount.read_max_seconds,
+    }
     if mount.reads > 1:
         known = ", ".join(f"{name} {format_duration(seconds)}" for name, seconds in tail.items() if seconds is not None)
-        line += f"; {plural(mount.reads, 'read')}, {known}" + ("" if mount.read_p99_seconds else ", p99 under about 20 ms")
+        line += f"; {plural(mount.reads, 'read')}, {known}" + (
+            "" if mount.read_p99_seconds else ", p99 under about 20 ms"
+        )
     return line

@@ -19,7 +19,7 @@ class ThreadCounters:
 
     def __del__(self) -> None:
         for file in (self._schedstat, self._io):
-            try:  # noqa: SIM105 (at exit, contextlib may be gone)
+            try:
                 if file:
                     file.close()
             except OSError:

@@ -91,7 +91,7 @@ class Tracer:
     def end(self, token: Any, label: int = 0, flags: int = 0, count: int = 0) -> None:
         now = monotonic_ns()
         thread, kind, outer, mark, traffic, times, gc_ns, start = token
-        if thread.ring is not self._ring:  # forked or failed since
+        if self._ring is None or thread.ring is not self._ring:  # failed or forked since
             return
         try:
             if kind != Kind.SPAN:
@@ -102,7 +102,9 @@ class Tracer:
                 cpu, delay = cpu - times[0], delay - times[1]
             if traffic:
                 read, calls, written = thread.counters.traffic()
-                size, count = (read - traffic[0], calls - traffic[1]) if kind == Kind.FETCH else (written - traffic[2], 0)
+                size, count = (
+                    (read - traffic[0], calls - traffic[1]) if kind == Kind.FETCH else (written - traffic[2], 0)
+                )
             if times or mark or now - start >= _BRIEF_NS:
                 flags |= thread.flags
                 gc_ns = self._gc_ns - gc_ns

@@ -40,7 +40,7 @@ class ProcessIo:
     def __init__(
         self, proc: Path, tree: ProcessTree, owner_of: Callable[[Process], int], mounts: Mounts, writer: PartWriter
     ) -> None:
-        self._proc, self._tree, self._owner_of, self._mounts, self._writer = proc, tree, owner_of, mounts, writer
+        self._proc, self._tree, self._owner_of, self._mounts, self._writer = (proc, tree, owner_of, mounts, writer)
         self._open: dict[int, _Counters] = {}
         self._last: dict[int, tuple[int, ...]] = {}
         self._busy: dict[int, int] = {}  # samples of patience left
@@ -82,7 +82,10 @@ class ProcessIo:
             self._forbidden.add(pid)
             if not self._has_noted_forbidden and pid in self._tree.others:
                 self._has_noted_forbidden = True
-                self._writer.note("limit", text="other users' processes are seen only in the device counters (needs root)")
+                self._writer.note(
+                    "limit",
+                    text="the I/O of some other processes may not be read, and shows only in the device counters",
+                )
         except (OSError, FormatError, IndexError):
             pass  # it has ended
         return None

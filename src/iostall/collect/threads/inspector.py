@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from iostall.collect.mounts import Mounts
-from iostall.collect.procfs import KernelFile, read_optional
+from iostall.collect.procfs import KernelFile
 from iostall.collect.threads.peers import Peers
 from iostall.collect.threads.syscalls import TABLES, Call, Subject
 from iostall.errors import FormatError
@@ -132,7 +132,9 @@ class Inspector:
             start = os.readlink(f"{thread.folder}/cwd") if folder == _AT_FDCWD else self._link(thread, folder)
             path = os.path.join(start, path)
         remote = bool(_ON_REMOTE.search(thread.wchan.head(128)))
-        return self._on_file(thread, State.METADATA, self._mounts.of_path(thread.pid, path, follow_last=remote), path, 0, line)
+        return self._on_file(
+            thread, State.METADATA, self._mounts.of_path(thread.pid, path, follow_last=remote), path, 0, line
+        )
 
     def _on_file(self, thread: Thread, state: int, mount: Mount | None, path: str, size: int, line: str) -> Sight:
         if mount is None or not mount.is_storage or path.startswith("/memfd:"):
@@ -154,7 +156,9 @@ class Inspector:
         if not thread.last_file or not (_ON_REMOTE.search(wchan) or _ON_PAGE.search(wchan) or wchan == "0"):
             return _PLAIN[State.OTHER]
         mount, path, state = thread.last_file
-        return self._on_file(thread, State.SYNC if state in (State.WRITE, State.SYNC) else State.METADATA, mount, path, 0, line)
+        return self._on_file(
+            thread, State.SYNC if state in (State.WRITE, State.SYNC) else State.METADATA, mount, path, 0, line
+        )
 
     def _fault(self, thread: Thread, state: int, line: str) -> Sight:
         """A page fault shows no file, so the mount is inferred from what the process has mapped."""

@@ -42,7 +42,9 @@ class _Request:
 class RequestFollower:
     """One for each thread that has been seen waiting for storage."""
 
-    def __init__(self, thread: Thread, writer: PartWriter, hung_seconds: float, on_hang: Callable[[Hang], None]) -> None:
+    def __init__(
+        self, thread: Thread, writer: PartWriter, hung_seconds: float, on_hang: Callable[[Hang], None]
+    ) -> None:
         self._thread, self._writer, self._on_hang = thread, writer, on_hang
         self._hung_ns = hung_seconds * 1e9
         self._io = KernelFile(f"{thread.folder}/io")

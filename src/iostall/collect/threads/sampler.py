@@ -26,10 +26,10 @@ _WAITS_FOR_OTHERS = (State.LOCK, State.PIPE)
 
 
 class _Watched(Thread):
-    def __init__(self, proc: Path, pid: int, tid: int, now_ns: int) -> None:
+    def __init__(self, proc: Path, pid: int, tid: int, absent_ns: int) -> None:
         super().__init__(proc, pid, tid)
-        self.seen_ns = now_ns
-        self.interesting_until_ns = now_ns + _IDLE_EVERY_NS
+        self.seen_ns = absent_ns  # so that the first sample counts too: some threads live for only one
+        self.interesting_until_ns = absent_ns + _IDLE_EVERY_NS
         self.follower: RequestFollower | None = None
         self.own_tid = 0
 
@@ -56,7 +56,7 @@ class ThreadSampler:
         self._threads: dict[int, _Watched] = {}
         self._limits: set[str] = set()
         self._examples: Counter[tuple[int, int, int]] = Counter()
-        self._window_start_ns = time.monotonic_ns()
+        self._window_start_ns = self._sampled_ns = time.monotonic_ns()
         # Seconds, seconds weighted by log(request size), and reads.
         self._sums: dict[tuple[int, ...], list[float]] = defaultdict(lambda: [0.0, 0.0, 0])
         writer.declare("threads", schema.THREADS)
@@ -64,7 +64,8 @@ class ThreadSampler:
 
     def sample(self) -> None:
         self._tree.refresh()
-        now_ns = time.monotonic_ns()
+        before_ns, now_ns = self._sampled_ns, time.monotonic_ns()
+        self._sampled_ns = now_ns
         awaited: dict[int, int] = {}  # by traced process
         for process in list(self._tree.job.values()):
             traced = self._events.nearest(process)
@@ -73,14 +74,15 @@ class ThreadSampler:
             for tid in list(process.tids):
                 thread = self._threads.get(tid)
                 if thread is None:
-                    thread = self._threads[tid] = _Watched(self._proc, process.pid, tid, now_ns)
+                    thread = self._threads[tid] = _Watched(self._proc, process.pid, tid, before_ns)
                 activity = activities.get(thread.own_tid or self._own_tid(thread, traced)) if activities else None
                 if activity is None:
                     if now_ns < thread.interesting_until_ns or now_ns - thread.seen_ns >= _IDLE_EVERY_NS:
                         helpers.append(thread)
-                elif self._look(process, thread, traced, activity, False, now_ns) in _WAITS_FOR_OTHERS:
-                    if activity in _DELEGATING:
-                        awaited[process.pid] = activity
+                    continue
+                state = self._look(process, thread, traced, activity, False, now_ns)
+                if state in _WAITS_FOR_OTHERS and activity in _DELEGATING:
+                    awaited[process.pid] = activity
             for thread in helpers:
                 self._look(process, thread, traced, awaited.get(traced.pid, 0) if traced else 0, True, now_ns)
 
@@ -111,7 +113,9 @@ class ThreadSampler:
         gap_ns, thread.seen_ns = now_ns - thread.seen_ns, now_ns
         owner, reads = traced.owner if traced else 0, 0
         if sight.state in STORAGE_STATES:
-            thread.follower = thread.follower or RequestFollower(thread, self._writer, self._hung_seconds, self._on_hang)
+            thread.follower = thread.follower or RequestFollower(
+                thread, self._writer, self._hung_seconds, self._on_hang
+            )
             reads = thread.follower.see(sight, owner, activity, now_ns, gap_ns)
             self._keep_example(sight, activity)
         else:
@@ -125,11 +129,11 @@ class ThreadSampler:
                 return sight.state
         if sight.state != State.SOCKET:
             thread.interesting_until_ns = now_ns + _INTERESTING_FOR_NS
-        if gap_ns:
-            sums = self._sums[owner, thread.own_tid or thread.tid, sight.target, activity, helper, sight.state]
-            sums[0] += gap_ns / 1e9
-            sums[1] += gap_ns / 1e9 * math.log(sight.size_bytes or 1)
-            sums[2] += max(reads, 0)
+        tid = 0 if helper else thread.own_tid  # helpers share their rows, or a child for each sample would flood them
+        sums = self._sums[owner, tid, sight.target, activity, helper, sight.state]
+        sums[0] += gap_ns / 1e9
+        sums[1] += gap_ns / 1e9 * math.log(sight.size_bytes or 1)
+        sums[2] += max(reads, 0)
         return sight.state
 
     def _own_tid(self, thread: _Watched, traced: TracedProcess | None) -> int:

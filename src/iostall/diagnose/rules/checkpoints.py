@@ -29,10 +29,15 @@ def checkpoint_charges(ledger: Ledger, node: Node) -> Iterator[Charge]:
     for reason, seconds in ledger.losses.items():
         if reason.why is Why.SERIALIZE:
             on_cpu = format_share(ratio(seconds.sum(), ledger.lost(Why.SERIALIZE, Why.CHECKPOINT_WRITE).sum()))
-            yield Charge(Cause.SERIALIZE, seconds, [_pauses(ledger), f"{on_cpu} of the pause was CPU time: pickling and copying"], (
-                "Faster storage will not help. Save plain tensors, not Python objects, use dcp.async_save (holds a "
-                "second copy in memory), or save less often (a failure then loses more work)."
-            ))  # fmt: skip
+            yield Charge(
+                Cause.SERIALIZE,
+                seconds,
+                [_pauses(ledger), f"{on_cpu} of the pause was CPU time: pickling and copying"],
+                (
+                    "Faster storage will not help. Save plain tensors, not Python objects, use dcp.async_save (holds a "
+                    "second copy in memory), or save less often (a failure then loses more work)."
+                ),
+            )
         elif reason.why is Why.CHECKPOINT_WRITE and seconds.any():
             yield _write(ledger, node, reason.mount, seconds)
 
@@ -41,11 +46,15 @@ def _write(ledger: Ledger, node: Node, mount: str | None, seconds: Floats) -> Ch
     samples = ledger.timeline.samples
     if mount is None:
         peer = samples.main_peer(samples.activity == Kind.CHECKPOINT) or "a network service"
-        return Charge(Cause.CHECKPOINT_WRITE, seconds, [_pauses(ledger), f"the loop waited on a socket to {peer}"], _LOCAL_FIRST)
+        return Charge(
+            Cause.CHECKPOINT_WRITE, seconds, [_pauses(ledger), f"the loop waited on a socket to {peer}"], _LOCAL_FIRST
+        )
     example = node.example_path(mount, WRITING)
-    blocked = f"the loop waited for writes to {mount} ({node.mounts[mount]['fstype']})" + (f", such as {example}" if example else "")
+    blocked = f"the loop waited for writes to {mount} ({node.mounts[mount]['fstype']})" + (
+        f", such as {example}" if example else ""
+    )
     path = path_state(node, mount, stalled_steps(ledger.steps, seconds), writing=True)
-    # In pauses shorter than a few of the counters' intervals, a full link looks half empty.
+    # The link's load is too uncertain in pauses as short as the counters' interval.
     if path.loss and path.full is False and seconds.max() > _LONG_PAUSE_SECONDS:
         return Charge(Cause.FABRIC_CONGESTION, seconds, [path.loss, *path.evidence, blocked], CONGESTION_REMEDY, mount)
     remedy = _LOCAL_FIRST if node.mounts[mount]["remote"] else _IN_BACKGROUND
@@ -61,6 +70,6 @@ def _pauses(ledger: Ledger) -> str:
     name = timeline.label_name(int(np.bincount(spans.label[inside], spans.seconds[inside]).argmax()))
     size = spans.column("bytes")[inside].mean()
     return (
-        f"{plural(inside.sum(), 'pause')} in {name} took {format_duration(spans.seconds[inside].mean())} each on average"
-        + (f", for {format_size(size)}" if size >= 1000 else "")
+        f"{plural(inside.sum(), 'pause')} in {name} took {format_duration(spans.seconds[inside].mean())} each on "
+        "average" + (f", for {format_size(size)}" if size >= 1000 else "")
     )

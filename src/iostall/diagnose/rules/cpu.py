@@ -24,7 +24,7 @@ def cpu_charges(ledger: Ledger, node: Node) -> Iterator[Charge]:
     if not count:  # a loader without fetches works in the loop's own thread
         cpu, queued = ledger.lost(Why.LOADER_CPU).sum(), ledger.lost(Why.LOADER_RUN_QUEUE).sum()
     loader, loop = ledger.lost(Why.LOADER_CPU, Why.LOADER_RUN_QUEUE), ledger.lost(Why.COMPUTE_RUN_QUEUE)
-    loader_queued, loop_queued = ratio(queued, queued + cpu), ratio(loop.sum(), loop.sum() + ledger.compute_cpu.sum())
+    loader_queued, loop_queued = (ratio(queued, queued + cpu), ratio(loop.sum(), loop.sum() + ledger.compute_cpu.sum()))
     workers = timeline.main_loader.get("num_workers")
     cores, outside, remedy = _outside_cause(ledger, node)
 
@@ -39,7 +39,12 @@ def cpu_charges(ledger: Ledger, node: Node) -> Iterator[Charge]:
         starved = starved + loop
         evidence.append(f"the training loop spent {format_share(loop_queued)} of its runnable time queued for a CPU")
     if evidence:
-        yield Charge(Cause.CPU_STARVED, starved, [*evidence, outside or f"the job's own threads fill its {plural(cores or 0, 'core')}"], remedy)
+        yield Charge(
+            Cause.CPU_STARVED,
+            starved,
+            [*evidence, outside or f"the job's own threads fill its {plural(cores or 0, 'core')}"],
+            remedy,
+        )
     if loader.any():
         yield Charge(Cause.LOADER_CPU, loader, *_decoding(ledger, node, cores, ratio(cpu, count), workers))
 
@@ -53,37 +58,73 @@ def _outside_cause(ledger: Ledger, node: Node) -> tuple[float | None, str | None
     busy = node.busy_cores(whole)
     others = busy - node.job_cores(whole)
     if quota and quota < (allowed or np.inf):
-        return quota, f"a control group limits the job to {figure(quota)} CPUs", (
-            "Raise the container's or job's CPU limit, which takes CPU from its neighbours, or run fewer workers and threads."
-        )  # fmt: skip
+        return (
+            quota,
+            f"a control group limits the job to {figure(quota)} CPUs",
+            (
+                "Raise the container's or job's CPU limit, which takes CPU from its neighbours, or run fewer "
+                "workers and threads."
+            ),
+        )
     if allowed and node.cpus and allowed < node.cpus and node.cpus - busy > 0.4:
-        return allowed, f"the job may run on {allowed} of the host's {node.cpus} CPUs, and {figure(node.cpus - busy)} were idle", (
-            "Give the job more cores (--cpus-per-task, --cpu-bind, taskset). They count against the allocation."
-        )  # fmt: skip
+        return (
+            allowed,
+            f"the job may run on {allowed} of the host's {node.cpus} CPUs, and {figure(node.cpus - busy)} were idle",
+            ("Give the job more cores (--cpus-per-task, --cpu-bind, taskset). They count against the allocation."),
+        )
     if node.cpus and busy > 0.8 * node.cpus and others > 0.25 * node.cpus:
         who = busiest(node.bystanders, ("cpu_ticks",), whole)
-        return allowed, f"other processes used {figure(others)} of the host's {node.cpus} CPUs{who}", (
-            "Stop, move or renice the other processes, which slows them instead, or ask for exclusive cores."
-        )  # fmt: skip
-    return allowed, None, (
-        "Run fewer threads than there are cores: lower num_workers, and set OMP_NUM_THREADS or torch.set_num_threads. "
-        "If the work itself needs more, only more cores help."
-    )  # fmt: skip
+        return (
+            allowed,
+            f"other processes used {figure(others)} of the host's {node.cpus} CPUs{who}",
+            ("Stop, move or renice the other processes, which slows them instead, or ask for exclusive cores."),
+        )
+    return (
+        allowed,
+        None,
+        (
+            "Run fewer threads than there are cores: lower num_workers, and set OMP_NUM_THREADS or "
+            "torch.set_num_threads. If the work itself needs more, only more cores help."
+        ),
+    )
 
 
-def _decoding(ledger: Ledger, node: Node, cores: float | None, fetch_cpu: float, workers: int | None) -> tuple[list[str], str]:
-    cheaper = "make a batch cheaper: decode and resize ahead of time (costs disk space) or augment on the GPU (costs GPU time)"
+def _decoding(
+    ledger: Ledger, node: Node, cores: float | None, fetch_cpu: float, workers: int | None
+) -> tuple[list[str], str]:
+    cheaper = (
+        "make a batch cheaper: decode and resize ahead of time (costs disk space) or augment on the GPU (costs "
+        "GPU time)"
+    )
     if not fetch_cpu:
-        return ["the wait for batches was CPU time, in the loop's thread or in those it waited for"], f"Load in the background, or {cheaper}."
+        return [
+            "the wait for batches was CPU time, in the loop's thread or in those it waited for"
+        ], f"Load in the background, or {cheaper}."
     pace = ratio(ledger.seconds.sum() - ledger.wait.sum(), ledger.batches.sum())
-    evidence = [f"a batch takes {format_duration(fetch_cpu)} of CPU time, and the loop is ready for one every {format_duration(pace)}"]
+    evidence = [
+        f"a batch takes {format_duration(fetch_cpu)} of CPU time, and the loop is ready for one every "
+        f"{format_duration(pace)}"
+    ]
     needed = int(np.ceil(1.2 * ratio(fetch_cpu, pace)))
     spare = min(cores or 0, (node.cpus or 0) - node.busy_cores(ledger.timeline.whole))
-    evidence.append(f"{plural(workers or 0, 'worker')}" + (f"; {figure(max(spare, 0))} CPUs were idle" if node.cpus else ""))
+    evidence.append(
+        f"{plural(workers or 0, 'worker')}" + (f"; {figure(max(spare, 0))} CPUs were idle" if node.cpus else "")
+    )
     if workers and needed <= workers:
-        return [*evidence, "the workers keep up on average: the time goes into handing batches over, or into a few slow ones"], (
-            "Return a few compact tensors (uint8, not lists of objects), use larger batches, or raise prefetch_factor (costs memory)."
-        )  # fmt: skip
+        return [
+            *evidence,
+            "the workers keep up on average: the time goes into handing batches over, or into a few slow ones",
+        ], (
+            "Return a few compact tensors (uint8, not lists of objects), use larger batches, or raise "
+            "prefetch_factor (costs memory)."
+        )
     if node.cpus and spare < 0.5:
-        return evidence, f"The cores are full, so more workers will not help. Ask for about {needed} cores for each rank's loader, or {cheaper}."
-    return evidence, f"Raise num_workers from {workers or 0} to {max(needed, 1)}; each needs a core and memory. Or {cheaper}."
+        return (
+            evidence,
+            f"The cores are full, so more workers will not help. Ask for about {needed} cores for each rank's "
+            f"loader, or {cheaper}.",
+        )
+    return (
+        evidence,
+        f"Raise num_workers from {workers or 0} to {max(needed, 1)}; each needs a core and memory. Or {cheaper}.",
+    )

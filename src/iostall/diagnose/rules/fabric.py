@@ -70,7 +70,11 @@ def slowdown(collective: Floats, shared: Mask, quiet: Mask, unhindered: float | 
         return None
     excess = np.maximum(collective - baseline, 0) * shared
     excess *= ratio((slowed - baseline) * shared.sum(), excess.sum())  # so that mere scatter adds nothing
-    return excess, f"collectives took {format_duration(slowed)} a step with storage traffic, and {format_duration(baseline)} {source}"
+    return (
+        excess,
+        f"collectives took {format_duration(slowed)} a step with storage traffic, and "
+        f"{format_duration(baseline)} {source}",
+    )
 
 
 def _in_use(node: Node, point: str, steps: Intervals, threshold: float = 0.3) -> Mask:
@@ -92,6 +96,8 @@ def _collective_link(ledger: Ledger, node: Node, quiet: Mask) -> Entity | None:
     ways = {link: sorted(link.total(f"{way}_bytes", steps) for way in ("rx", "tx")) for link in links}
     link = max(ways, key=lambda link: ways[link][0], default=None)
     # NCCL over RDMA bypasses these counters, and then only acknowledgements flow the other way.
-    if link is None or (not on_gloo and ways[link][0] < max(0.1 * ways[link][1], _NOTICEABLE_BYTES_PER_SECOND * steps.seconds.sum())):
+    if link is None or (
+        not on_gloo and ways[link][0] < max(0.1 * ways[link][1], _NOTICEABLE_BYTES_PER_SECOND * steps.seconds.sum())
+    ):
         return None
     return link

@@ -34,7 +34,11 @@ def describe(operation: str, path: str, seconds: float, returned: bool) -> str:
 def take_hangs(ledger: Ledger) -> list[Charge]:
     charges, timeline = [], ledger.timeline
     for mount in sorted({request.mount for request in timeline.hung}):
-        requests = [r for r in timeline.hung if r.mount == mount and r.end > ledger.steps.start[0] and r.start < ledger.steps.end[-1]]
+        requests = [
+            r
+            for r in timeline.hung
+            if r.mount == mount and r.end > ledger.steps.start[0] and r.start < ledger.steps.end[-1]
+        ]
         if not requests or _is_a_tail(requests, timeline):
             continue
         hung = Curve.covering(np.array([r.start for r in requests]), np.array([r.end for r in requests]))
@@ -44,7 +48,9 @@ def take_hangs(ledger: Ledger) -> list[Charge]:
         for reason in reasons:
             ledger.losses[reason] = ledger.losses[reason] * (1 - share(taken, lost))
         worst = max(requests, key=lambda r: (not came_back(r, timeline), r.end - r.start))
-        evidence = describe(STORAGE_STATES[worst.state], worst.path, worst.end - worst.start, came_back(worst, timeline))
+        evidence = describe(
+            STORAGE_STATES[worst.state], worst.path, worst.end - worst.start, came_back(worst, timeline)
+        )
         charges.append(Charge(Cause.HUNG, taken, [evidence], REMEDY, mount))
     return charges
 

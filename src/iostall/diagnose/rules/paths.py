@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from iostall.analysis.arrays import Floats, Intervals, ratio
-from iostall.diagnose.node import FULL, Node
+from iostall.diagnose.node import Node
 from iostall.formats.diskstats import SECTOR_BYTES
 from iostall.units import figure, format_duration, format_rate, format_share
 
+_FULL = 0.7  # of a link's speed; protocol overhead and pauses between requests take the rest
 _DEEP_QUEUE = 1.5
 _LOSSY = 0.01  # of the segments sent, or of the packets or NFS calls
 _DISORDERED = 0.1  # of the segments received; one loss puts a whole window out of order
@@ -45,28 +46,52 @@ def path_state(node: Node, mount: str, intervals: Intervals, *, writing: bool) -
     link = node.storage_link(intervals, "tx" if writing else "rx")
     if link is None:
         return PathState(nfs, loss=nfs_loss)
-    text = f"{link.interface.name} {'sent' if writing else 'received'} {format_rate(link.bytes_per_second)}"
-    if link.capacity and link.fraction is not None:
-        text += f", {format_share(link.fraction)} of its {format_rate(link.capacity)}"
+    # A loop without workers reads only part of the time, and can fill the link whenever it does.
+    waiting = sum(samples.curve(samples.on_mount(mount)).total(intervals) for samples in node.samples)
+    rate = link.bytes_per_second / min(1.0, max(ratio(waiting, seconds), 0.1))
+    rate = min(rate, max(link.capacity or rate, link.bytes_per_second))
+    text = f"meanwhile {link.interface.name} {'sent' if writing else 'received'} {format_rate(rate)}"
+    if link.capacity:
+        text += f", {format_share(rate / link.capacity)} of its {format_rate(link.capacity)}"
     way = "tx" if writing else "rx"
     dropped = sum(link.interface.total(f"{way}_{name}", intervals) for name in ("drops", "errors"))
-    tcp = {name: node.counters.total("tcp", name, intervals) for name in ("retransmits", "out_segments", "out_of_order", "in_segments")}
+    tcp = {
+        name: node.counters.total("tcp", name, intervals)
+        for name in ("retransmits", "out_segments", "out_of_order", "in_segments")
+    }
     losses = [
         (tcp["retransmits"], tcp["out_segments"], _LOSSY, "of the TCP segments sent were retransmitted"),
         (tcp["out_of_order"], tcp["in_segments"], _DISORDERED, "of the TCP segments received came out of order"),
-        (dropped, link.interface.total(f"{way}_packets", intervals), _LOSSY, f"of {link.interface.name}'s packets were dropped"),
+        (
+            dropped,
+            link.interface.total(f"{way}_packets", intervals),
+            _LOSSY,
+            f"of {link.interface.name}'s packets were dropped",
+        ),
     ]
     loss = next(
-        (f"{format_share(ratio(bad, total))} {what}" for bad, total, limit, what in losses if bad >= max(_FEWEST_LOSSES, limit * total)),
+        (
+            f"{format_share(ratio(bad, total))} {what}"
+            for bad, total, limit, what in losses
+            if bad >= max(_FEWEST_LOSSES, limit * total)
+        ),
         nfs_loss,
     )
-    return PathState([text, *nfs], link.bytes_per_second, None if link.fraction is None else link.fraction >= FULL, loss)
+    return PathState(
+        [text, *nfs], link.bytes_per_second, rate >= _FULL * link.capacity if link.capacity else None, loss
+    )
 
 
 def _nfs(node: Node, mount: str, intervals: Intervals, operation: str) -> tuple[list[str], str | None]:
     for entity in node.counters.entities("nfs"):
-        if entity.name == mount and entity.about.get("operation") == operation and (calls := entity.total("operations", intervals)):
-            rtt, queue = (format_duration(entity.total(name, intervals) / 1000 / calls) for name in ("rtt_ms", "queue_ms"))
+        if (
+            entity.name == mount
+            and entity.about.get("operation") == operation
+            and (calls := entity.total("operations", intervals))
+        ):
+            rtt, queue = (
+                format_duration(entity.total(name, intervals) / 1000 / calls) for name in ("rtt_ms", "queue_ms")
+            )
             again = entity.total("transmissions", intervals) - calls
             loss = f"{format_share(again / calls)} of the NFS calls were sent again"
             text = f"NFS {operation}: {rtt} round trip, {queue} queued on the client"

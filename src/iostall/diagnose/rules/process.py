@@ -30,7 +30,13 @@ _BLOCKED = {
         "node-local disk first (costs local space).",
     ),
 }
-_STATE_NAMES = {State.SLEEP: "sleeping", State.LOCK: "on a lock", State.SOCKET: "on a socket", State.PIPE: "on a pipe or a child process", State.STOPPED: "stopped"}
+_STATE_NAMES = {
+    State.SLEEP: "sleeping",
+    State.LOCK: "on a lock",
+    State.SOCKET: "on a socket",
+    State.PIPE: "on a pipe or a child process",
+    State.STOPPED: "stopped",
+}
 
 
 def process_charges(ledger: Ledger) -> Iterator[Charge]:
@@ -53,27 +59,48 @@ def _blocked(ledger: Ledger) -> Charge:
     if why is Why.SOCKET:
         peer = samples.main_peer(np.isin(samples.activity, [Kind.FETCH, Kind.WAIT]))
         what += f"{f' to {peer}' if peer else ''}: an object store or another network service, not a mount"
-    return Charge(Cause.LOADER_BLOCKED, seconds, [f"{format_share(ratio(ledger.lost(why).sum(), ledger.wait.sum()))} of the wait was the loader {what}"], remedy)
+    return Charge(
+        Cause.LOADER_BLOCKED,
+        seconds,
+        [f"{format_share(ratio(ledger.lost(why).sum(), ledger.wait.sum()))} of the wait was the loader {what}"],
+        remedy,
+    )
 
 
 def _startup(ledger: Ledger) -> Charge:
     seconds, waits = ledger.lost(Why.STARTUP), ledger.timeline.waits
     epochs = max(1, int((waits.flagged(Flag.FIRST) & ledger.timeline.per_step(waits).inside).sum()))
-    evidence = f"workers were started and stopped {plural(epochs, 'time')}, for {format_duration(seconds.sum() / epochs)} each"
-    return Charge(Cause.LOADER_STARTUP, seconds, [evidence], (
-        "Pass persistent_workers=True and reuse the loader, for validation too. Workers then keep their memory, and "
-        "do not see later changes to the dataset object."
-    ))  # fmt: skip
+    evidence = (
+        f"workers were started and stopped {plural(epochs, 'time')}, for {format_duration(seconds.sum() / epochs)} each"
+    )
+    return Charge(
+        Cause.LOADER_STARTUP,
+        seconds,
+        [evidence],
+        (
+            "Pass persistent_workers=True and reuse the loader, for validation too. Workers then keep their "
+            "memory, and do not see later changes to the dataset object."
+        ),
+    )
 
 
 def _gc(ledger: Ledger) -> Charge:
     seconds, pauses = ledger.lost(Why.GC), ledger.timeline.anywhere(Kind.GC)
     durations = pauses.seconds[ledger.timeline.per_step(pauses).inside]
-    evidence = f"{plural(len(durations), 'collection')} took up to {format_duration(durations.max())}" if len(durations) else "many brief collections"
-    return Charge(Cause.GC, seconds, [evidence], (
-        "Call gc.freeze() after set-up, and drop any gc.collect() from the loop or make it rare and in the same step "
-        "on all ranks. Cyclic garbage then lives longer."
-    ))  # fmt: skip
+    evidence = (
+        f"{plural(len(durations), 'collection')} took up to {format_duration(durations.max())}"
+        if len(durations)
+        else "many brief collections"
+    )
+    return Charge(
+        Cause.GC,
+        seconds,
+        [evidence],
+        (
+            "Call gc.freeze() after set-up, and drop any gc.collect() from the loop or make it rare and in the "
+            "same step on all ranks. Cyclic garbage then lives longer."
+        ),
+    )
 
 
 def _transfer(ledger: Ledger) -> Charge:
@@ -81,21 +108,29 @@ def _transfer(ledger: Ledger) -> Charge:
     size = copies.column("bytes")
     pinned = ratio((size * copies.column("count")).sum(), size.sum())
     evidence = [
-        f"copies of typically {format_size(float(np.median(size)))} held the GPU's stream for {format_duration(seconds.max())} a step, "
-        f"at {format_rate(ratio(size.sum(), copies.seconds.sum()))}",
+        f"copies of typically {format_size(float(np.median(size)))} held the GPU's stream for "
+        f"{format_duration(seconds.max())} a step, at {format_rate(ratio(size.sum(), copies.seconds.sum()))}",
         f"{format_share(pinned)} of the bytes came from pinned memory",
     ]
     if pinned < 0.5:
-        remedy = "Pass pin_memory=True to the loader and non_blocking=True to .to(); pinned memory cannot be swapped or cached."
+        remedy = (
+            "Pass pin_memory=True to the loader and non_blocking=True to .to(); pinned memory cannot be swapped "
+            "or cached."
+        )
     else:
-        remedy = "Copy the next batch on a side stream (holds one more batch on the GPU), send uint8, and bind the rank to its GPU's NUMA node."
+        remedy = (
+            "Copy the next batch on a side stream (holds one more batch on the GPU), send uint8, and bind the "
+            "rank to its GPU's NUMA node."
+        )
     return Charge(Cause.TRANSFER, seconds, evidence, remedy)
 
 
 def _unexplained(ledger: Ledger) -> Charge:
     pauses, unseen, samples = ledger.lost(Why.PAUSE), ledger.lost(Why.UNSEEN), ledger.timeline.samples
     if unseen.sum() > pauses.sum():
-        evidence = "the loader or a checkpoint was blocked, and the sampler did not see a mount, a socket or the CPU behind it"
+        evidence = (
+            "the loader or a checkpoint was blocked, and the sampler did not see a mount, a socket or the CPU behind it"
+        )
         remedy = "Mend what is listed as not seen, or look at the job with py-spy, which pauses it briefly."
     else:
         own = (samples.tid == ledger.timeline.tid) & (samples.activity == Kind.NONE)
@@ -103,6 +138,12 @@ def _unexplained(ledger: Ledger) -> Charge:
         seconds = {state: samples.curve(own & (samples.state == state)).total(paused) for state in _STATE_NAMES}
         state = max(seconds, key=seconds.__getitem__)
         how = f", mostly {_STATE_NAMES[state]}" if seconds[state] > pauses.sum() / 3 else ""
-        evidence = f"in {plural(len(paused), 'step')} the loop stood still outside the loader, checkpoints and collectives{how}"
-        remedy = "Look at logging, metric uploads and callbacks in those steps; iostall.span(name) times a suspect at the cost of a code change."
+        evidence = (
+            f"in {plural(len(paused), 'step')} the loop stood still outside the loader, checkpoints and "
+            f"collectives{how}"
+        )
+        remedy = (
+            "Look at logging, metric uploads and callbacks in those steps; iostall.span(name) times a suspect "
+            "at the cost of a code change."
+        )
     return Charge(Cause.UNKNOWN, pauses + unseen, [evidence], remedy)

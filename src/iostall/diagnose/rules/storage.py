@@ -13,10 +13,10 @@ from iostall.diagnose.causes import Cause, Charge
 from iostall.diagnose.node import Node, busiest
 from iostall.diagnose.rules.paths import CONGESTION_REMEDY, path_state, stalled_steps
 from iostall.recording.schema import Kind, State
-from iostall.units import figure, format_duration, format_rate, format_size, plural
+from iostall.units import figure, format_duration, format_rate, format_share, format_size, plural
 
 WHYS = (Why.READ, Why.FAULT, Why.METADATA, Why.SMALL_WRITE)
-TINY_BYTES, LARGE_BYTES, HUGE_BYTES = 16 * 1024, 128 * 1024, 1024 * 1024
+TINY_BYTES, LARGE_BYTES, HUGE_BYTES = 16_000, 128_000, 1_000_000
 _FROZEN_SECONDS = 0.25
 _WORTH_A_LOOK = 0.005  # of the rank's time; less is not worth reading the counters for
 _MINOR = 0.3  # of a mount's loss; a smaller cause is taken for a side effect of the largest
@@ -24,6 +24,7 @@ _FEWEST_QUIET_STEPS = 5
 _NOTICEABLE_BYTES_PER_SECOND = 1e6
 
 _STAGE = "copy the data to a node-local disk first (costs local space and one full read)"
+_FASTER_DISK = "put the data on a faster disk or in memory (costs that space)"
 
 
 def storage_charges(ledger: Ledger, node: Node) -> Iterator[Charge]:
@@ -31,7 +32,7 @@ def storage_charges(ledger: Ledger, node: Node) -> Iterator[Charge]:
         lost = ledger.lost(*WHYS, mount=mount)
         if lost.sum() < _WORTH_A_LOOK * ledger.seconds.sum():
             evidence = [f"brief waits for {mount}"]
-            yield Charge(Cause.LATENCY, lost, evidence, f"If they grow, {_STAGE}.", mount)
+            yield Charge(Cause.LATENCY, lost, evidence, "They cost too little to be worth a change.", mount)
         else:
             yield from _fold(_Mount(ledger, node, mount, lost).charges())
 
@@ -51,6 +52,7 @@ class _Mount:
         self._stalled = stalled_steps(ledger.steps, lost)
         self._path = path_state(node, mount, self._stalled, writing=False)
         self._remote: bool = node.mounts[mount]["remote"]
+        self._move = _STAGE if self._remote else _FASTER_DISK
         self._workers = timeline.main_loader.get("num_workers")
         samples = timeline.samples
         self._here = samples.on_mount(mount) & samples.during(self._steps.start[0], self._steps.end[-1])
@@ -86,9 +88,17 @@ class _Mount:
         """The second signal, after the wait itself: threads were blocked on this mount."""
         samples = self._ledger.timeline.samples
         seconds = samples.curve(self._here & samples.in_state(*states)).total(self._stalled)
-        text = f"{figure(ratio(seconds, self._stalled.seconds.sum()))} threads on average were blocked in {what}"
+        threads = ratio(seconds, self._stalled.seconds.sum())
+        who = (
+            f"{figure(threads)} threads at a time were"
+            if threads > 1.05
+            else f"for {format_share(min(threads, 1))} of the time a thread was"
+        )
+        text = f"{who} blocked in {what}"
         example = self._node.example_path(self._mount, states)
-        return f"{text} on {self._mount} ({self._node.mounts[self._mount]['fstype']})" + (f", such as {example}" if example else "")
+        return f"{text} on {self._mount} ({self._node.mounts[self._mount]['fstype']})" + (
+            f", such as {example}" if example else ""
+        )
 
     def _reading(self) -> str:
         if self._faulting:
@@ -102,46 +112,75 @@ class _Mount:
         readahead = self._node.mounts[self._mount].get("readahead_kib")
         setting = f" (now {readahead} KiB)" if readahead else ""
         if self._faulting:
-            return self._charge(Cause.LATENCY, seconds, evidence, (
-                f"A mapped file is fetched a few pages at a time. Read whole samples with read() instead, or {_STAGE}. "
-                f"More readahead{setting} helps only if access is sequential, and wastes bandwidth if not."
-            ))  # fmt: skip
+            return self._charge(
+                Cause.LATENCY,
+                seconds,
+                evidence,
+                (
+                    "A mapped file is fetched a few pages at a time. Read whole samples with read() instead, or "
+                    f"{self._move}. More readahead{setting} helps only if access is sequential, and wastes "
+                    "bandwidth if not."
+                ),
+            )
         if (self._path.full and (size >= LARGE_BYTES or not wasteful)) or size >= HUGE_BYTES:
             return self._bandwidth(seconds, evidence)
         if self._in_flight < 1.2 and (self._workers or 0) <= 1 and size >= TINY_BYTES and not self._path.full:
             now = "" if self._workers is None else f" from {self._workers}"
-            return self._charge(Cause.CONCURRENCY, seconds, evidence, (
-                f"One request at a time leaves the path idle: raise num_workers{now} to {self._enough_workers()}, with "
-                "prefetch_factor 2 to 4. Each worker costs memory; if the rate does not rise, the server is the limit."
-            ))  # fmt: skip
+            return self._charge(
+                Cause.CONCURRENCY,
+                seconds,
+                evidence,
+                (
+                    f"One request at a time leaves the path idle: raise num_workers{now} to "
+                    f"{self._enough_workers()}, with prefetch_factor 2 to 4. Each worker costs memory; if the "
+                    "rate does not rise, the server is the limit."
+                ),
+            )
         if size >= LARGE_BYTES:
             return self._bandwidth(seconds, evidence)
         if wasteful and asked:
             evidence.append(f"the job asked for only {format_rate(asked)}")
-        return self._charge(Cause.LATENCY, seconds, evidence, (
-            "Each small request pays the full latency. Read 1 MB or more at a time (shards or larger chunks, which "
-            f"coarsens the shuffle), raise num_workers to {self._enough_workers()} (costs memory), or {_STAGE}."
-            + (f" Readahead{setting} is fetching data that is not used." if wasteful and asked else "")
-        ))  # fmt: skip
+        return self._charge(
+            Cause.LATENCY,
+            seconds,
+            evidence,
+            (
+                "Each small request pays the full latency. Read 1 MB or more at a time (shards or larger chunks, which "
+                f"coarsens the shuffle), raise num_workers to {self._enough_workers()} (costs memory), or {self._move}."
+                + (f" Readahead{setting} is fetching data that is not used." if wasteful and asked else "")
+            ),
+        )
 
     def _bandwidth(self, seconds: Floats, evidence: list[str]) -> Charge:
-        local = _STAGE if self._remote else "spread the data over more disks"
         workers = "More workers will not help." if self._path.full else "More workers help only if the server has room."
-        return self._charge(Cause.BANDWIDTH, seconds, evidence, (
-            f"Read fewer bytes (compress or pre-resize, which costs CPU or quality), or {local}. {workers}"
-        ))  # fmt: skip
+        return self._charge(
+            Cause.BANDWIDTH,
+            seconds,
+            evidence,
+            (f"Read fewer bytes (compress or pre-resize, which costs CPU or quality), or {self._move}. {workers}"),
+        )
 
     def _metadata(self, seconds: Floats) -> Charge:
-        return self._charge(Cause.METADATA, seconds, [self._blocked((State.METADATA,), "opens, stats and listings")], (
-            "Touch fewer files: list and stat once before training, and pack small files into shards (which "
-            f"coarsens the shuffle), or {_STAGE}. More workers hide some of it, but load the metadata server."
-        ))  # fmt: skip
+        return self._charge(
+            Cause.METADATA,
+            seconds,
+            [self._blocked((State.METADATA,), "opens, stats and listings")],
+            (
+                "Touch fewer files: list and stat once before training, and pack small files into shards (which "
+                f"coarsens the shuffle), or {self._move}. More workers hide some of it, but load the metadata server."
+            ),
+        )
 
     def _writes(self, seconds: Floats) -> Charge:
-        return self._charge(Cause.LATENCY, seconds, [self._blocked(WRITING, "small writes and syncs")], (
-            "Flush logs and metrics less often, or write them to a local disk and copy them out; a crash then "
-            "loses the last lines."
-        ))  # fmt: skip
+        return self._charge(
+            Cause.LATENCY,
+            seconds,
+            [self._blocked(WRITING, "small writes and syncs")],
+            (
+                "Flush logs and metrics less often, or write them to a local disk and copy them out; a crash then "
+                "loses the last lines."
+            ),
+        )
 
     def _tail(self, left: Floats) -> Charge | None:
         """A few requests stand still while most are quick. Large ones may take long, but they keep moving."""
@@ -159,20 +198,33 @@ class _Mount:
             self._blocked(READING, "requests"),
         ]
         depth = int(np.ceil(ratio(stuck.seconds.max(), float(np.median(self._steps.seconds)) * (self._workers or 1))))
-        return self._charge(Cause.LATENCY, np.minimum(left, Curve.covering(stuck.start, stuck.end).within(self._steps)), evidence, (
-            f"The tail is the storage's, not the job's: {_STAGE}, and show its operator these times. To ride out "
-            f"{longest}, prefetch_factor would have to be about {depth}, which holds that many batches per worker in memory."
-        ))  # fmt: skip
+        return self._charge(
+            Cause.LATENCY,
+            np.minimum(left, Curve.covering(stuck.start, stuck.end).within(self._steps)),
+            evidence,
+            (
+                f"The tail is the storage's, not the job's: {self._move}, and show its operator these times. To "
+                f"ride out {longest}, prefetch_factor would have to be about {depth}, which holds that many "
+                "batches per worker in memory."
+            ),
+        )
 
     def _congestion(self, left: Floats) -> Charge | None:
         if not self._path.loss or self._path.full:  # a full link drops packets too, and that is bandwidth
             return None
-        return self._charge(Cause.FABRIC_CONGESTION, left, [self._path.loss, *self._path.evidence, self._reading()], CONGESTION_REMEDY)
+        return self._charge(
+            Cause.FABRIC_CONGESTION, left, [self._path.loss, *self._path.evidence, self._reading()], CONGESTION_REMEDY
+        )
 
     def _contention(self, left: Floats) -> Charge | None:
         foreign, own, who = self._foreign_bytes(self._steps)
         writing = summed(
-            (s.curve(s.on_mount(self._mount) & s.in_state(*WRITING) & _in_background(s.helper, s.activity)).within(self._steps) for s in self._node.samples),
+            (
+                s.curve(s.on_mount(self._mount) & s.in_state(*WRITING) & _in_background(s.helper, s.activity)).within(
+                    self._steps
+                )
+                for s in self._node.samples
+            ),
             len(left),
         )
         saving = writing > 0.3 * self._steps.seconds
@@ -185,13 +237,18 @@ class _Mount:
         seconds = self._steps.seconds[crowded].sum()
         if left[saving].sum() > left[crowded].sum() / 2:
             evidence = f"the stalls came while the job's own threads were writing to {self._mount}{who}"
-            remedy = "Write checkpoints to a local disk and copy them out at a limited rate; they reach shared storage later."
+            remedy = (
+                "Write checkpoints to a local disk and copy them out at a limited rate; they reach shared "
+                "storage later."
+            )
         else:
             evidence = (
                 f"during the stalls others moved {format_rate(ratio(foreign[crowded].sum(), seconds))} on this path, "
                 f"and the job read {format_rate(ratio(own[crowded].sum(), seconds))}{who}"
             )
-            remedy = f"Stop, reschedule or rate-limit the other traffic, which slows that work instead; or {_STAGE}."
+            remedy = (
+                f"Stop, reschedule or rate-limit the other traffic, which slows that work instead; or {self._move}."
+            )
         return self._charge(Cause.CONTENTION, extra, [evidence, self._reading(), *self._path.evidence], remedy)
 
     def _foreign_bytes(self, steps: Intervals) -> tuple[Floats, Floats, str]:
@@ -200,9 +257,11 @@ class _Mount:
         if disk := node.disk(self._mount):
             own = node.by_ranks("read_bytes", steps)  # with readahead, as the device counts it
             who = busiest(node.bystanders, ("read_bytes", "write_bytes"), self._stalled)
-            return np.maximum(node.disk_bytes(disk, steps) - own * 1.2, 0) * (self._path.full is not False), own, who
+            return (np.maximum(node.disk_bytes(disk, steps) - own * 1.2, 0) * (self._path.full is not False), own, who)
         own, users = node.by_ranks("rchar", steps), node.users_of(self._mount)
-        foreign = summed((np.maximum(user.within("rchar", steps), user.within("wchar", steps)) for user in users), len(steps))
+        foreign = summed(
+            (np.maximum(user.within("rchar", steps), user.within("wchar", steps)) for user in users), len(steps)
+        )
         link = node.storage_link(self._stalled, "rx") if self._remote else None
         if link and not self._faulting and (self._size or 0) >= LARGE_BYTES:  # readahead inflates smaller reads
             received = link.interface.within("rx_bytes", steps) - link.interface.within("tx_bytes", steps)
@@ -212,7 +271,13 @@ class _Mount:
 
     def _enough_workers(self) -> int:
         busy = 1 - ratio(self._ledger.wait.sum(), self._ledger.seconds.sum())
-        return int(np.clip(np.ceil(1.25 * max(self._workers or 1, 1) / max(busy, 0.01)), (self._workers or 0) + 2, 32 + (self._workers or 0)))
+        return int(
+            np.clip(
+                np.ceil(1.25 * max(self._workers or 1, 1) / max(busy, 0.01)),
+                (self._workers or 0) + 2,
+                32 + (self._workers or 0),
+            )
+        )
 
 
 def _in_background(helper: Mask, activity: np.ndarray) -> Mask:

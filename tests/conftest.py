@@ -1,0 +1,46 @@
+import contextlib
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import lab as lab_package
+
+pytest.register_assert_rewrite("tests.running")
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _clean_environment(monkeypatch, tmp_path):
+    for name in list(os.environ):
+        if name.startswith("SLURM_") or name in ("RANK", "WORLD_SIZE", "PYTHONDONTWRITEBYTECODE"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def samples():
+    """The folder of real outputs of other tools."""
+    folder = os.environ.get("IOSTALL_SAMPLES", "")
+    if not os.path.isdir(folder):
+        pytest.skip("IOSTALL_SAMPLES names no folder of sample outputs")
+    return Path(folder)
+
+
+@pytest.fixture
+def make_lab():
+    """Makes labs with the settings given, and takes them down after the test."""
+    if reason := lab_package.unavailable():
+        (pytest.fail if os.environ.get("IOSTALL_REQUIRE_LAB") else pytest.skip)(reason)
+    with contextlib.ExitStack() as stack:
+        yield lambda *args, **settings: stack.enter_context(lab_package.Lab(*args, **settings))
+
+
+@pytest.fixture
+def lab(make_lab):
+    """Two nodes and a storage server."""
+    return make_lab()

@@ -1,0 +1,106 @@
+"""The host sampler, on a made-up /proc and on the real one."""
+
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from iostall.analysis.arrays import Intervals
+from iostall.analysis.counters import HostCounters
+from iostall.collect.cpus import cpu_limits
+from iostall.collect.host.sampler import HostSampler, host_sources
+from iostall.launch.manifest import describe_run
+from iostall.recording.reader import Part, open_parts
+from iostall.recording.writer import PartWriter
+from tests.running import python, trace
+
+ALWAYS = Intervals(np.array([-1e9]), np.array([1e9]))
+
+
+def write(path, text):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(text)
+
+
+def record(name, texts):
+    """Samples a /proc that has only one file."""
+    writer = PartWriter.create(Path("rec"), describe_run([], {}))
+    sampler = HostSampler(writer, host_sources(Path("proc"), Path("sys")))
+    for text in texts:
+        write(f"proc/{name}", text)
+        sampler.sample()
+    writer.flush()
+    part = Part(writer.path)
+    return part, HostCounters(part, time.time())
+
+
+def disk(reads, read_ms=0):
+    return f"8 0 sda {reads} 0 0 {read_ms} 0 0 0 0 0 0 0\n7 0 loop0{' 0' * 11}\n"
+
+
+def test_missing_is_not_zero():
+    part, _ = record("diskstats", [disk(1), "garbage", disk(2)])
+    outcomes = [(source["name"], source["status"]) for source in part.records("source")]
+    assert [status for name, status in outcomes if name == "disks"] == ["collected", "failed", "collected"]
+    assert {status for name, status in outcomes if name != "disks"} == {"unavailable"}
+
+
+@pytest.mark.parametrize(
+    ("texts", "column", "total"),
+    [
+        ([disk(2**60), disk(2**60 + 3)], "reads", 3),
+        ([disk(100), disk(110), disk(5), disk(7)], "reads", 12),  # reset
+        ([disk(100), disk(110), "", disk(9000), disk(9001)], "reads", 11),  # gone and back
+        ([disk(1, 2**32 - 10), disk(2, 20)], "read_ms", 30),  # wrapped
+        ([disk(0), disk(0), disk(4)], "reads", 4),
+    ],
+)
+def test_counters_never_spike(texts, column, total):
+    assert record("diskstats", texts)[1].total("disks", column, ALWAYS) == total
+
+
+def test_what_is_idle_costs_no_rows():
+    part, counters = record("diskstats", [disk(5)] * 50 + [disk(6)])
+    assert part.rows("disks")["reads"].tolist() == [5, 5, 6]
+    assert [entity.name for entity in counters.entities("disks")] == ["sda"]
+
+
+def test_nfs_mounts_are_sampled(samples):
+    text = (samples / "mountstats/v4_tcp_and_v3_udp.txt").read_text()
+    _, counters = record("self/mountstats", [text, text.replace("READ: 1298 1298", "READ: 1300 1305", 1)])
+    read = next(e for e in counters.entities("nfs") if (e.name, e.about["operation"]) == ("/mnt/nfs/test", "READ"))
+    assert (read.total("operations", ALWAYS), read.total("transmissions", ALWAYS)) == (2, 7)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/job/task", {"job/cpu.max": "150000 100000", "job/task/cpu.max": "max 100000"}),
+        (
+            "3:cpu,cpuacct:/job",
+            {"cpu,cpuacct/job/cpu.cfs_quota_us": "75000", "cpu,cpuacct/job/cpu.cfs_period_us": "50000"},
+        ),
+    ],
+)
+def test_cpu_quota(membership, files):
+    write(f"proc/{os.getpid()}/cgroup", membership)
+    for name, text in files.items():
+        write(f"sys/fs/cgroup/{name}", text)
+    assert cpu_limits(Path("proc"), Path("sys"), os.getpid())["quota"] == 1.5
+
+
+def test_a_live_run_has_every_source_and_the_jobs_own_io():
+    trace(
+        python(
+            "import iostall, time\niostall.step(); time.sleep(1.5)\nopen('/dev/zero', 'rb').read(50_000_000); "
+            "time.sleep(1.5)"
+        )
+    )
+    (part,), _ = open_parts([Path("rec")])
+    statuses = {source["name"]: source["status"] for source in part.records("source")}
+    assert set(statuses) == {"disks", "pressure", "cpu", "memory", "interfaces", "tcp", "nfs", "processes"}
+    assert "failed" not in statuses.values()
+    (rank,) = (e for e in HostCounters(part, time.time()).entities("processes") if e.about["group"] == "rank")
+    assert rank.total("rchar", ALWAYS) == pytest.approx(50e6, rel=0.02)

@@ -1,0 +1,193 @@
+"""The recording: what is kept, what is not, and how damage reads."""
+
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from iostall.diagnose.diagnosis import diagnose
+from iostall.errors import IostallError
+from iostall.launch.redact import HIDDEN, redact_command
+from iostall.recording.mirror import Mirror
+from iostall.recording.schema import State
+from tests.running import iostall, python, report, trace
+from tests.synthetic import FakePart
+
+
+def make_part(directory=Path("rec")):
+    part = FakePart(directory)
+    part.rank(wait=np.full(50, 0.1), blocked=0.8, on=(State.READ, part.mount()), request_bytes=4096)
+    part.counters("interfaces", {"name": "eth0"}, rx_bytes=1e6, tx_bytes=1e3)
+    return part.finish()
+
+
+def contents(directory):
+    return {path: path.read_bytes() for path in Path(directory).rglob("*") if path.is_file()}
+
+
+def assert_refused(message, *arguments, code=2):
+    result = iostall(*arguments)
+    assert (result.returncode, result.stdout) == (code, "")
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_bad_commands():
+    Path("script").touch()
+    assert_refused("command to run is missing", "run", "--")
+    assert_refused("'no-such-program': command not found", "run", "--", "no-such-program", code=127)
+    assert_refused("permission denied", "run", "--", "./script", code=126)
+    assert_refused("'soon' is not a duration", "run", "--hung-after", "soon", "--", "true")
+    assert os.listdir() == ["script"]
+
+
+def test_what_is_no_recording():
+    assert_refused("does not exist", "report", "rec")
+    Path("rec").mkdir()
+    assert_refused("is empty", "report", "rec")
+    Path("rec/notes.txt").touch()
+    assert_refused("not an iostall recording", "report", "rec")
+    assert_refused("is a file", "compare", "rec/notes.txt", "rec")
+    Path("rec/manifest.json").write_text('{"name": "an app"}')
+    assert_refused("another tool wrote", "report", "rec")
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("manifest.json", lambda text: text[:40], "empty, torn or not JSON"),
+        ("manifest.json", lambda text: text.replace('"version": 1', '"version": 2'), "upgrade iostall"),
+        ("manifest.json", lambda text: text.replace('"wall_ns"', '"wall"'), "'wall_ns' is missing"),
+        ("journal.jsonl", lambda text: "", "journal is missing or torn"),
+    ],
+)
+def test_an_unreadable_part(name, change, message):
+    path = make_part() / name
+    path.write_text(change(path.read_text()))
+    assert_refused(message, "report", "rec")
+
+
+def test_torn_files_are_read_as_far_as_they_go():
+    for path in make_part().iterdir():
+        if path.name != "manifest.json":
+            os.truncate(path, path.stat().st_size - 5)
+    result = report()
+    assert (result["steps"]["count"], result["verdict"]["mount"]) == (49, "/data")
+    assert sum("torn" in gap for gap in result["missing"]) >= 3
+    assert "torn" in iostall("report", "rec").stdout
+
+
+def test_one_damaged_part_does_not_hide_the_others():
+    make_part()
+    (make_part() / "manifest.json").write_text("")
+    assert any("damaged" in gap for gap in report()["missing"])
+
+
+def test_text_files_saved_on_windows_and_additions_of_later_releases_are_read():
+    part = make_part()
+    clean = report()
+    with open(part / "journal.jsonl", "a") as journal:
+        journal.write('{"type": "novelty", "time_ns": 1}\n')
+    for name in ("manifest.json", "journal.jsonl"):
+        (part / name).write_bytes(b"\xef\xbb\xbf" + (part / name).read_bytes().replace(b"\n", b"\r\n"))
+    (part.parent / ".DS_Store").touch()
+    assert report() == report(part) == clean
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return make_part(tmp_path_factory.mktemp("original"))
+
+
+@given(st.data())
+def test_any_damage_gives_a_report_or_a_clear_error(original, data):
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(original, Path(folder, "part"))
+        path = Path(folder, "part", data.draw(st.sampled_from(sorted(os.listdir(original)))))
+        content = path.read_bytes()
+        start, junk = data.draw(st.integers(0, len(content))), data.draw(st.binary(max_size=80))
+        path.write_bytes(content[:start] + junk + data.draw(st.sampled_from([b"", content[start + len(junk) :]])))
+        try:
+            lost = diagnose([Path(folder)]).report.verdict.lost_fraction
+        except IostallError as error:
+            lost = None
+            assert folder in str(error)  # noqa: PT017
+        assert lost is None or 0 <= lost <= 1
+
+
+def test_an_earlier_recording_is_never_overwritten():
+    trace(python("import iostall\nfor _ in range(5): iostall.step()"))
+    before = contents("rec")
+    trace(python("import iostall\nfor _ in range(9): iostall.step()"))
+    assert before.items() < contents("rec").items()
+    assert [report("rec", "--attempt", number)["steps"]["count"] for number in (1, 2)] == [5, 9]
+
+
+def test_slurm_ids_are_kept_and_secrets_are_not():
+    environment = {**os.environ, "SLURM_JOB_ID": "4711", "MY_TOKEN": "s3cr3t-one", "HARMLESS": "s3cr3t-two"}
+    iostall("run", "--", "true", "--api-key", "s3cr3t-three", "--with", "s3cr3t-one", "--lr", "0.1", env=environment)
+    run = report("iostall-4711")["run"]
+    assert (run["slurm_job_id"], run["command"]) == (
+        "4711",
+        ["true", "--api-key", HIDDEN, "--with", HIDDEN, "--lr", "0.1"],
+    )
+    assert not any(b"s3cr3t" in content for content in contents("iostall-4711").values())
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--hf_token", "SECRET"],
+        ["--password=two SECRET words"],
+        ["wandb.api_key=SECRET"],
+        ["+db.password=two SECRET words"],
+        ["AWS_SECRET_ACCESS_KEY=SECRET/x"],
+        ["s3://user:SECRET@bucket/data"],
+        ["https://host/file?X-Amz-Signature=SECRET&part=1"],
+        ["bash", "-c", "export TOKEN='a SECRET'; python train.py --auth-token SECRET --lr 3"],
+        ["-H", "Authorization: Bearer SECRET"],
+        ['{"apiKey": "SECRET"}'],
+        ["--secret-id", "SECRET"],
+        ["hf_SECRETabcdefghijklmnop"],
+        ["AKIASECRET0123456789"],
+        ["0123456789abcdefSECRET0123456789abcdef01"],
+    ],
+)
+def test_secrets_are_hidden(arguments):
+    assert "SECRET" not in json.dumps(redact_command(["run", *arguments], {})).replace("AWS_SECRET_", "")
+
+
+def test_ordinary_arguments_are_kept():
+    command = [
+        "python",
+        "train.py",
+        "--tokenizer",
+        "gpt2",
+        "--max_tokens=512",
+        "--monkey",
+        "1",
+        "/data/imagenet/train",
+        "-p",
+        "x",
+    ]
+    assert redact_command(command, {"PWD": "/data/imagenet"}) == command
+
+
+def test_a_failed_copy_is_simply_repeated():
+    source = make_part(Path("spool"))
+    mirror = Mirror(source, Path("out"))
+    mirror.copy()
+    with open(source / "ticks.bin", "ab") as file:
+        file.write(bytes(8))
+    Path("out").rename("away")
+    with pytest.raises(FileNotFoundError):
+        mirror.copy()
+    Path("away").rename("out")
+    mirror.copy()
+    assert sorted(contents("out").values()) == sorted(contents("spool").values())
