@@ -16,50 +16,26 @@ from pathlib import Path
 
 import numpy as np
 
-from iostall.collect.host.process_io import ProcessIo
-from iostall.collect.host.sampler import HostSampler, host_sources
-from iostall.collect.mounts import Mounts
-from iostall.collect.processes import ProcessTree
-from iostall.launch.manifest import describe_run
 from iostall.recording.schema import State
-from iostall.recording.writer import PartWriter
-from tests.running import IOSTALL, descendants, python, wait_for
+from tests.running import IOSTALL, descendants, python
 from tests.synthetic import FakePart
 
 ROUNDS = 7
 missed = []
 
-# Prints the median microseconds of each kind of iteration.
-LOOPS = """
-import json, statistics, time, torch, torch.distributed as dist
-from torch.utils.data._utils.fetch import _MapDatasetFetcher
-torch.set_num_threads(1)
-def timed(work, count=2000):
-    def once():
-        start = time.perf_counter()
-        work(count)
-        return (time.perf_counter() - start) / count * 1e6
-    return statistics.median(once() for _ in range(9))
-weight = torch.nn.Parameter(torch.ones(1))
-optimizer = torch.optim.SGD([weight], 0.1)
-fetcher = _MapDatasetFetcher(range(10), True, len, False)
-def fetch(count):
-    for _ in range(count): fetcher.fetch([0])
-def step(count):
-    for _ in torch.utils.data.DataLoader(range(count), collate_fn=len):
-        weight.sum().backward()
-        optimizer.step()
-results = {"fetch": timed(fetch), "step": timed(step)}
-from torch.testing._internal.distributed.fake_pg import FakeStore
-dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)  # a real one's jitter would hide the cost
-print(json.dumps(results | {"distributed": timed(step)}))
-"""
 SHORT_JOB = """
 import time, torch
 model = torch.nn.Linear(8, 1)
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 for batch in torch.utils.data.DataLoader(torch.rand(400, 8), 4, num_workers=2):
     model(batch).sum().backward(), time.sleep(0.02), optimizer.step()
+"""
+STEADY_JOB = """
+import time, torch
+optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 0.1)
+for step in torch.utils.data.DataLoader(range(20_000), None, num_workers={workers}):
+    time.sleep({step_seconds}), optimizer.step()
+    if step == 100: print(flush=True)
 """
 MILLION_STEPS = """
 import iostall, time
@@ -79,29 +55,19 @@ def traced(command, folder):
     return [*IOSTALL, "run", "-o", tempfile.mkdtemp(dir=folder), "--", *command]
 
 
-def in_turns(measure, command, folder):
-    return [(measure(command), measure(traced(command, folder))) for _ in range(ROUNDS)]
-
-
 def added(pairs, unit, digits):
-    """The median difference with its range, and the plain figure with the ratio."""
+    """The median difference with its quartiles, and the plain figure with the ratio."""
     differences, plain = ([after - before for before, after in pairs], statistics.median(before for before, _ in pairs))
-    median = statistics.median(differences)
-    text = f"{median:.{digits}f} {unit} ({min(differences):.{digits}f} to {max(differences):.{digits}f})"
+    low, median, high = statistics.quantiles(differences)
+    text = f"{median:.{digits}f} {unit} ({low:.{digits}f} to {high:.{digits}f})"
     return median, text, f"{plain:.{digits}f} {unit} untraced, ratio {1 + median / plain:.2f}"
 
 
 def steps(folder):
-    pairs = in_turns(
-        lambda c: json.loads(subprocess.run(c, capture_output=True, check=True).stdout), python(LOOPS), folder
-    )
-    for key, what in (
-        ("fetch", "Added to a fetch"),
-        ("step", "Added to a step, with its wait and its fetch"),
-        ("distributed", "The same in a distributed job"),
-    ):
-        median, text, beside = added([(before[key], after[key]) for before, after in pairs], "µs", 1)
-        show(what, text, "30 µs", median <= 30, beside)
+    command = traced([sys.executable, str(Path(__file__).with_name("hot_loops.py"))], folder)
+    for what, limit, pairs in json.loads(subprocess.run(command, capture_output=True, check=True).stdout):
+        median, text, beside = added(pairs, "µs", 1)
+        show(f"Added to {what}", text, f"{limit} µs", median <= limit, beside)
 
 
 def wall(folder):
@@ -110,46 +76,43 @@ def wall(folder):
         subprocess.run(command, capture_output=True, check=True)
         return time.perf_counter() - start
 
-    median, text, beside = added(in_turns(seconds, python(SHORT_JOB), folder), "s", 2)
+    pairs = [(seconds(python(SHORT_JOB)), seconds(traced(python(SHORT_JOB), folder))) for _ in range(ROUNDS)]
+    median, text, beside = added(pairs, "s", 2)
     show("Added to a short job, summary included", text, "1 s", median <= 1, beside)
 
 
+def cpu_ms(pid, tid):
+    return int(Path(f"/proc/{pid}/task/{tid}/schedstat").read_text().split()[0]) / 1e6
+
+
 def host(folder):
-    """Samples are as far apart as in a job, so that caches are as cold."""
-    proc, sysfs = Path("/proc"), Path("/sys")
-    files = (
-        "diskstats pressure/cpu pressure/io pressure/memory stat meminfo net/dev net/snmp net/netstat self/mountstats"
-    )
-    for processes in (5, 72):
-        job = [subprocess.Popen(["sleep", "120"]) for _ in range(processes)]
-        writer, tree = PartWriter.create(Path(folder), describe_run([], {})), ProcessTree(proc, os.getpid())
-        tree.refresh()
-        source = ProcessIo(proc, tree, lambda process: 1 + process.pid % 8, Mounts(writer, proc, sysfs), writer)
-        sampler = HostSampler(writer, [*host_sources(proc, sysfs), source])
-        ours, plain = [], []
-        for _ in range(40):
-            for work, times in (
-                (sampler.sample, ours),
-                (lambda: [(proc / name).read_text().split() for name in files.split()], plain),
-            ):
+    """The CPU time of the recorder's own threads, beside a running job."""
+    files = "diskstats pressure/cpu pressure/io pressure/memory stat meminfo net/dev net/snmp net/netstat"
+    for workers, step_seconds in ((4, 0.02), (71, 0.002)):
+        job = python(STEADY_JOB.format(workers=workers, step_seconds=step_seconds))
+        with subprocess.Popen(traced(job, folder), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as run:
+            run.stdout.readline()
+            time.sleep(1)
+            pid = descendants(run.pid)["iostall-record"]
+            tids = sorted(map(int, os.listdir(f"/proc/{pid}/task")))  # the host's sampler is started last
+            before, start, plain = [cpu_ms(pid, tid) for tid in tids], time.monotonic(), []
+            for _ in range(60):
                 time.sleep(0.25)
-                start = time.thread_time()
-                work()
-                times.append((time.thread_time() - start) * 1000)
-        for process in job:
-            process.kill()
-            process.wait()
-        mean, bare = statistics.mean(ours[1:]), statistics.mean(plain[1:])
-        beside = f"{bare:.2f} ms to read and split ten /proc files, ratio {mean / bare:.2f}"
-        show(f"CPU for a host sample, job of {processes} processes", f"{mean:.2f} ms", "1 ms", mean <= 1, beside)
+                began = time.thread_time()
+                for name in files.split():
+                    Path("/proc", name).read_text().split()
+                plain.append((time.thread_time() - began) * 1000)
+            used = [cpu_ms(pid, tid) - earlier for tid, earlier in zip(tids, before, strict=True)]
+            seconds = time.monotonic() - start
+            run.terminate()
+        sample, bare = used[-1] / (seconds / 0.252), statistics.mean(plain)
+        beside = f"{bare:.2f} ms to read and split nine /proc files, ratio {sample / bare:.2f}"
+        show(f"CPU for a host sample, {workers + 1} busy processes", f"{sample:.2f} ms", "1 ms", sample <= 1, beside)
+        show("All of the recorder's CPU in that job", f"{sum(used) / seconds / 1000:.1%} of a core", "", True)
 
 
 def kibibytes(pid, name, file="smaps_rollup"):
     return int(Path(f"/proc/{pid}/{file}").read_text().partition(f"\n{name}:")[2].split()[0])
-
-
-def cpu_seconds(pid):
-    return sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13])) / 100
 
 
 def recorder(folder):
@@ -175,18 +138,6 @@ def recorder(folder):
         whole and flat and max(resident) < 60,
         f"{max(together):.1f} MB for all of iostall's processes (PSS)",
     )
-
-    longer = SHORT_JOB.replace("400", "4000")
-    with subprocess.Popen(traced(python(longer), folder), stderr=subprocess.DEVNULL) as run:
-        pid = wait_for(lambda: (found := descendants(run.pid)).get("pt_data_worker") and found["iostall-record"])
-        before = cpu_seconds(pid)
-        time.sleep(15)
-        show(
-            "Recorder's CPU beside a rank with two workers",
-            f"{(cpu_seconds(pid) - before) / 15:.1%} of a core",
-            "",
-            True,
-        )
 
 
 def write_cluster(folder, ranks, count):

@@ -61,6 +61,12 @@ class Curve:
         totals = running_total(end - start)
         return cls(np.column_stack([start, end]).ravel(), np.column_stack([totals[:-1], totals[1:]]).ravel())
 
+    @classmethod
+    def sum_of(cls, curves: Iterable["Curve"]) -> "Curve":
+        curves = [curve for curve in curves if len(curve.times) and curve.totals[-1]]
+        times = np.unique(np.concatenate([np.empty(0), *(curve.times for curve in curves)]))
+        return cls(times, summed((np.interp(times, curve.times, curve.totals) for curve in curves), len(times)))
+
     def within(self, intervals: Intervals) -> Floats:
         if not len(self.times):
             return np.zeros(len(intervals))

@@ -16,11 +16,14 @@ class Entity:
         self.name: str = about["name"]
         self._curves: dict[str, Curve] = {}
 
-    def within(self, column: str, intervals: Intervals) -> Floats:
-        """By how much a counter rose in each interval."""
+    def curve(self, column: str) -> Curve:
         if column not in self._curves:
             self._curves[column] = Curve(self._times, running_total(self._increases(column)))
-        return self._curves[column].within(intervals)
+        return self._curves[column]
+
+    def within(self, column: str, intervals: Intervals) -> Floats:
+        """By how much a counter rose in each interval."""
+        return self.curve(column).within(intervals)
 
     def total(self, column: str, intervals: Intervals) -> float:
         return float(self.within(column, intervals).sum())

@@ -79,12 +79,9 @@ class Ledger:
         timeline, samples = self.timeline, self.timeline.samples
         chosen = self._in_own_code() & samples.on_storage
         if chosen.any():
-            written = timeline.step_values(timeline.step_spans.column("bytes")) >= _CHECKPOINT_BYTES
-            saves = Curve.covering(
-                np.concatenate([self.steps.start[written], timeline.checkpoints.start]),
-                np.concatenate([self.steps.end[written], timeline.checkpoints.end]),
-            )
-            near_save = saves.within(self.steps.widened(_WINDOW_SECONDS)) > 0
+            around = self.steps.widened(_WINDOW_SECONDS)
+            near_save = Curve.covering(timeline.checkpoints.start, timeline.checkpoints.end).within(around) > 0
+            near_save |= samples.written(chosen).within(around) >= _CHECKPOINT_BYTES
             for blocker, curve in samples.by_blocker(chosen).items():
                 seconds = np.minimum(curve.within(self.steps), self.steps.seconds)
                 # Opening, closing and renaming belong to a save only if that wrote to the same mount.

@@ -59,6 +59,11 @@ class Samples:
         """Thread-seconds of the chosen rows."""
         return self._curve(self.per_window(chosen))
 
+    def written(self, chosen: Mask) -> Curve:
+        """Bytes that the chosen threads wrote, as far as they were seen waiting for it."""
+        amounts = np.nan_to_num(self._rows["written_bytes"][chosen])
+        return self._curve(np.bincount(self._window[chosen], amounts, len(self.windows)).astype(np.float64))
+
     def per_window(self, chosen: Mask) -> Floats:
         return np.bincount(self._window[chosen], self.seconds[chosen], len(self.windows)).astype(np.float64)
 

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-_PIECE_BYTES = 1 << 16
+_PIECE_BYTES = 8192
 
 
 class KernelFile:

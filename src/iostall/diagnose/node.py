@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
-from iostall.analysis.arrays import Floats, Intervals, ratio, summed
+from iostall.analysis.arrays import Curve, Floats, Intervals, ratio
 from iostall.analysis.counters import Entity, HostCounters
-from iostall.analysis.samples import Samples
+from iostall.analysis.samples import WRITING, Samples
 from iostall.formats.diskstats import SECTOR_BYTES
 from iostall.recording.reader import Part, Record
 from iostall.recording.schema import Kind
@@ -32,6 +32,7 @@ class Node:
         self.parts, self.host = parts, parts[0].host
         self.samples: list[Samples] = []  # of all its processes; filled in by whoever loads them
         self._counters = {part: HostCounters(part, origin) for part in parts}
+        self._sums: dict[object, Curve] = {}
         self._main = max(parts, key=lambda part: part.extent[1] - part.extent[0])
         self.counters = self._counters[self._main]
 
@@ -86,8 +87,22 @@ class Node:
 
     def by_ranks(self, column: str, intervals: Intervals) -> Floats:
         """A counter of the traced processes and of everything that they started."""
-        ranks = (e for c in self._counters.values() for e in c.entities("processes") if e.about.get("group") == "rank")
-        return summed((rank.within(column, intervals) for rank in ranks), len(intervals))
+        if column not in self._sums:
+            processes = (entity for counters in self._counters.values() for entity in counters.entities("processes"))
+            self._sums[column] = Curve.sum_of(p.curve(column) for p in processes if p.about.get("group") == "rank")
+        return self._sums[column].within(intervals)
+
+    def blocked_on(self, point: str, *, saving: bool = False) -> Curve:
+        """Thread-seconds of all the node's processes. With ``saving``, only of writes beside the loop or in a save."""
+        if (point, saving) not in self._sums:
+            curves = []
+            for samples in self.samples:
+                chosen = samples.on_mount(point)
+                if saving:
+                    chosen &= samples.in_state(*WRITING) & (samples.helper | (samples.activity == Kind.CHECKPOINT))
+                curves.append(samples.curve(chosen))
+            self._sums[point, saving] = Curve.sum_of(curves)
+        return self._sums[point, saving]
 
     @cached_property
     def bystanders(self) -> list[Entity]:

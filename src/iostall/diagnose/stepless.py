@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from iostall.analysis.arrays import Curve, Intervals, ratio, summed
+from iostall.analysis.arrays import Intervals, ratio
 from iostall.diagnose.causes import Cause
 from iostall.diagnose.node import Node
 from iostall.diagnose.report import Finding, MountSummary
@@ -18,8 +18,7 @@ def blocked_finding(node: Node, mount: MountSummary, period: Intervals) -> Findi
     """Without steps nothing says what a wait cost, so a mount is named only if it held a thread for long."""
     edges = np.linspace(period.start[0], period.end[-1], 2 + min(100_000, int(period.seconds.sum() / _SLICE_SECONDS)))
     slices = Intervals(edges[:-1], edges[1:])
-    curves: list[Curve] = [samples.curve(samples.on_mount(mount.mount)) for samples in node.samples]
-    blocked = np.minimum(summed((curve.within(slices) for curve in curves), len(slices)), slices.seconds)
+    blocked = np.minimum(node.blocked_on(mount.mount).within(slices), slices.seconds)
     fraction = ratio(blocked.sum(), slices.seconds.sum())
     if fraction < _BLOCKED_SHARE or blocked.sum() < _BLOCKED_SECONDS:
         return None

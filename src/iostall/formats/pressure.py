@@ -5,14 +5,15 @@
 ``total`` is in microseconds. Before Linux 5.13 the CPU file has no ``full`` line.
 """
 
-import re
-
 from iostall.errors import FormatError
 
 
 def parse(text: str) -> dict[str, int]:
     """Stalled microseconds under ``some`` and ``full``."""
-    totals = {scope: int(total) for scope, total in re.findall(r"^(some|full)\s.*total=(\d+)", text, re.M)}
-    if not totals:
+    try:
+        totals = {line[:4]: int(line.rpartition("total=")[2]) for line in text.splitlines() if line}
+    except ValueError:
+        totals = {}
+    if not totals.keys() & {"some", "full"}:
         raise FormatError(f"not a pressure file: {text[:60]!r}")
     return totals

@@ -22,7 +22,7 @@ from iostall.recording.schema import STORAGE_STATES
 from iostall.units import format_duration
 
 _PROC, _SYS = Path("/proc"), Path("/sys")
-_DRAIN_SECONDS = 0.05
+_DRAIN_SECONDS = 0.1
 _FLUSH_SECONDS = 0.5
 _THREAD_SAMPLE_SECONDS = 0.01
 _THREAD_SAMPLER_CPU = 0.03  # of one core; with many threads, samples come further apart

@@ -87,6 +87,7 @@ THREADS = (
     ("window_seconds", "f4"),
     ("seconds", "f4"),
     ("request_bytes", "f4"),
+    ("written_bytes", "f4"),
     ("reads", "u4"),
     ("tid", "u4"),
     ("target", "u4"),

@@ -60,36 +60,37 @@ def hook_backward(tracer: Tracer, module: Any) -> None:
     queued from the first node runs just before theirs, and from there to the end is the exposed wait.
     """
     queue_callback = module.Variable._execution_engine.queue_callback
+    marks: list[tuple[int, Any]] = []
+
+    def graph_done() -> None:
+        marks.append((monotonic_ns(), tracer.device and tracer.device.mark(Kind.COLLECTIVE, always=True)))
+
+    def graph_starts(_: Any) -> None:
+        queue_callback(graph_done)
 
     def wrapper(original: Any) -> Any:
         def backward(*args: Any, **kwargs: Any) -> Any:
             if Compiler.is_compiling() or not tracer.distributed:
                 return original(*args, **kwargs)
-            marks: list[tuple[int, Any]] = []
-
-            def graph_done() -> None:
-                marks.append((monotonic_ns(), tracer.device and tracer.device.mark(Kind.COLLECTIVE, always=True)))
-
-            handle = _before_first_node(args, lambda _: queue_callback(graph_done))
-            try:
-                return original(*args, **kwargs)
-            finally:
-                if handle is not None:
-                    handle.remove()
-                if marks:
-                    tracer.record(Kind.COLLECTIVE, marks[0][0], tracer.label("gradients"), marks[0][1])
+            _before_first_node(args, graph_starts)
+            marks.clear()
+            result = original(*args, **kwargs)
+            if marks:
+                start_ns, mark = marks.pop()
+                tracer.record(Kind.COLLECTIVE, start_ns, tracer.label("gradients"), mark)
+            return result
 
         return backward
 
     replace(module, "backward", wrapper)
 
 
-def _before_first_node(args: tuple[Any, ...], hook: Any) -> Any:
+def _before_first_node(args: tuple[Any, ...], hook: Any) -> None:
+    """The hook goes when the graph does."""
     compiled = sys.modules.get("torch._dynamo.compiled_autograd")
     if getattr(compiled, "compiled_autograd_enabled", False):
-        return None  # the hook would become part of the compiled graph
-    try:
-        root = args[0][0] if isinstance(args[0], (tuple, list)) else args[0]
-        return root.grad_fn.register_prehook(hook)
+        return  # it would become part of the compiled graph
+    try:  # noqa: SIM105 (this is a hot path)
+        (args[0][0] if isinstance(args[0], (tuple, list)) else args[0]).grad_fn.register_prehook(hook)
     except Exception:
-        return None  # backward itself says what is wrong with its arguments
+        pass  # backward itself says what is wrong with its arguments

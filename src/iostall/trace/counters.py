@@ -7,6 +7,10 @@ import os
 import threading
 from time import thread_time_ns
 
+# Events begin and end in bunches: a step, then a wait, then a fetch. One reading serves a whole bunch.
+_TIMES_FRESH_NS = 40_000  # less than any wait for a disk
+_TRAFFIC_FRESH_NS = 200_000
+
 
 class ThreadCounters:
     """Must be made and read in the thread that it describes."""
@@ -16,6 +20,8 @@ class ThreadCounters:
         self._schedstat = self._open("schedstat")
         self._io = self._open("io")
         self._own_reads = self._own_bytes = 0  # reading these files counts as I/O too
+        self._times_at = self._cpu = self._off_cpu = self._delay = self._traffic_at = 0
+        self._traffic = (0, 0, 0)
 
     def __del__(self) -> None:
         for file in (self._schedstat, self._io):
@@ -29,18 +35,24 @@ class ThreadCounters:
     def has_run_queue(self) -> bool:
         return self._schedstat is not None
 
-    def times(self) -> tuple[int, int]:
+    def times(self, now_ns: int) -> tuple[int, int]:
         """Nanoseconds on a CPU, and runnable but waiting for one."""
-        delay = int(self._read(self._schedstat).split()[1]) if self._schedstat else 0
-        return thread_time_ns(), delay
+        elapsed = now_ns - self._times_at
+        if elapsed < _TIMES_FRESH_NS:
+            return self._cpu + elapsed, self._delay
+        self._times_at, self._cpu = now_ns, thread_time_ns()
+        if now_ns - self._cpu - self._off_cpu > _TIMES_FRESH_NS and self._schedstat:  # else it cannot have queued
+            self._off_cpu, self._delay = now_ns - self._cpu, int(self._read(self._schedstat).split()[1])
+        return self._cpu, self._delay
 
-    def traffic(self) -> tuple[int, int, int]:
+    def traffic(self, now_ns: int) -> tuple[int, int, int]:
         """Bytes read, read calls and bytes written, cached or not. Mapped files are not counted."""
-        if not self._io:
-            return 0, 0, 0
-        own_bytes, own_reads = self._own_bytes, self._own_reads
-        fields = self._read(self._io).split(None, 6)
-        return int(fields[1]) - own_bytes, int(fields[5]) - own_reads, int(fields[3])
+        if now_ns - self._traffic_at >= _TRAFFIC_FRESH_NS and self._io:
+            own_bytes, own_reads = self._own_bytes, self._own_reads
+            fields = self._read(self._io).split(None, 6)
+            self._traffic_at = now_ns
+            self._traffic = int(fields[1]) - own_bytes, int(fields[5]) - own_reads, int(fields[3])
+        return self._traffic
 
     def _read(self, file: io.FileIO) -> bytes:
         data = os.pread(file.fileno(), 256, 0)

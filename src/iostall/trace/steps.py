@@ -38,7 +38,8 @@ class StepCounter:
                 return
             self._leader = weakref.ref(optimizer)
             self._find_device(optimizer)
-        self._steps_since_leader.clear()
+        if self._steps_since_leader:
+            self._steps_since_leader.clear()
         if not self._tracer.manual_steps:
             self._tracer.step()
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _TRAINER_EVENTS, _WORKER_EVENTS = 65536, 8192
 _MOST_LABELS = 400
 _BRIEF_NS = 100_000  # collectives and collections shorter than this get no event of their own
+_WITH_TRAFFIC = (Kind.FETCH, Kind.CHECKPOINT)
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 
 # What is timed inside what. Anything else is part of the outer event: torch.save inside DCP, or a
@@ -40,7 +41,7 @@ class _Thread:
         self.tid = self.counters.tid
         self.flags = 0 if self.counters.has_run_queue else Flag.NO_RUN_QUEUE
         self.activity = Kind.NONE
-        self.last_step: tuple[int, int, int, int, int] | None = None
+        self.last_step: tuple[int, int, int, int] | None = None
         self._pid = os.getpid()
         # Threads beyond the last slot share a word that nobody reads.
         self.slot = shared.free_slots.pop() if shared.free_slots else 2
@@ -81,9 +82,10 @@ class Tracer:
             if kind != Kind.SPAN:
                 thread.activity = thread.ring.words[thread.slot + 1] = kind
             mark = self.device.mark(kind) if self.device else None
-            traffic = thread.counters.traffic() if kind == Kind.FETCH or kind == Kind.CHECKPOINT else None
-            times = None if kind == Kind.COLLECTIVE else thread.counters.times()
-            return thread, kind, outer, mark, traffic, times, self._gc_ns, monotonic_ns()
+            now = monotonic_ns()
+            traffic = thread.counters.traffic(now) if kind in _WITH_TRAFFIC else None
+            times = None if kind == Kind.COLLECTIVE else thread.counters.times(now)
+            return thread, kind, outer, mark, traffic, times, self._gc_ns, now
         except Exception as error:
             self.fail(error)
             return None
@@ -98,10 +100,10 @@ class Tracer:
                 thread.activity = thread.ring.words[thread.slot + 1] = outer
             cpu = delay = size = 0
             if times:
-                cpu, delay = thread.counters.times()
+                cpu, delay = thread.counters.times(now)
                 cpu, delay = cpu - times[0], delay - times[1]
             if traffic:
-                read, calls, written = thread.counters.traffic()
+                read, calls, written = thread.counters.traffic(now)
                 size, count = (
                     (read - traffic[0], calls - traffic[1]) if kind == Kind.FETCH else (written - traffic[2], 0)
                 )
@@ -132,18 +134,16 @@ class Tracer:
                 return
             if manual and not self.manual_steps:  # the user's own marks take over from the optimizer's
                 self.manual_steps, self._steps, thread.last_step = True, 0, None
-            cpu, delay = thread.counters.times()
-            written, now = thread.counters.traffic()[2], monotonic_ns()
+            now, gc_ns = monotonic_ns(), self._gc_ns
+            cpu, delay = thread.counters.times(now)
             flags = thread.flags | (Flag.MANUAL if manual else 0) | (0 if thread.last_step else Flag.FIRST)
-            current = (now, written, cpu, delay, self._gc_ns)
-            last, thread.last_step = thread.last_step or current, current
+            start, last_cpu, last_delay, last_gc_ns = thread.last_step or (now, cpu, delay, gc_ns)
+            thread.last_step = (now, cpu, delay, gc_ns)
             self._steps += 1
-            thread.ring.emit(
-                Kind.STEP, thread.tid, last[0], now - last[0], flags, 0, self._steps,
-                written - last[1], cpu - last[2], delay - last[3], current[4] - last[4],
-            )  # fmt: skip
+            cpu, delay, gc_ns = cpu - last_cpu, delay - last_delay, gc_ns - last_gc_ns
+            thread.ring.emit(Kind.STEP, thread.tid, start, now - start, flags, 0, self._steps, 0, cpu, delay, gc_ns)
             if self.device:
-                self.device.step(thread.ring, thread.tid, last[0])
+                self.device.step(thread.ring, thread.tid, start)
         except Exception as error:
             self.fail(error)
 

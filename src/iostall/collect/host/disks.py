@@ -12,9 +12,13 @@ class Disks:
 
     def __init__(self, proc: Path, sys: Path) -> None:
         self._file, self._sys = KernelFile(proc / "diskstats"), sys
+        self._parsed: dict[str, dict[tuple[str, str], tuple[int, ...]]] = {}
 
     def read(self) -> dict[tuple[str, str], tuple[int, ...]]:
-        return diskstats.parse(self._file.text())
+        lines = self._file.text().splitlines()
+        # Most rows, such as those of loop devices, never change.
+        self._parsed = {line: self._parsed.get(line) or diskstats.parse(line) for line in lines}
+        return {key: counters for parsed in self._parsed.values() for key, counters in parsed.items()}
 
     def describe(self, key: tuple[str, str]) -> dict[str, object]:
         name, device = key

@@ -6,6 +6,7 @@ and mapped files leave ``rchar`` still.
 """
 
 import contextlib
+import time
 from collections import Counter, deque
 from collections.abc import Callable
 from pathlib import Path
@@ -21,16 +22,32 @@ _SCANNED_PER_SAMPLE = 12  # of the processes that are not known to be busy, in t
 _MOST_BUSY = 12
 _BUSY_BYTES, _BUSY_TICKS = 256 * 1024, 10
 _PATIENCE = 20  # samples for which a quiet process stays among the busy
+_READINGS_PER_STAT = 16  # only stat has the CPU time of reaped children
+_TICK_NS = 10_000_000
 _Key = tuple[str, int]
 
 
 class _Counters:
-    def __init__(self, proc: Path, pid: int) -> None:
-        self._io, self._stat = KernelFile(f"{proc}/{pid}/io"), KernelFile(f"{proc}/{pid}/stat")
+    """The process's CPU clock is far cheaper to read than its files, and says whether they can have changed."""
 
-    def read(self) -> tuple[int, ...]:
-        io = self._io.head().split()
-        return int(io[1]), int(io[3]), int(io[9]), int(io[11]), proc_stat.parse_process(self._stat.head())[2]
+    def __init__(self, proc: Path, pid: int) -> None:
+        self._folder, self._clock = f"{proc}/{pid}", ~pid << 3 | 2  # as clock_getcpuclockid makes it
+        self._io: KernelFile | None = None
+        self._cpu_ns = -1
+        self._children_ticks = self._readings = 0
+        self._values: tuple[int, ...] = ()
+
+    def read(self, keep_open: bool) -> tuple[int, ...]:
+        cpu_ns = time.clock_gettime_ns(self._clock)
+        if cpu_ns != self._cpu_ns:
+            file = self._io or KernelFile(f"{self._folder}/io")
+            self._io, io = file if keep_open else None, file.head().split()
+            if self._readings % _READINGS_PER_STAT == 0:
+                ticks = proc_stat.parse_process(KernelFile(f"{self._folder}/stat").head())[2]
+                self._children_ticks = ticks - cpu_ns // _TICK_NS
+            self._cpu_ns, self._readings = cpu_ns, self._readings + 1
+            self._values = int(io[1]), int(io[3]), int(io[9]), int(io[11]), cpu_ns // _TICK_NS + self._children_ticks
+        return self._values
 
 
 class ProcessIo:
@@ -41,7 +58,7 @@ class ProcessIo:
         self, proc: Path, tree: ProcessTree, owner_of: Callable[[Process], int], mounts: Mounts, writer: PartWriter
     ) -> None:
         self._proc, self._tree, self._owner_of, self._mounts, self._writer = (proc, tree, owner_of, mounts, writer)
-        self._open: dict[int, _Counters] = {}
+        self._counters: dict[int, _Counters] = {}
         self._last: dict[int, tuple[int, ...]] = {}
         self._busy: dict[int, int] = {}  # samples of patience left
         self._turn: deque[int] = deque()
@@ -53,14 +70,13 @@ class ProcessIo:
     def read(self) -> dict[_Key, tuple[int, ...]]:
         job = self._tree.job.copy()
         owners = {pid: self._owner_of(process) for pid, process in job.items()}
-        self._open = {pid: self._open.get(pid) or _Counters(self._proc, pid) for pid in (*job, *self._busy)}
         ranks: dict[int, list[tuple[int, ...]]] = {}
         result: dict[_Key, tuple[int, ...]] = {}
         untraced = [pid for pid, owner in owners.items() if not owner]
         for pid, owner in owners.items():
             if owner and (counters := self._read(pid)):
                 ranks.setdefault(owner, []).append(counters)
-        for pid in dict.fromkeys((*untraced, *self._busy, *self._next_in_turn(untraced))):
+        for pid in dict.fromkeys((*untraced, *self._busy, *self._next_in_turn(job))):
             counters = None if owners.get(pid) else self._read(pid)
             if counters is None:
                 self._busy.pop(pid, None)
@@ -77,7 +93,8 @@ class ProcessIo:
 
     def _read(self, pid: int) -> tuple[int, ...] | None:
         try:
-            return (self._open.get(pid) or _Counters(self._proc, pid)).read()
+            counters = self._counters[pid] = self._counters.get(pid) or _Counters(self._proc, pid)
+            return counters.read(keep_open=pid in self._tree.job or pid in self._busy)
         except PermissionError:
             self._forbidden.add(pid)
             if not self._has_noted_forbidden and pid in self._tree.others:
@@ -87,13 +104,14 @@ class ProcessIo:
                     text="the I/O of some other processes may not be read, and shows only in the device counters",
                 )
         except (OSError, FormatError, IndexError):
-            pass  # it has ended
+            self._counters.pop(pid, None)  # it has ended
         return None
 
-    def _next_in_turn(self, untraced: list[int]) -> list[int]:
+    def _next_in_turn(self, job: dict[int, Process]) -> list[int]:
         if not self._turn:
             others = self._tree.others.copy()
-            alive = {*others, *untraced}
+            alive = {*others, *job}
+            self._counters = {pid: counters for pid, counters in self._counters.items() if pid in alive}
             self._forbidden &= alive
             for pid in self._last.keys() - alive:
                 del self._last[pid], self._bursts[pid]

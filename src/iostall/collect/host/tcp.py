@@ -15,10 +15,15 @@ class Tcp:
 
     def __init__(self, proc: Path) -> None:
         self._snmp, self._netstat = KernelFile(proc / "net/snmp"), KernelFile(proc / "net/netstat")
+        self._received = 0
+        self._disorder: tuple[int, ...] = ()
 
     def read(self) -> dict[str, tuple[int, ...]]:
         segments = net_snmp.parse(self._snmp.head(16384), "Tcp", ("InSegs", "OutSegs", "RetransSegs"))
-        return {"all": segments + net_snmp.parse(self._netstat.head(16384), "TcpExt", ("TCPOFOQueue",))}
+        if not self._disorder or segments[0] != self._received:  # the dearer file, which only arrivals change
+            self._received = segments[0]
+            self._disorder = net_snmp.parse(self._netstat.head(16384), "TcpExt", ("TCPOFOQueue",))
+        return {"all": segments + self._disorder}
 
     def describe(self, key: str) -> dict[str, object]:
         return {"name": key}

@@ -50,14 +50,15 @@ class RequestFollower:
         self._io = KernelFile(f"{thread.folder}/io")
         self._schedstat = KernelFile(f"{thread.folder}/schedstat")
         self._request: _Request | None = None
+        self._written = 0
         self._reads_at = (0, 0)  # a mount, and the thread's count of reads when last seen there
 
-    def see(self, sight: Sight, owner: int, activity: int, now_ns: int, gap_ns: int) -> int:
-        """Returns the read calls that the thread has made since it was last seen reading this mount."""
+    def see(self, sight: Sight, owner: int, activity: int, now_ns: int, gap_ns: int) -> tuple[int, int]:
+        """Returns the thread's read calls, or its bytes written, since it was last seen at that."""
         try:
-            calls = keyed.parse(self._io.head(), ("syscr", "syscw"))
+            written, *calls = keyed.parse(self._io.head(), ("wchar", "syscr", "syscw"))
         except (OSError, FormatError):
-            calls = (0, 0)
+            written, calls = 0, [0, 0]
         try:
             cpu_ns, _, runs = map(int, self._schedstat.head().split())
         except OSError:
@@ -72,10 +73,13 @@ class RequestFollower:
             self.finish(now_ns)
             start_ns = now_ns - gap_ns // 2
             self._request = _Request(sight, identity, owner, activity, start_ns, now_ns, runs, now_ns, cpu_ns, start_ns)
+        if sight.state in (State.WRITE, State.SYNC):
+            before, self._written = self._written, written
+            return 0, written - before
         if sight.state not in (State.READ, State.FILE):
-            return 0
+            return 0, 0
         (target, before), self._reads_at = self._reads_at, (sight.target, calls[0])
-        return calls[0] - before if target == sight.target else 1
+        return max(calls[0] - before, 0) if target == sight.target else 1, 0
 
     def finish(self, now_ns: int) -> None:
         """The thread is no longer in its request."""

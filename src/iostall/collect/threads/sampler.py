@@ -57,8 +57,8 @@ class ThreadSampler:
         self._limits: set[str] = set()
         self._examples: Counter[tuple[int, int, int]] = Counter()
         self._window_start_ns = self._sampled_ns = time.monotonic_ns()
-        # Seconds, seconds weighted by log(request size), and reads.
-        self._sums: dict[tuple[int, ...], list[float]] = defaultdict(lambda: [0.0, 0.0, 0])
+        # Seconds, seconds weighted by log(request size), bytes written, and reads.
+        self._sums: dict[tuple[int, ...], list[float]] = defaultdict(lambda: [0.0, 0.0, 0, 0])
         writer.declare("threads", schema.THREADS)
         writer.declare("requests", schema.REQUESTS)
 
@@ -89,9 +89,9 @@ class ThreadSampler:
     def close_window(self) -> None:
         now_ns = time.monotonic_ns()
         start_ns, self._window_start_ns = self._window_start_ns, now_ns
-        for (owner, *key), (seconds, log_sizes, reads) in self._sums.items():
+        for (owner, *key), (seconds, log_sizes, written, reads) in self._sums.items():
             size = math.exp(log_sizes / seconds) if log_sizes else 0
-            row = (start_ns, (now_ns - start_ns) / 1e9, seconds, size, min(reads, 2**32 - 1), *key)
+            row = (start_ns, (now_ns - start_ns) / 1e9, seconds, size, written, min(reads, 2**32 - 1), *key)
             self._writer.add("threads", *row, owner=owner)
         self._sums.clear()
         for thread in list(self._threads.values()):
@@ -111,12 +111,12 @@ class ThreadSampler:
             self._forget(thread, now_ns)
             return None
         gap_ns, thread.seen_ns = now_ns - thread.seen_ns, now_ns
-        owner, reads = traced.owner if traced else 0, 0
+        owner, reads, written = traced.owner if traced else 0, 0, 0
         if sight.state in STORAGE_STATES:
             thread.follower = thread.follower or RequestFollower(
                 thread, self._writer, self._hung_seconds, self._on_hang
             )
-            reads = thread.follower.see(sight, owner, activity, now_ns, gap_ns)
+            reads, written = thread.follower.see(sight, owner, activity, now_ns, gap_ns)
             self._keep_example(sight, activity)
         else:
             if thread.follower:
@@ -133,7 +133,8 @@ class ThreadSampler:
         sums = self._sums[owner, tid, sight.target, activity, helper, sight.state]
         sums[0] += gap_ns / 1e9
         sums[1] += gap_ns / 1e9 * math.log(sight.size_bytes or 1)
-        sums[2] += max(reads, 0)
+        sums[2] += written
+        sums[3] += reads
         return sight.state
 
     def _own_tid(self, thread: _Watched, traced: TracedProcess | None) -> int:

@@ -78,7 +78,7 @@ def slowdown(collective: Floats, shared: Mask, quiet: Mask, unhindered: float | 
 
 
 def _in_use(node: Node, point: str, steps: Intervals, threshold: float = 0.3) -> Mask:
-    blocked = summed((samples.curve(samples.on_mount(point)).within(steps) for samples in node.samples), len(steps))
+    blocked = node.blocked_on(point).within(steps)
     counted = [(user, ("rchar", "wchar")) for user in node.users_of(point)]
     counted += [(nfs, ("sent_bytes", "received_bytes")) for nfs in node.counters.entities("nfs") if nfs.name == point]
     moved = summed((entity.within(column, steps) for entity, columns in counted for column in columns), len(steps))

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from iostall.analysis.arrays import Floats, Intervals, ratio
 from iostall.diagnose.node import Node
 from iostall.formats.diskstats import SECTOR_BYTES
@@ -23,7 +25,10 @@ class PathState:
 
 
 def stalled_steps(steps: Intervals, lost: Floats) -> Intervals:
-    return steps.where(lost >= min(0.1 * float(steps.seconds[lost.argmax()]), lost.max() / 2, lost.mean()))
+    """The time of the steps that lost most, with neighbours merged."""
+    chosen = lost >= min(0.1 * float(steps.seconds[lost.argmax()]), lost.max() / 2, lost.mean())
+    edges = np.diff(chosen.astype(np.int8), prepend=0, append=0)
+    return Intervals(steps.start[edges[:-1] == 1], steps.end[edges[1:] == -1])
 
 
 def path_state(node: Node, mount: str, intervals: Intervals, *, writing: bool) -> PathState:
@@ -47,7 +52,7 @@ def path_state(node: Node, mount: str, intervals: Intervals, *, writing: bool) -
     if link is None:
         return PathState(nfs, loss=nfs_loss)
     # A loop without workers reads only part of the time, and can fill the link whenever it does.
-    waiting = sum(samples.curve(samples.on_mount(mount)).total(intervals) for samples in node.samples)
+    waiting = node.blocked_on(mount).total(intervals)
     rate = link.bytes_per_second / min(1.0, max(ratio(waiting, seconds), 0.1))
     rate = min(rate, max(link.capacity or rate, link.bytes_per_second))
     text = f"meanwhile {link.interface.name} {'sent' if writing else 'received'} {format_rate(rate)}"

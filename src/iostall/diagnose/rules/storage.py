@@ -12,7 +12,7 @@ from iostall.analysis.samples import READING, WRITING
 from iostall.diagnose.causes import Cause, Charge
 from iostall.diagnose.node import Node, busiest
 from iostall.diagnose.rules.paths import CONGESTION_REMEDY, path_state, stalled_steps
-from iostall.recording.schema import Kind, State
+from iostall.recording.schema import State
 from iostall.units import figure, format_duration, format_rate, format_share, format_size, plural
 
 WHYS = (Why.READ, Why.FAULT, Why.METADATA, Why.SMALL_WRITE)
@@ -218,15 +218,7 @@ class _Mount:
 
     def _contention(self, left: Floats) -> Charge | None:
         foreign, own, who = self._foreign_bytes(self._steps)
-        writing = summed(
-            (
-                s.curve(s.on_mount(self._mount) & s.in_state(*WRITING) & _in_background(s.helper, s.activity)).within(
-                    self._steps
-                )
-                for s in self._node.samples
-            ),
-            len(left),
-        )
+        writing = self._node.blocked_on(self._mount, saving=True).within(self._steps)
         saving = writing > 0.3 * self._steps.seconds
         crowded: Mask = saving | (foreign > np.maximum(own / 2, _NOTICEABLE_BYTES_PER_SECOND * self._steps.seconds))
         # Company that does not slow the reads is no cause.
@@ -278,7 +270,3 @@ class _Mount:
                 32 + (self._workers or 0),
             )
         )
-
-
-def _in_background(helper: Mask, activity: np.ndarray) -> Mask:
-    return np.asarray(helper | (activity == Kind.CHECKPOINT))
