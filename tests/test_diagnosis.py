@@ -9,7 +9,7 @@ import pytest
 from iostall.diagnose.diagnosis import diagnose
 from iostall.recording.schema import State
 from tests.running import iostall, report
-from tests.synthetic import WALL, FakePart
+from tests.synthetic import START_NS, WALL, FakePart
 
 STEPS = 200
 REC = Path("rec")
@@ -317,3 +317,25 @@ def test_too_few_steps_cannot_be_compared():
     part.finish()
     result = iostall("compare", "rec", "rec")
     assert (result.returncode, "5 steps" in result.stderr) == (3, True)
+
+
+@pytest.mark.parametrize("ended", [True, False])
+def test_a_request_that_hangs_after_the_last_step(ended):
+    part = FakePart(REC)
+    owner, mount = part.rank(wait=steady(0.0)), part.mount()
+    since_ns = START_NS + int(part.seconds * 1e9)
+    part.seconds += 6
+    part.note(
+        "hung",
+        part.seconds,
+        owner=owner,
+        tid=1,
+        target=mount,
+        state=State.WRITE,
+        path="/data/last",
+        since_ns=since_ns,
+        ended=ended,
+    )
+    result = diagnosis(part)
+    assert (result.hung[0].came_back, result.hung[0].seconds) == (ended, pytest.approx(6))
+    assert (result.verdict.cause == "storage.hung") != ended

@@ -211,3 +211,71 @@ def test_an_ordinary_user_sees_what_the_job_is_blocked_on():
         subprocess.run([interpreter, "-c", launch, interpreter, "-c", code], cwd=folder, check=True, **user)
         result = report(f"{folder}/rec")
     assert (result["verdict"]["cause"], result["steps"]["count"]) == ("loader.blocked", 10)
+
+
+@pytest.mark.parametrize("closed", ["<&-", ">&-", "2>&-"])
+def test_a_closed_stream_stays_closed_and_costs_nothing(closed):
+    number = {"<&-": 0, ">&-": 1, "2>&-": 2}[closed]
+    job = [
+        "sh",
+        "-c",
+        f'[ ! -e /proc/$$/fd/{number} ] && sleep 1.2 && exec "$@"',
+        "-",
+        *python("import iostall; iostall.step()"),
+    ]
+    result = subprocess.run(["sh", "-c", f'exec "$@" {closed}', "-", *RUN, *job], capture_output=True, text=True)
+    assert (result.returncode, warnings(result.stderr), report()["steps"]["count"]) == (0, [], 1)
+
+
+def test_only_two_variables_are_added():
+    names = {line.partition("=")[0] for line in trace(["/usr/bin/env"], env={}).stdout.splitlines()}
+    assert names == {"PYTHONPATH", "_IOSTALL_SOCKET"}
+
+
+@pytest.mark.parametrize("busy", ["gc.collect()", "iostall.step()"])
+def test_an_exception_from_a_signal_handler_is_never_swallowed(busy):
+    code = f"""
+import gc, iostall, signal, time
+def time_out(*_): raise TimeoutError
+signal.signal(signal.SIGALRM, time_out)
+heap, caught = [[] for _ in range(100_000)], 0
+iostall.step()
+for _ in range(30):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.002)
+        end = time.monotonic() + 1
+        while time.monotonic() < end: {busy}
+    except TimeoutError:
+        caught += 1
+print(caught)
+"""
+    assert trace(python(code)).stdout == "30\n"
+
+
+def test_iterate_behaves_as_iter_does():
+    code = """
+import iostall
+class Loader:
+    def __iter__(self):
+        print("started")
+        return map(lambda number: 6 // number, [1, 0, 2])
+batches = iostall.iterate(Loader())
+for _ in range(4):
+    print("asking")
+    try: print(next(batches, "end"))
+    except ZeroDivisionError: print("skipped")
+"""
+    assert trace(python(code)).stdout == subprocess.run(python(code), capture_output=True, text=True).stdout != ""
+
+
+def test_a_stopped_job_is_not_blamed_on_storage():
+    code = """
+import os, signal, time
+open("data", "wb").write(bytes(1 << 24))
+if not (reader := os.fork()):
+    file, buffer = os.open("data", 0), bytearray(1 << 24)
+    for _ in range(10_000): os.preadv(file, [buffer], 0)
+time.sleep(0.3), os.kill(reader, signal.SIGSTOP), time.sleep(2), os.kill(reader, signal.SIGKILL)
+"""
+    assert "storage.hung" not in iostall("run", "-o", "rec", "--hung-after", "1s", "--", *python(code)).stderr
+    assert report()["verdict"]["storage"] is None

@@ -106,7 +106,7 @@ def test_events_of_one_process():
         "dcp.async_save",
     ]
     assert timeline.checkpoints.rows["bytes"][0] >= 1_000_000
-    assert 2 in timeline.anywhere(Kind.GC).rows["count"]
+    assert timeline.anywhere(Kind.GC).seconds.max() > 0.005  # the full collection
 
 
 def test_compiled_code_has_no_graph_breaks():

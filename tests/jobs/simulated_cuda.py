@@ -75,6 +75,7 @@ with SlowCopies():
 for batch in iostall.iterate(batches()):
     with SlowCopies():
         batch.to("meta")
+    torch.nn.LazyLinear(2).to(torch.float64)  # it looks Tensor.to up in a table
     stream.launch(KERNEL)
     time.sleep(max(0, previous - time.monotonic()))  # the host runs at most one step ahead
     previous = stream.busy_until

@@ -7,6 +7,7 @@ import numpy as np
 from iostall.analysis.arrays import Floats, running_total
 
 _FEWEST_STALLS = 3
+_SHORTEST_STEPS = 3  # two workers that take turns make every other step slow, which says nothing
 _STALL_SECONDS = 0.25  # enough for a stall, however long the steps are
 
 
@@ -26,6 +27,8 @@ def find_period(lost: Floats, step_seconds: Floats) -> Period | None:
     if len(onsets) < _FEWEST_STALLS:
         return None
     gaps = {"steps": np.diff(onsets), "seconds": np.diff(running_total(step_seconds)[onsets])}
+    if np.median(gaps["steps"]) < _SHORTEST_STEPS:
+        return None
     for values in gaps.values():
         if np.mean(np.abs(values / np.median(values) - 1) <= 0.15) >= 0.75:
             return Period(float(np.median(gaps["seconds"])), float(np.median(gaps["steps"])), len(onsets))

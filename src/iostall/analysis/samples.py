@@ -74,10 +74,13 @@ class Samples:
         return float(self.windows.end[self._window[chosen][-1]]) if chosen.any() else -np.inf
 
     def request_bytes(self, chosen: Mask) -> float | None:
-        """The typical size asked for, weighted by the time spent waiting."""
+        """The median size asked for, by time spent waiting. A probe for the end of a file asks for one byte."""
         sizes = self._rows["request_bytes"][chosen].astype(np.float64)
-        seconds = self.seconds[chosen][sizes >= 1]
-        return float(np.exp(np.average(np.log(sizes[sizes >= 1]), weights=seconds))) if seconds.sum() else None
+        seconds = self.seconds[chosen] * (sizes > 1)
+        if not seconds.any():
+            return None
+        order = np.argsort(sizes)
+        return float(sizes[order[np.searchsorted(np.cumsum(seconds[order]), seconds.sum() / 2)]])
 
     def reads(self, chosen: Mask) -> int:
         return int(self._rows["reads"][chosen].sum(dtype=np.int64))

@@ -40,8 +40,8 @@ class Node:
     def mounts(self) -> dict[str, Record]:
         return {mount["point"]: mount for part in self.parts for mount in part.records("mount")}
 
-    def example_path(self, point: str, states: tuple[int, ...]) -> str | None:
-        """A file that was waited for, in a fetch or a checkpoint if there is such a one."""
+    def place(self, point: str, states: tuple[int, ...]) -> str:
+        """A mount, its type, and a file there that was waited for: in a fetch or a save, if there is one."""
         found = [
             record
             for part in self.parts
@@ -49,7 +49,8 @@ class Node:
             if record["state"] in states and part.by_id("mount").get(record["target"], {}).get("point") == point
         ]
         found.sort(key=lambda record: record.get("activity") != Kind.NONE)
-        return str(found[-1]["path"]) if found else None
+        example = f", such as {found[-1]['path'].removeprefix(point + '/')}" if found else ""
+        return f"{point} ({self.mounts[point]['fstype']}){example}"
 
     def disk(self, point: str) -> Entity | None:
         mount = self.mounts[point]

@@ -65,6 +65,20 @@ def fork(name: str, work: Callable[[], None]) -> int:
         os._exit(code)
 
 
+def reserve_streams() -> None:
+    """A closed standard stream stays closed for the job, but no pipe of ours may take its number."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
+
+
+def undo_locale_coercion() -> None:
+    """In the C locale, Python sets LC_CTYPE for itself and, unasked, for its children."""
+    with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as file:
+        if not any(entry.startswith(b"LC_CTYPE=") for entry in file.read().split(b"\0")):
+            os.environ.pop("LC_CTYPE", None)
+
+
 def let_go_of(streams: Iterable[int]) -> None:
     """A helper that held the job's pipes open would keep their readers waiting."""
     null = os.open(os.devnull, os.O_RDWR)

@@ -18,7 +18,8 @@ from iostall.collect.procfs import read_optional
 
 RELAYED = frozenset(
     {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
-    | {signal.SIGALRM, signal.SIGXCPU, signal.SIGURG}
+    | {signal.SIGALRM, signal.SIGXCPU, signal.SIGURG, signal.SIGPWR, signal.SIGABRT}
+    | set(range(signal.SIGRTMIN, signal.SIGRTMAX + 1))
 )
 _SI_KERNEL = 0x80
 _SWEEP_SECONDS = 0.05  # for a sender that goes through the processes one by one

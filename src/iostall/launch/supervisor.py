@@ -49,6 +49,8 @@ def run_job(settings: RunSettings) -> Outcome:
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # were it ignored, the job's status would be lost
     children.become_subreaper()
+    children.reserve_streams()
+    children.undo_locale_coercion()
     try:
         spool = Spool.create(settings.spool, describe_run(settings.command, os.environ))
     except OSError as error:
@@ -135,4 +137,4 @@ def _wait(job: int, recorder: int, check: Callable[[], None]) -> int:
 
 def _report_death(code: int) -> None:
     if code < 0:
-        warn(f"the recorder was killed by {signal.Signals(-code).name}; the job goes on unrecorded")
+        warn(f"the recorder was killed by signal {-code}; the job goes on unrecorded")

@@ -42,7 +42,9 @@ def group_attempts(parts: list[Part]) -> list[Attempt]:
 
 def _same_job(attempt: Attempt, part: Part) -> bool:
     job, other = part.manifest["job"], attempt.parts[0].manifest["job"]
-    return all(job.get(key) == other.get(key) for key in _IDENTITY)
+    # Ranks may come from several job steps. Steps without ranks are separate programs in one allocation.
+    keys = _IDENTITY if _world_size(part) > 1 else (*_IDENTITY, "slurm_step_id")
+    return all(job.get(key) == other.get(key) for key in keys)
 
 
 def _overlap(one: Part, other: Part) -> bool:

@@ -31,7 +31,7 @@ _RECORD_KEYS: dict[str, dict[str, type]] = {
     "mount": {"id": int, "point": str, "fstype": str, "source": str, "device": str, "remote": bool},
     "peer": {"id": int, "address": str},
     "path": {"target": int, "state": int, "path": str},
-    "hung": {"owner": int, "tid": int, "target": int, "state": int, "since_ns": int, "ended": bool},
+    "hung": {"owner": int, "tid": int, "target": int, "state": int, "path": str, "since_ns": int, "ended": bool},
     "entity": {"id": int, "table": str, "name": str},
     "uses": {"pid": int, "target": int},
     "source": {"name": str, "status": str},

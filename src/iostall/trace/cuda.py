@@ -13,7 +13,9 @@ from collections import deque
 from time import monotonic_ns
 
 from ..recording.schema import Flag, Kind
+from .faults import pass_on_if_from_signal
 from .ring import Ring
+from .wrap import Compiler
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,6 +28,7 @@ _MOST_PER_STEP = 16  # of collectives, and of copies: sharded models make hundre
 # Copies are timed in short stretches, because wrapping Tensor.to taxes every cast in the model. Each
 # change to the class also uses up one of the version tags of Python's attribute cache, which are finite.
 _WATCH_FROM_STEP, _WATCH_STEPS, _WATCH_EVERY_NS, _MOST_WATCHES = 10, 20, 600 * 10**9, 150
+_COPY_METHODS = ("to", "cuda")
 _SMALL_COPY_BYTES = 4096
 
 
@@ -37,8 +40,7 @@ class DeviceTimer:
         self._made = {Kind.COLLECTIVE: 0, Kind.TRANSFER: 0}
         self._step_event: Any = None
         self._steps = 0
-        self._watch: tuple[int, int, dict[str, Any]] | None = None  # first step, start, wrappers
-        self._watches = self._next_watch_ns = 0
+        self._watches = self._watch_steps_left = self._next_watch_ns = self._step_ns = 0
         self._tid = 0
 
     def mark(self, kind: int, always: bool = False) -> Any:
@@ -65,7 +67,7 @@ class DeviceTimer:
         try:
             if self._working and not self._torch.cuda.is_current_stream_capturing():
                 self._harvest(ring)
-            self._schedule_watch(ring)
+                self._schedule_watch(ring)
         except Exception as error:
             self._give_up(error)
 
@@ -90,53 +92,59 @@ class DeviceTimer:
             first, last, kind, tid, start_ns, size_bytes, count = self._pending.popleft()
             ring.emit(kind, tid, start_ns, int(first.elapsed_time(last) * 1e6), Flag.DEVICE, 0, count, size_bytes)
 
-    def _give_up(self, error: Exception) -> None:
-        if self._working:
-            self._warn(f"GPU-side times are not recorded: {error!r}")
+    def abandon(self) -> None:
+        """After a fault, or in a forked child, where CUDA must not be used."""
         self._working = False
         self._pending.clear()
+        self._stop_watching()
+
+    def _give_up(self, error: Exception) -> None:
+        pass_on_if_from_signal(error)
+        self._warn(f"GPU-side times are not recorded: {error!r}")
+        self.abandon()
 
     def _schedule_watch(self, ring: Ring) -> None:
-        tensor, now = self._torch.Tensor, monotonic_ns()
-        if self._watch:
-            first_step, start_ns, wrappers = self._watch
-            if self._steps - first_step >= _WATCH_STEPS or not self._working:
-                for name, wrapper in wrappers.items():
-                    if vars(tensor).get(name) is wrapper:
-                        delattr(tensor, name)
-                self._watch, self._next_watch_ns = None, now + _WATCH_EVERY_NS
-            else:
-                self._watch = (first_step, now, wrappers)
-            ring.emit(Kind.TRANSFER_WATCH, self._tid, start_ns, now - start_ns)
-        elif (
-            self._working
-            and self._steps >= _WATCH_FROM_STEP
-            and now >= self._next_watch_ns
-            and self._watches < _MOST_WATCHES
-        ):
-            # Both methods are inherited. One that is set on the class is somebody else's patch.
-            wrappers = {name: self._timed(getattr(tensor, name)) for name in ("to", "cuda") if name not in vars(tensor)}
-            for name, wrapper in wrappers.items():
-                setattr(tensor, name, wrapper)
-            self._watch, self._watches = (self._steps, now, wrappers), self._watches + 1
+        now = monotonic_ns()
+        if self._watch_steps_left:
+            ring.emit(Kind.TRANSFER_WATCH, self._tid, self._step_ns, now - self._step_ns)
+            self._watch_steps_left -= 1
+            if not self._watch_steps_left:
+                self._stop_watching()
+        elif self._steps >= _WATCH_FROM_STEP and now >= self._next_watch_ns and self._watches < _MOST_WATCHES:
+            self._watch_steps_left, self._next_watch_ns = _WATCH_STEPS, now + _WATCH_EVERY_NS
+            self._watches += 1
+            tensor = self._torch.Tensor
+            for name in _COPY_METHODS:
+                if name not in vars(tensor):  # both are inherited, so one that is there is somebody else's patch
+                    setattr(tensor, name, _TimedMethod(getattr(tensor, name), self._torch, self._copy))
+        self._step_ns = now
 
-    def _timed(self, method: Any) -> Any:
-        plain, is_compiling = self._torch.Tensor, self._torch.compiler.is_compiling
-        strided = self._torch.strided
+    def _stop_watching(self) -> None:
+        for name in _COPY_METHODS:
+            if isinstance(vars(self._torch.Tensor).get(name), _TimedMethod):
+                delattr(self._torch.Tensor, name)
 
-        @functools.wraps(method)
-        def copy(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or type(tensor) is not plain or not tensor.is_cpu or tensor.layout != strided:
-                return method(tensor, *args, **kwargs)
-            start_ns, size_bytes = monotonic_ns(), tensor.nbytes
-            mark = self.mark(Kind.TRANSFER) if size_bytes >= _SMALL_COPY_BYTES else None
-            result = method(tensor, *args, **kwargs)
-            if mark is not None and result.device == self._device:
-                self.finish(mark, Kind.TRANSFER, self._tid, start_ns, size_bytes, int(tensor.is_pinned()))
-            return result
+    def _copy(self, method: Any, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+        start_ns, size_bytes = monotonic_ns(), tensor.nbytes
+        mark = self.mark(Kind.TRANSFER) if size_bytes >= _SMALL_COPY_BYTES else None
+        result = method(tensor, *args, **kwargs)
+        if mark is not None and result.device == self._device:
+            self.finish(mark, Kind.TRANSFER, self._tid, start_ns, size_bytes, int(tensor.is_pinned()))
+        return result
 
-        return copy
 
-    def abandon(self) -> None:
-        """In a forked child, where CUDA must not be used."""
-        self._working = False
+class _TimedMethod:
+    """Only plain tensors on the host get the timed method. The class, and so every table that is keyed by
+    ``torch.Tensor.to`` and every subclass's ``__torch_function__``, still sees the original.
+    """
+
+    def __init__(self, method: Any, torch: Any, timed: Callable[..., Any]) -> None:
+        self._method, self._torch, self._timed = method, torch, timed
+
+    def __get__(self, tensor: Any, owner: Any = None) -> Any:
+        torch = self._torch
+        if type(tensor) is not torch.Tensor or Compiler.is_compiling():
+            return self._method.__get__(tensor, owner)
+        if tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested:
+            return functools.partial(self._timed, self._method, tensor)
+        return self._method.__get__(tensor, owner)

@@ -62,7 +62,7 @@ class Hooks:
                     self._tracer.warn(f"{_HOOKS[name][0]} are not traced, because this PyTorch has no {name}")
 
     def iterate(self, iterable: Iterable[Any]) -> Iterator[Any]:
-        return loaders.iterate(self._tracer, iterable)
+        return loaders.TimedIterator(self._tracer, iterable)
 
     @contextlib.contextmanager
     def span(self, name: str) -> Iterator[None]:

@@ -10,7 +10,7 @@ from .wrap import Compiler, replace, timed
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator
+    from collections.abc import Iterable
     from typing import Any
 
 _SETTINGS = ("num_workers", "batch_size", "prefetch_factor", "persistent_workers", "pin_memory")
@@ -50,15 +50,18 @@ def hook_epochs(tracer: Tracer, loader_class: Any) -> None:
     replace(loader_class, "__iter__", wrapper)
 
 
-def iterate(tracer: Tracer, iterable: Iterable[Any]) -> Iterator[Any]:
-    iterator, epoch = _start(tracer, iter, iterable)
-    while True:
-        try:
-            # No name holds the batch, so it is freed when the user's loop lets go of it.
-            batch = [_next(tracer, next, iterator, epoch)]
-        except StopIteration:
-            return
-        yield batch.pop()
+class TimedIterator:
+    """Not a generator: like iter(), it starts at once, and goes on after an item that raised."""
+
+    def __init__(self, tracer: Tracer, iterable: Iterable[Any]) -> None:
+        self._tracer = tracer
+        self._iterator, self._epoch = _start(tracer, iter, iterable)
+
+    def __iter__(self) -> TimedIterator:
+        return self
+
+    def __next__(self) -> Any:
+        return _next(self._tracer, next, self._iterator, self._epoch)
 
 
 class _Epoch:

@@ -1,9 +1,8 @@
-"""Times what one process does and puts the events in its ring. No method here raises."""
+"""Times what one process does and puts the events in its ring. No fault of its own leaves a method here."""
 
 from __future__ import annotations
 
 import contextlib
-import gc
 import os
 import sys
 import threading
@@ -12,6 +11,8 @@ from time import monotonic_ns
 from ..recording.schema import Flag, Kind
 from . import ring
 from .counters import ThreadCounters
+from .faults import pass_on_if_from_signal
+from .garbage import Collections
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ class Tracer:
     def __init__(self, address: str) -> None:
         self._address = address
         self._watching_paths = False
+        self._collections = Collections()
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
@@ -70,7 +72,7 @@ class Tracer:
         self._local = threading.local()
         self._labels: dict[object, int] = {}
         self._steps = 0
-        self._gc_ns = self._gc_start_ns = 0
+        self._gc_ns = 0
 
     def begin(self, kind: int) -> Any:
         """Start an event in this thread. Returns a token for ``end``, or None if it is not timed."""
@@ -78,14 +80,14 @@ class Tracer:
             thread = self._thread()
             if thread is None or (thread.activity and kind not in _INSIDE.get(thread.activity, ())):
                 return None
-            outer = thread.activity
-            if kind != Kind.SPAN:
-                thread.activity = thread.ring.words[thread.slot + 1] = kind
             mark = self.device.mark(kind) if self.device else None
             now = monotonic_ns()
             traffic = thread.counters.traffic(now) if kind in _WITH_TRAFFIC else None
             times = None if kind == Kind.COLLECTIVE else thread.counters.times(now)
-            return thread, kind, outer, mark, traffic, times, self._gc_ns, now
+            token = thread, kind, thread.activity, mark, traffic, times, self._gc_total_ns(thread), now
+            if kind != Kind.SPAN:  # last, so that an interruption before it leaves nothing open
+                thread.activity = thread.ring.words[thread.slot + 1] = kind
+            return token
         except Exception as error:
             self.fail(error)
             return None
@@ -109,7 +111,7 @@ class Tracer:
                 )
             if times or mark or now - start >= _BRIEF_NS:
                 flags |= thread.flags
-                gc_ns = self._gc_ns - gc_ns
+                gc_ns = self._gc_total_ns(thread) - gc_ns
                 thread.ring.emit(kind, thread.tid, start, now - start, flags, label, count, size, cpu, delay, gc_ns)
             if mark and self.device:
                 self.device.finish(mark, kind, thread.tid, start)
@@ -134,7 +136,7 @@ class Tracer:
                 return
             if manual and not self.manual_steps:  # the user's own marks take over from the optimizer's
                 self.manual_steps, self._steps, thread.last_step = True, 0, None
-            now, gc_ns = monotonic_ns(), self._gc_ns
+            now, gc_ns = monotonic_ns(), self._gc_total_ns(thread)
             cpu, delay = thread.counters.times(now)
             flags = thread.flags | (Flag.MANUAL if manual else 0) | (0 if thread.last_step else Flag.FIRST)
             start, last_cpu, last_delay, last_gc_ns = thread.last_step or (now, cpu, delay, gc_ns)
@@ -166,9 +168,12 @@ class Tracer:
     def warn(self, text: str) -> None:
         """The recorder prints it, so that a thousand workers cost one warning."""
         with contextlib.suppress(OSError):
-            ring.send(self._address, {"warning": text})
+            ring.send(self._address, {"warning": text[:300]})
 
     def fail(self, error: Exception) -> None:
+        pass_on_if_from_signal(error)
+        if self.device:
+            self.device.abandon()
         self.enabled, self._ring, self.device, self._local = False, None, None, threading.local()
         self.warn(f"tracing stopped in a process of the job: {error!r}")
 
@@ -197,21 +202,19 @@ class Tracer:
         if not parent and (rank := next(filter(str.isdecimal, ranks), None)):
             world = os.environ.get("WORLD_SIZE", "")
             shared.note("rank", rank=int(rank), world_size=int(world) if world.isdecimal() else 0)
-        if self._on_gc not in gc.callbacks:
-            gc.callbacks.append(self._on_gc)
+        self._collections.watch()
         return shared
 
-    def _on_gc(self, phase: str, info: dict[str, int], clock: Any = monotonic_ns) -> None:
-        if phase == "start":
-            self._gc_start_ns = clock()
-        elif self._gc_start_ns:
-            duration = clock() - self._gc_start_ns
-            self._gc_ns += duration
-            thread = getattr(self._local, "thread", None)
-            if thread and duration >= _BRIEF_NS:
-                thread.ring.emit(Kind.GC, thread.tid, self._gc_start_ns, duration, count=info["generation"])
+    def _gc_total_ns(self, thread: _Thread) -> int:
+        """Of the whole process, since a collection in any thread holds the GIL."""
+        if self._collections.stamps:
+            for start_ns, duration_ns in self._collections.take():
+                self._gc_ns += duration_ns
+                if duration_ns >= _BRIEF_NS:
+                    thread.ring.emit(Kind.GC, thread.tid, start_ns, duration_ns)
+        return self._gc_ns
 
     def _on_audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event in ("open", "os.listdir", "os.scandir") and self._ring:
-            with contextlib.suppress(Exception):  # not a path
+            with contextlib.suppress(TypeError, ValueError):  # not a path
                 self._ring.show_opened(os.fsencode(arguments[0]))

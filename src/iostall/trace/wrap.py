@@ -25,7 +25,9 @@ class Compiler:
 
     @classmethod
     def watch(cls) -> None:
-        cls.is_compiling = staticmethod(sys.modules["torch"].compiler.is_compiling)
+        torch = sys.modules["torch"]
+        found = getattr(getattr(torch, "compiler", None), "is_compiling", None)  # public since PyTorch 2.3
+        cls.is_compiling = staticmethod(found or torch._utils.is_compiling)
 
 
 def replace(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:

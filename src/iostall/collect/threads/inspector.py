@@ -117,6 +117,8 @@ class Inspector:
             descriptor, written = (descriptor, arguments[2]) if subject is Subject.COPY else (arguments[1], descriptor)
             if (mount := self._mounts.of_descriptor(thread.pid, written)) and mount.remote:
                 descriptor, state = written, State.WRITE
+        elif subject is Subject.NEW_MAP:
+            descriptor = arguments[4]
         elif subject is Subject.SIZED:
             size = arguments[2]
         elif subject is Subject.VECTOR:
@@ -142,6 +144,8 @@ class Inspector:
         other = _state_by_wchan(thread.wchan.head(128))
         if other == State.PIPE and self._syscall_line(thread) == line:  # a named pipe
             return _PLAIN[State.PIPE]
+        if other == State.STOPPED:  # it stopped on its way out of the call
+            return _PLAIN[State.STOPPED]
         thread.last_file = (mount, path, state)
         return Sight(state, self._mounts.target(mount), size, path, line)
 

@@ -1,6 +1,5 @@
 """Samples the job's threads, and sums what they were doing over short windows."""
 
-import math
 import re
 import time
 from collections import Counter, defaultdict
@@ -57,7 +56,7 @@ class ThreadSampler:
         self._limits: set[str] = set()
         self._examples: Counter[tuple[int, int, int]] = Counter()
         self._window_start_ns = self._sampled_ns = time.monotonic_ns()
-        # Seconds, seconds weighted by log(request size), bytes written, and reads.
+        # Seconds, seconds times the request's size, bytes written, and reads.
         self._sums: dict[tuple[int, ...], list[float]] = defaultdict(lambda: [0.0, 0.0, 0, 0])
         writer.declare("threads", schema.THREADS)
         writer.declare("requests", schema.REQUESTS)
@@ -89,8 +88,8 @@ class ThreadSampler:
     def close_window(self) -> None:
         now_ns = time.monotonic_ns()
         start_ns, self._window_start_ns = self._window_start_ns, now_ns
-        for (owner, *key), (seconds, log_sizes, written, reads) in self._sums.items():
-            size = math.exp(log_sizes / seconds) if log_sizes else 0
+        for (owner, *key), (seconds, sizes, written, reads) in self._sums.items():
+            size = sizes / seconds if sizes else 0
             row = (start_ns, (now_ns - start_ns) / 1e9, seconds, size, written, min(reads, 2**32 - 1), *key)
             self._writer.add("threads", *row, owner=owner)
         self._sums.clear()
@@ -132,7 +131,7 @@ class ThreadSampler:
         tid = 0 if helper else thread.own_tid  # helpers share their rows, or a child for each sample would flood them
         sums = self._sums[owner, tid, sight.target, activity, helper, sight.state]
         sums[0] += gap_ns / 1e9
-        sums[1] += gap_ns / 1e9 * math.log(sight.size_bytes or 1)
+        sums[1] += gap_ns / 1e9 * sight.size_bytes
         sums[2] += written
         sums[3] += reads
         return sight.state

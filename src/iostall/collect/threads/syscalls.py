@@ -23,6 +23,7 @@ class Subject(Enum):
     CLOSED = auto()  # a descriptor that has left the table already
     POLL = auto()  # an array of descriptors
     OPEN_FILES = auto()  # asynchronous I/O on some open file
+    NEW_MAP = auto()  # the fifth is a descriptor
     MAPS = auto()  # some mapped file
 
 
@@ -45,6 +46,9 @@ _CALLS: list[tuple[int, Subject, list[int], list[int]]] = [
     (State.SYNC, Subject.DESCRIPTOR, [74, 75, 277, 306], [82, 83, 84, 267]),  # fsync and its kin
     (State.SYNC, Subject.MAPS, [26], [227]),  # msync
     (State.FAULT, Subject.MAPS, [-1, 28, 149], [-1, 233, 228]),  # no call at all, madvise, mlock
+    (State.FAULT, Subject.NEW_MAP, [9], [222]),  # mmap, which reads with MAP_POPULATE
+    (State.METADATA, Subject.PATH, [80, 86], [49]),  # chdir, link
+    (State.METADATA, Subject.PATH_AT, [265, 268, 280], [37, 53, 88]),  # linkat, fchmodat, utimensat
     # fstat, lseek, getdents, getdents64, fstatfs, fgetxattr
     (State.METADATA, Subject.DESCRIPTOR, [5, 8, 78, 217, 138, 193], [80, 62, 61, 44, 10]),
     # open, stat, lstat, access, truncate, rename, mkdir, rmdir, creat, unlink, readlink, chmod, statfs, xattrs

@@ -49,10 +49,7 @@ def _write(ledger: Ledger, node: Node, mount: str | None, seconds: Floats) -> Ch
         return Charge(
             Cause.CHECKPOINT_WRITE, seconds, [_pauses(ledger), f"the loop waited on a socket to {peer}"], _LOCAL_FIRST
         )
-    example = node.example_path(mount, WRITING)
-    blocked = f"the loop waited for writes to {mount} ({node.mounts[mount]['fstype']})" + (
-        f", such as {example}" if example else ""
-    )
+    blocked = f"the loop waited for writes to {node.place(mount, WRITING)}"
     path = path_state(node, mount, stalled_steps(ledger.steps, seconds), writing=True)
     # The link's load is too uncertain in pauses as short as the counters' interval.
     if path.loss and path.full is False and seconds.max() > _LONG_PAUSE_SECONDS:

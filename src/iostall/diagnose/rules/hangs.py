@@ -16,14 +16,18 @@ REMEDY = (
     "The storage or its path stopped answering: give its operator this host, path and time. Killing the job "
     "may not free the request, and loses the work since the last checkpoint; staged data would not be affected."
 )
+_CLEAN_UP_SECONDS = 30  # that a launcher may outlive a rank that it has killed
 _RECURRING, _LONG_SECONDS = 3, 60
 
 
 def came_back(request: HungRequest, timeline: Timeline) -> bool:
-    """One that ended with no step after it may just have been killed."""
-    if timeline.count:
-        return request.ended and bool(timeline.step_spans.end[-1] > request.end - 0.1)
-    return request.ended and timeline.part.extent[1] - timeline.origin > request.end + 1
+    """A request also ends when its process is killed, so there must be a sign of life after it."""
+    part = timeline.part
+    return request.ended and (
+        any(end.get("exit_code") == 0 for end in part.records("end"))
+        or bool(timeline.count and timeline.step_spans.end[-1] > request.end - 0.1)
+        or part.extent[1] - timeline.origin > request.end + _CLEAN_UP_SECONDS
+    )
 
 
 def describe(operation: str, path: str, seconds: float, returned: bool) -> str:

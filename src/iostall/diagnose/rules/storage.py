@@ -94,11 +94,7 @@ class _Mount:
             if threads > 1.05
             else f"for {format_share(min(threads, 1))} of the time a thread was"
         )
-        text = f"{who} blocked in {what}"
-        example = self._node.example_path(self._mount, states)
-        return f"{text} on {self._mount} ({self._node.mounts[self._mount]['fstype']})" + (
-            f", such as {example}" if example else ""
-        )
+        return f"{who} blocked in {what} on {self._node.place(self._mount, states)}"
 
     def _reading(self) -> str:
         if self._faulting:
@@ -235,8 +231,8 @@ class _Mount:
             )
         else:
             evidence = (
-                f"during the stalls others moved {format_rate(ratio(foreign[crowded].sum(), seconds))} on this path, "
-                f"and the job read {format_rate(ratio(own[crowded].sum(), seconds))}{who}"
+                f"during the stalls the job read {format_rate(ratio(own[crowded].sum(), seconds))} on this path, "
+                f"and others moved {format_rate(ratio(foreign[crowded].sum(), seconds))}{who}"
             )
             remedy = (
                 f"Stop, reschedule or rate-limit the other traffic, which slows that work instead; or {self._move}."
