@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from iostall.analysis.arrays import Curve, Floats, Intervals, Mask, ratio, share, summed
+from iostall.analysis.arrays import Curve, Floats, Intervals, ratio, share, summed
 from iostall.analysis.reasons import Losses, Reason, Why, reason_for
-from iostall.analysis.samples import WRITING
+from iostall.analysis.samples import WRITING, Blocker
 from iostall.analysis.timeline import Timeline
 from iostall.analysis.waits import split_waits
 from iostall.recording.schema import Kind, State
@@ -26,7 +26,7 @@ class Ledger:
         # With CUDA the host runs ahead, so steps are measured on the GPU wherever they were timed there.
         self.seconds = np.where(np.isnan(gpu := timeline.step_values(steps.on_device, np.nan)), self.steps.seconds, gpu)
         self.wait = in_waits(waits.cost)
-        self.host_wait = in_waits(waits.seconds)
+        self.host_wait = self.wait if timeline.prefetches_in_thread else in_waits(waits.seconds)
         is_batch = waits.is_batch & (waits.rows["kind"] == Kind.WAIT)
         self.batches = in_waits(is_batch.astype(np.float64))
         self.items = in_waits(waits.column("count") * is_batch)
@@ -35,6 +35,7 @@ class Ledger:
             self.losses.add(reason, in_waits(seconds))
         collectives = timeline.collectives
         in_loader = Curve.covering(waits.start, waits.end).within(collectives.intervals) > collectives.seconds / 2
+        in_loader &= not timeline.prefetches_in_thread
         self.collective = timeline.per_step(collectives)(collectives.cost * ~in_loader)
         for reason, seconds in self._split_checkpoints().items():
             self.losses.add(reason, in_checkpoints(seconds))
@@ -43,10 +44,14 @@ class Ledger:
             """The part of a step's counter that falls in the job's own code."""
             if timeline.counted_by == "batches":
                 return np.zeros(len(self.steps))
-            inside = in_waits(getattr(waits, column)) + in_checkpoints(getattr(timeline.checkpoints, column))
+            inside = in_checkpoints(getattr(timeline.checkpoints, column))
+            if not timeline.prefetches_in_thread or column == "gc":
+                inside += in_waits(getattr(waits, column))
+            elif column == "blocked":
+                inside += self.wait
             return np.maximum(timeline.step_values(getattr(steps, column)) - inside, 0)
 
-        self.compute_cpu = outside("cpu")
+        self.compute_cpu = outside("cpu") + self.lost(Why.HANDOVER)
         self.losses.add(Reason(Why.GC), outside("gc"))
         self.losses.add(Reason(Why.COMPUTE_RUN_QUEUE), outside("run_queue"))
         on_storage = self._add_untimed_storage()
@@ -77,7 +82,7 @@ class Ledger:
     def _add_untimed_storage(self) -> Curve:
         """The loop itself may block on storage: an fsync after torch.save, a lazily mapped batch, a log."""
         timeline, samples = self.timeline, self.timeline.samples
-        chosen = self._in_own_code() & samples.on_storage
+        chosen = timeline.in_own_code & samples.on_storage
         if chosen.any():
             around = self.steps.widened(_WINDOW_SECONDS)
             near_save = Curve.covering(timeline.checkpoints.start, timeline.checkpoints.end).within(around) > 0
@@ -107,14 +112,16 @@ class Ledger:
             pause = np.minimum(pause, np.maximum(self.seconds - np.median(self.seconds) - self.wait, 0))
         # A loop that waits for one of its threads, such as the last asynchronous save, waits for their storage.
         samples = self.timeline.samples
-        joining = samples.curve(self._in_own_code() & samples.in_state(State.LOCK, State.PIPE)).within(self.steps)
+        joining = self.timeline.joining.within(self.steps)
+        in_background = samples.helper | ((samples.activity == Kind.CHECKPOINT) & (samples.tid != self.timeline.tid))
         helpers = {
-            b: curve.within(self.steps) for b, curve in samples.by_blocker(samples.helper & samples.on_storage).items()
+            b: curve.within(self.steps) for b, curve in samples.by_blocker(in_background & samples.on_storage).items()
         }
         busy = summed(helpers.values(), len(pause))
         explained = (joining > pause / 3) & (busy > pause / 3)
         for blocker, seconds in helpers.items():
-            reason = Reason(Why.CHECKPOINT_WRITE, blocker.mount) if blocker.state in WRITING else reason_for(blocker)
+            saving = blocker.state in WRITING or Blocker(State.WRITE, blocker.mount) in helpers
+            reason = Reason(Why.CHECKPOINT_WRITE, blocker.mount) if saving else reason_for(blocker)
             self.losses.add(reason, pause * explained * share(seconds, busy))
         self.losses.add(Reason(Why.PAUSE), pause * ~explained)
 
@@ -124,7 +131,3 @@ class Ledger:
             watched = len(self.timeline.own(Kind.TRANSFER_WATCH))
             each = ratio(transfers.seconds.sum(), watched)
             self.losses.add(Reason(Why.TRANSFER), np.minimum(each, self.seconds) * self.timeline.is_step)
-
-    def _in_own_code(self) -> Mask:
-        samples = self.timeline.samples
-        return np.asarray((samples.tid == self.timeline.tid) & (samples.activity == Kind.NONE) & ~samples.helper)

@@ -98,7 +98,8 @@ class Samples:
         totals = {blocker: amounts.sum() for blocker, amounts in seconds.items() if amounts.any()}
         everything = sum(totals.values())
         # Far fewer samples than blocked time means that the sampler was blind, or that the time was stolen.
-        seen = min(1.0, 2 * ratio(everything, blocked.sum()))
+        # Somewhat fewer is normal: a wait of microseconds often ends while it is being looked at.
+        seen = min(1.0, 10 * ratio(everything, blocked.sum()))
         parts = {Blocker(State.OTHER): blocked * (1 - seen)}
         weights = {
             blocker: self._curve(seconds[blocker]).within(intervals) + _PRIOR_SECONDS * total / everything

@@ -4,13 +4,13 @@ from functools import cached_property
 
 import numpy as np
 
-from iostall.analysis.arrays import Floats, Indices, Intervals, Mask
+from iostall.analysis.arrays import Curve, Floats, Indices, Intervals, Mask
 from iostall.analysis.requests import hung_requests
 from iostall.analysis.samples import WRITING, Samples
 from iostall.analysis.spans import Spans
 from iostall.recording import schema
 from iostall.recording.reader import Part, Record, Rows
-from iostall.recording.schema import Flag, Kind
+from iostall.recording.schema import Flag, Kind, State
 
 FEWEST_STEPS = 3
 _LONG_ENDING_SECONDS = 1.0
@@ -61,7 +61,31 @@ class Timeline:
     @cached_property
     def waits(self) -> Spans:
         """For batches, and for the starts of epochs."""
-        return self.own(Kind.WAIT, Kind.LOADER_START)
+        if not self.prefetches_in_thread:
+            return self.own(Kind.WAIT, Kind.LOADER_START)
+        # A prefetching thread's waits cost only what the loop then spent on its queue, and only if it never rested.
+        waits = self._spans(np.isin(self._kind, [Kind.WAIT, Kind.LOADER_START]) & (self._tid != self.tid))
+        around = waits.intervals.widened(0.1)
+        busy = Curve.covering(waits.start, waits.end).within(around) > 0.8 * around.seconds
+        for_peers = Curve.covering(self.collectives.start, self.collectives.end).within(waits.intervals)
+        waits.cost = np.clip(self.joining.within(waits.intervals) - for_peers, 0, waits.seconds) * busy
+        return waits
+
+    @cached_property
+    def prefetches_in_thread(self) -> bool:
+        """Other threads take the loader's batches, and the training thread hardly any."""
+        own = self._tid[self._kind == Kind.WAIT] == self.tid
+        return bool(2 * own.sum() < min(len(own), self.count))
+
+    @cached_property
+    def in_own_code(self) -> Mask:
+        """The samples of the training thread outside all events."""
+        return np.asarray((self.samples.tid == self.tid) & (self.samples.activity == Kind.NONE) & ~self.samples.helper)
+
+    @cached_property
+    def joining(self) -> Curve:
+        """Seconds in which the job's own code waited for another thread or process."""
+        return self.samples.curve(self.in_own_code & self.samples.in_state(State.LOCK, State.PIPE))
 
     @cached_property
     def fetches(self) -> Spans:

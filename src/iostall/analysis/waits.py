@@ -7,6 +7,7 @@ from iostall.analysis.reasons import Losses, Reason, Why, reason_for
 from iostall.analysis.timeline import Timeline
 from iostall.recording.schema import Flag, Kind, State
 
+_ISSUE_SECONDS = 30e-6  # at most, to submit one read, sleep and wake again
 _LONGEST_HANDOVER_SECONDS = 0.25
 _USUAL_HANDOVER_SECONDS = 0.003  # each tensor's shared memory is passed over a socket, whatever the loader's settings
 
@@ -52,7 +53,11 @@ def _split_by_fetches(
     debut = timeline.debuts[np.maximum(np.searchsorted(timeline.debuts, last) - 1, 0)]
     fresh = restarts & fetched & (first <= debut) & (debut < last)
     startup = np.where(fresh, np.maximum(fetches.start[debut] - waits.start, 0), 0)
+    # Taking a ready batch sends a worker its next task. If that is done before the wait ends, nobody waited for it.
+    prompted = fetches.start[np.minimum(first, len(fetches) - 1)] > waits.start + waits.seconds / 4
+    fetched &= ~(has_workers & prompted & ~fresh & ~waits.flagged(Flag.FIRST))
     covered = np.where(fetched, fetches.end[last - 1] - waits.start - startup, 0)
+    covered = np.where(has_workers, np.minimum(covered, waits.blocked), covered)
     rest = np.maximum(waits.seconds - covered - startup, 0)
     stopping = at_edge & ~fresh
     startup, rest = startup + rest * stopping, rest * ~stopping
@@ -61,12 +66,15 @@ def _split_by_fetches(
     following = np.minimum(last, len(fetches) - 1)
     under_way = (last < len(fetches)) & (fetches.start[following] < waits.end)
     handover = has_workers & (fetched | under_way | (waits.seconds < _LONGEST_HANDOVER_SECONDS))
+    queued = np.minimum(rest, waits.run_queue) * handover  # the loop's own thread was ready to go on
+    parts.add(Reason(Why.COMPUTE_RUN_QUEUE), queued)
+    rest = rest - queued
     usual = np.minimum(np.maximum(rest - waits.gc, 0), _USUAL_HANDOVER_SECONDS) * handover
     parts.add(Reason(Why.HANDOVER), usual)
     # Beyond the work of both its ends, it waits for the GIL, which the worker's next fetch holds in a page
     # fault or in a library that does not release it.
     pinning = samples.curve(samples.helper & (samples.activity == Kind.WAIT) & (samples.state == State.RUNNING))
-    work = 2 * waits.cpu + waits.run_queue + pinning.within(waits.intervals)
+    work = 2 * waits.cpu + pinning.within(waits.intervals)
     held_up = np.maximum(rest - usual - work, 0) * (handover & under_way)
 
     by_fetches = _by_fetches(timeline, first, np.where(fetched, last, first) + (held_up > 0), covered + held_up)
@@ -91,14 +99,20 @@ def _by_fetches(timeline: Timeline, first: Indices, last: Indices, covered: Floa
     weight = during_wait(fetches.seconds)
     scale, gc = share(covered, weight), np.minimum(fetches.gc, fetches.cpu)
     parts.add(Reason(Why.GC), during_wait(gc) * scale)
-    parts.add(Reason(Why.LOADER_CPU), during_wait(fetches.cpu - gc) * scale)
-    parts.add(Reason(Why.LOADER_RUN_QUEUE), during_wait(fetches.run_queue) * scale)
     # The whole fetch counts, not just its end: reading and then decoding would otherwise look like decoding.
     end = timeline.waits.start + covered
     length = np.maximum(covered, share(weight, during_wait(np.ones(len(fetches)))))
     blocked = during_wait(fetches.blocked) * scale
-    for blocker, seconds in timeline.samples.apportion((Kind.FETCH,), blocked, Intervals(end - length, end)).items():
-        parts.add(reason_for(blocker), seconds)
+    blockers = timeline.samples.apportion((Kind.FETCH,), blocked, Intervals(end - length, end))
+    # A read that goes to the device also costs CPU time in the kernel, and that is no decoding.
+    issuing = np.minimum(np.minimum(fetches.cpu - gc, fetches.blocked), fetches.column("count") * _ISSUE_SECONDS)
+    markup, cpu = share(during_wait(issuing) * scale, blocked), during_wait(fetches.cpu - gc) * scale
+    for blocker, seconds in blockers.items():
+        extra = seconds * markup * (blocker.state == State.READ)
+        parts.add(reason_for(blocker), seconds + extra)
+        cpu = np.maximum(cpu - extra, 0)
+    parts.add(Reason(Why.LOADER_CPU), cpu)
+    parts.add(Reason(Why.LOADER_RUN_QUEUE), during_wait(fetches.run_queue) * scale)
     return parts
 
 

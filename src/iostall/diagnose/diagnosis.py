@@ -72,7 +72,7 @@ def diagnose_attempt(
     survey = Survey(attempts[number - 1], origin, start, end)
     series = _concatenate([cohort.settle() for cohort in survey.cohorts.values()])
     ranks = _merge_ranks([rank for cohort in survey.cohorts.values() for rank in cohort.ranks])
-    missing = [*gaps.of_parts(parts), *survey.gaps, *problems]
+    missing = [*survey.gaps, *problems]
     world_size = max((cohort.world_size for cohort in survey.cohorts.values()), default=0)
     if absent := sorted(set(range(world_size)) - {rank.rank for rank in ranks}):
         missing.insert(
@@ -92,9 +92,12 @@ def diagnose_attempt(
     else:
         steps, waits, findings = _steps(series, ranks, survey), _waits(series), _findings(series, ranks)
     hung = sorted(survey.hung, key=lambda hang: (hang.came_back, -hang.seconds))
-    verdict, findings = _verdict(
-        series, _with_hang(findings, hung, series, wall_seconds), hung, max(len(ranks), world_size), missing
-    )
+    # A hang is lost time even during start-up, which is otherwise left out.
+    early = [hang for hang in hung if hang.start_seconds + hang.seconds <= (survey.startup_seconds or 0)]
+    findings = _with_hang(findings, hung, early, series, wall_seconds)
+    extra_seconds = early[0].seconds if early else 0.0
+    verdict, findings = _verdict(series, findings, hung, extra_seconds, max(len(ranks), world_size), missing)
+    missing += gaps.of_parts(parts, on_storage=bool(verdict.storage))
     offsets = [host.clock_offset_seconds for host in survey.hosts if host.clock_offset_seconds is not None]
     codes = [record.get("exit_code") for part in parts for record in part.records("end")]
     run = Run(
@@ -116,18 +119,27 @@ def diagnose_attempt(
 
 
 def _verdict(
-    series: Series | None, findings: list[Finding], hung: list[Hang], ranks: int, missing: list[str]
+    series: Series | None,
+    findings: list[Finding],
+    hung: list[Hang],
+    extra_seconds: float,
+    ranks: int,
+    missing: list[str],
 ) -> tuple[Verdict, list[Finding]]:
     if series is None and not findings:
         return Verdict(Cause.UNKNOWN.code, None, "too few steps were seen to tell lost time"), []
-    lost_seconds = float(series.lost.sum()) if series else findings[0].lost_seconds
-    fraction = min(1.0, ratio(lost_seconds, series.seconds.sum())) if series else findings[0].lost_fraction
+    lost_seconds = float(series.lost.sum()) + extra_seconds if series else findings[0].lost_seconds
+    fraction = (
+        min(1.0, ratio(lost_seconds, series.seconds.sum() + extra_seconds)) if series else findings[0].lost_fraction
+    )
     gpu_hours = lost_seconds * ranks / 3600 if series else None
     hanging = bool(hung) and not hung[0].came_back
     if series and fraction < _HEALTHY and not hanging:
         stalls = series.wait > _STALL_SECONDS
         if stalls.sum() < max(2, _STALL_TAIL * len(stalls)):
-            cause = Cause.UNKNOWN if gaps.HIDDEN_LOADER in missing else Cause.HEALTHY
+            if gaps.HIDDEN_LOADER in missing:
+                return Verdict(Cause.UNKNOWN.code, None, "the loop waits, but not for a loader that was seen"), []
+            cause = Cause.HEALTHY
             return Verdict(cause.code, cause.storage, cause.meaning, None, None, fraction, lost_seconds, gpu_hours), []
     top, cause = findings[0], _BY_CODE[findings[0].cause]
     mount, rank = next(iter(top.mounts), None), next(iter(top.ranks), None)
@@ -166,27 +178,30 @@ def _findings(series: Series, ranks: list[RankSummary]) -> list[Finding]:
     return sorted(findings, key=lambda finding: -finding.lost_seconds)
 
 
-def _with_hang(findings: list[Finding], hung: list[Hang], series: Series | None, wall_seconds: float) -> list[Finding]:
-    """A request that has not come back comes first, however little it has cost so far."""
-    if not hung or (series and hung[0].came_back):
+def _with_hang(
+    findings: list[Finding], hung: list[Hang], early: list[Hang], series: Series | None, wall_seconds: float
+) -> list[Finding]:
+    """Adds a hang that no step accounts for. One that has not come back is first, however little it has cost."""
+    if not hung:
         return findings
-    worst = hung[0]
+    decisive = series is None or not hung[0].came_back
     finding = next((finding for finding in findings if finding.cause == Cause.HUNG.code), None)
-    if finding is None:
-        evidence = [hangs.describe(worst.operation, worst.path, worst.seconds, worst.came_back)]
-        ranks = [] if worst.rank is None else [worst.rank]
+    if finding is None and (decisive or early):
+        worst = hung[0] if decisive else early[0]
         finding = Finding(
-            Cause.HUNG.code,
-            worst.seconds,
-            min(1.0, ratio(worst.seconds, wall_seconds)),
-            ranks,
-            [worst.host],
-            [worst.mount],
-            evidence,
-            hangs.REMEDY,
+            cause=Cause.HUNG.code,
+            lost_seconds=worst.seconds,
+            lost_fraction=min(
+                1.0, ratio(worst.seconds, series.seconds.sum() + worst.seconds if series else wall_seconds)
+            ),
+            ranks=[] if worst.rank is None else [worst.rank],
+            hosts=[worst.host],
+            mounts=[worst.mount],
+            evidence=[hangs.describe(worst.operation, worst.path, worst.seconds, worst.came_back)],
+            remedy=hangs.REMEDY,
         )
-    others = [other for other in findings if other is not finding and (series or worst.mount not in other.mounts)]
-    return [finding, *others]
+        findings = [finding, *(other for other in findings if series or worst.mount not in other.mounts)]
+    return sorted(findings, key=lambda other: (not (decisive and other is finding), -other.lost_seconds))
 
 
 def _steps(series: Series, ranks: list[RankSummary], survey: Survey) -> Steps:

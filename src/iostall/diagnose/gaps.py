@@ -4,19 +4,19 @@ from collections import defaultdict
 
 from iostall.analysis.ledger import Ledger
 from iostall.recording.reader import Part
-from iostall.recording.schema import Flag, Kind, State
+from iostall.recording.schema import Flag
 from iostall.units import plural
 
+_HIDDEN_SHARE = 0.2
 HIDDEN_LOADER = (
-    "the loop waits for threads that read from storage, but no loader wait was seen: wrap its loader in "
-    "iostall.iterate()"
+    "the loop waits for other threads or processes, but no loader wait was seen: wrap its loader in iostall.iterate()"
 )
 
 
-def of_parts(parts: list[Part]) -> list[str]:
+def of_parts(parts: list[Part], *, on_storage: bool) -> list[str]:
     hosts: dict[str, set[str]] = defaultdict(set)
     for part in parts:
-        gaps = [record["text"] for record in part.records("limit")]
+        gaps = [record["text"] for record in part.records("limit") if on_storage or not record.get("storage_only")]
         gaps += [
             f"{r['name']} counters are {r['status']}: {r.get('reason')}"
             for r in part.records("source")
@@ -45,12 +45,10 @@ def of_rank(ledger: Ledger) -> list[str]:
     if timeline.step_spans.flagged(Flag.NO_RUN_QUEUE).any():
         gaps.append("this kernel keeps no schedstat, so waiting for a CPU cannot be told from being blocked")
     if not ledger.batches.any():
-        samples, bar = timeline.samples, 0.3 * ledger.steps.seconds.sum()
-        joining = (
-            (samples.tid == timeline.tid) & (samples.activity == Kind.NONE) & samples.in_state(State.LOCK, State.PIPE)
+        hidden = (
+            timeline.joining.total(timeline.whole)
+            > _HIDDEN_SHARE * ledger.steps.seconds.sum() + ledger.collective.sum()
         )
-        reading = (samples.tid != timeline.tid) & samples.on_storage
-        hidden = min(samples.curve(chosen).total(timeline.whole) for chosen in (joining, reading)) > bar
         gaps.append(
             HIDDEN_LOADER
             if hidden

@@ -139,8 +139,8 @@ class Node:
 
 
 def busiest(processes: list[Entity], columns: tuple[str, ...], intervals: Intervals) -> str:
-    """Such as ``: dd (pid 812), rsync (pid 95)``, to end a sentence with."""
+    """Such as ``: rsync (pid 95), ...``, to end a sentence with. A parent inherits its children's counters."""
     amounts = {process: sum(process.total(column, intervals) for column in columns) for process in processes}
     top = sorted(amounts, key=lambda process: -amounts[process])[:2]
     names = [f"{p.name} (pid {p.about.get('pid')})" for p in top if amounts[p] > amounts[top[0]] / 4]
-    return ": " + ", ".join(names) if names else ""
+    return f": {', '.join(names)}, finished children included" if names else ""

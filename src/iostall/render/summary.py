@@ -39,7 +39,7 @@ def _rows(report: Report, detail: int) -> Rows:
     notes: Rows = []
     if rest := report.findings[len(explained) :]:
         notes.append(("Also", text(", ".join(f"{f.cause} {format_share(f.lost_fraction)}" for f in rest))))
-    if report.steps.total_seconds is None or detail == 4:
+    if report.verdict.lost_fraction is None or not report.ranks or detail == 4:
         notes += [("Blocked", text(_mount(mount, report))) for mount in report.mounts[:limit]]
     if report.hung and (detail == 4 or all(finding.cause != "storage.hung" for finding in explained)):
         notes += [
@@ -63,10 +63,12 @@ def _headline(report: Report) -> Text:
 def _figures(report: Report) -> Rows:
     verdict, steps, waits, run = report.verdict, report.steps, report.waits, report.run
     rows: Rows = []
-    if steps.total_seconds is not None and verdict.lost_fraction is not None:
-        lost = f": {format_duration(verdict.lost_seconds or 0)} of {format_duration(steps.total_seconds)}"
+    if steps.total_seconds and verdict.lost_seconds is not None and verdict.lost_fraction is not None:
+        total = verdict.lost_seconds / verdict.lost_fraction if verdict.lost_fraction else steps.total_seconds
+        lost = f": {format_duration(verdict.lost_seconds)} of {format_duration(total)}"
         lost += f", {figure(verdict.gpu_hours_lost or 0)} GPU-hours" + ("" if run.gpus else " at one GPU a rank")
         rows.append(("Lost", text((format_share(verdict.lost_fraction), "bold"), lost)))
+    if steps.total_seconds:
         line = f"{steps.count:,}"
         if steps.p50_seconds is not None and steps.p95_seconds is not None:
             line += f", p50 {format_duration(steps.p50_seconds)}, p95 {format_duration(steps.p95_seconds)}"

@@ -101,6 +101,7 @@ class ProcessIo:
                 self._has_noted_forbidden = True
                 self._writer.note(
                     "limit",
+                    storage_only=True,
                     text="the I/O of some other processes may not be read, and shows only in the device counters",
                 )
         except (OSError, FormatError, IndexError):

@@ -19,6 +19,10 @@ _LOCAL_FIRST = (
     "Save to a node-local disk and copy to shared storage in the background (a checkpoint not yet copied dies "
     "with its node), or use dcp.async_save (holds a second copy in memory), or save less often."
 )
+_KEEP_UP = (
+    "Checkpoints come faster than this storage takes them. Save less often (a failure then loses more work), or "
+    "to a node-local disk, copying out only some (the others die with their node)."
+)
 _IN_BACKGROUND = (
     "Write in the background with dcp.async_save (holds a second copy in memory), or save less often (a "
     "failure then loses more work)."
@@ -34,8 +38,9 @@ def checkpoint_charges(ledger: Ledger, node: Node) -> Iterator[Charge]:
                 seconds,
                 [_pauses(ledger), f"{on_cpu} of the pause was CPU time: pickling and copying"],
                 (
-                    "Faster storage will not help. Save plain tensors, not Python objects, use dcp.async_save (holds a "
-                    "second copy in memory), or save less often (a failure then loses more work)."
+                    "Faster storage will not shorten this part. Save plain tensors, not Python objects, save in the "
+                    "background if the job does not yet (holds a second copy in memory), or save less often (a failure "
+                    "then loses more work)."
                 ),
             )
         elif reason.why is Why.CHECKPOINT_WRITE and seconds.any():
@@ -50,6 +55,10 @@ def _write(ledger: Ledger, node: Node, mount: str | None, seconds: Floats) -> Ch
             Cause.CHECKPOINT_WRITE, seconds, [_pauses(ledger), f"the loop waited on a socket to {peer}"], _LOCAL_FIRST
         )
     blocked = f"the loop waited for writes to {node.place(mount, WRITING)}"
+    timeline = ledger.timeline
+    if timeline.joining.total(ledger.steps.where(seconds > 0)) > seconds.sum() / 2 > timeline.checkpoints.seconds.sum():
+        evidence = ["a save in the background was still writing when the loop needed it finished", blocked]
+        return Charge(Cause.CHECKPOINT_WRITE, seconds, evidence, _KEEP_UP, mount)
     path = path_state(node, mount, stalled_steps(ledger.steps, seconds), writing=True)
     # The link's load is too uncertain in pauses as short as the counters' interval.
     if path.loss and path.full is False and seconds.max() > _LONG_PAUSE_SECONDS:

@@ -110,21 +110,20 @@ def _decoding(
     evidence.append(
         f"{plural(workers or 0, 'worker')}" + (f"; {figure(max(spare, 0))} CPUs were idle" if node.cpus else "")
     )
+    if ledger.lost(Why.LOADER_CPU, Why.LOADER_RUN_QUEUE).sum() < ledger.wait.sum() / 2:
+        return evidence, f"Most of the wait has another cause: mend that first. Then {cheaper}."
     if workers and needed <= workers:
-        return [
-            *evidence,
-            "the workers keep up on average: the time goes into handing batches over, or into a few slow ones",
-        ], (
+        evidence.append("the workers keep up on average: the time goes into handing batches over, or a few slow ones")
+        return evidence, (
             "Return a few compact tensors (uint8, not lists of objects), use larger batches, or raise "
             "prefetch_factor (costs memory)."
         )
+    more_cores = f"about {needed} cores for each rank's loader"
     if node.cpus and spare < 0.5:
-        return (
-            evidence,
-            f"The cores are full, so more workers will not help. Ask for about {needed} cores for each rank's "
-            f"loader, or {cheaper}.",
-        )
+        return evidence, f"The cores are full, so more workers will not help. Ask for {more_cores}, or {cheaper}."
+    possible = max(1, min(needed, (workers or 0) + round(spare)) if node.cpus else needed)
+    short = f" Keeping up takes {more_cores}." if possible < needed else ""
     return (
         evidence,
-        f"Raise num_workers from {workers or 0} to {max(needed, 1)}; each needs a core and memory. Or {cheaper}.",
+        f"Raise num_workers from {workers or 0} to {possible}; each needs a core and memory.{short} Or {cheaper}.",
     )

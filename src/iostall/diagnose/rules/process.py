@@ -97,8 +97,8 @@ def _gc(ledger: Ledger) -> Charge:
         seconds,
         [evidence],
         (
-            "Call gc.freeze() after set-up, and drop any gc.collect() from the loop or make it rare and in the "
-            "same step on all ranks. Cyclic garbage then lives longer."
+            "Call gc.freeze() after set-up, and collect less often: raise gc.set_threshold, or call gc.collect() "
+            "only rarely and in the same step on all ranks. Cyclic garbage then lives longer."
         ),
     )
 
@@ -133,7 +133,7 @@ def _unexplained(ledger: Ledger) -> Charge:
         )
         remedy = "Mend what is listed as not seen, or look at the job with py-spy, which pauses it briefly."
     else:
-        own = (samples.tid == ledger.timeline.tid) & (samples.activity == Kind.NONE)
+        own = ledger.timeline.in_own_code
         paused = ledger.steps.where(pauses > 0)
         seconds = {state: samples.curve(own & (samples.state == state)).total(paused) for state in _STATE_NAMES}
         state = max(seconds, key=seconds.__getitem__)
