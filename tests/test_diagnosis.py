@@ -339,3 +339,17 @@ def test_a_request_that_hangs_after_the_last_step(ended):
     result = diagnosis(part)
     assert (result.hung[0].came_back, result.hung[0].seconds) == (ended, pytest.approx(6))
     assert (result.verdict.cause == "storage.hung") != ended
+
+
+def test_a_hang_during_start_up_is_lost_time():
+    part, waits = FakePart(REC), steady(0.0)
+    waits[0] = 25
+    owner = part.rank(wait=waits)
+    hang = {"owner": owner, "tid": 1, "target": part.mount(), "state": State.METADATA, "path": "/data/index"}
+    part.note("hung", 22, since_ns=START_NS + 2 * 10**9, ended=True, **hang)
+    verdict = diagnosis(part).verdict
+    assert (verdict.cause, verdict.mount, verdict.lost_fraction) == (
+        "storage.hung",
+        "/data",
+        pytest.approx(0.5, abs=0.01),
+    )

@@ -204,8 +204,8 @@ def test_a_changed_pytorch_costs_one_warning():
 
 def test_a_fault_in_the_tracer_costs_one_warning():
     code = (
-        "import iostall, os\niostall.step()\nos.closerange(3, 100)\nfor _ in iostall.iterate(range(5)): "
-        "iostall.step()\nprint('done')"
+        "import iostall, os, time\niostall.step()\nos.closerange(3, 100)\ntime.sleep(0.01)\nfor _ in "
+        "iostall.iterate(range(5)): iostall.step()\nprint('done')"
     )
     result = iostall("run", "-o", "rec", "--", *python(code))
     assert (result.returncode, result.stdout, len(warnings(result.stderr))) == (0, "done\n", 1)
@@ -231,3 +231,24 @@ def test_demo():
     assert result.stdout.count("Verdict") == 2
     assert "95% interval" in result.stdout
     assert report("kept/before")["steps"]["count"] > 10
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [("torch.utils.data.DataLoader(Slow())", "loader.blocked"), ("map(Slow().__getitem__, range(30))", "unknown")],
+)
+def test_a_slow_prefetching_thread_is_never_called_healthy(source, cause):
+    code = f"""
+import queue, threading, time, torch
+class Slow:
+    def __len__(self): return 30
+    def __getitem__(self, index): return time.sleep(0.05) or index
+optimizer, batches = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 1), queue.Queue(2)
+threading.Thread(target=lambda: [batches.put(batch) for batch in {source}]).start()
+for _ in range(30):
+    batches.get(), optimizer.step()
+"""
+    trace(python(code))
+    verdict = report()["verdict"]
+    assert verdict["cause"] == cause
+    assert verdict["lost_fraction"] is None if cause == "unknown" else verdict["lost_fraction"] > 0.5

@@ -58,6 +58,7 @@ CASES = [
     healthy("healthy: slow mount hidden by prefetch", lab=ONE | SLOW, read="medium", batch=2, workers=4, **SHARED),
     healthy("healthy: DDP, 2 MiB all-reduce on two nodes", lab=TWO, steps=40, **BIG_GRADIENTS),
     healthy("healthy: accumulation and validation", accumulate=2, steps=40, validate_every=10),
+    healthy("healthy: 8 ms steps, two threads", compute_seconds=0.008, threads=2, matmuls=3, steps=300),
     healthy("healthy: spawned persistent workers", context="spawn", persistent=True, epoch_steps=15),
     healthy("healthy: busy neighbour on the mount", lab=ONE, trouble="reading_neighbour"),
     healthy(
@@ -83,6 +84,9 @@ CASES = [
         requests=80,
         workers=1,
         iterable=True,
+    ),
+    on_storage(
+        "large files in a prefetching thread", "storage.bandwidth", read="large", workers=0, prefetch_thread=True
     ),
     on_storage("h5py, 2 MiB slices", "storage.bandwidth", read="h5", request_bytes=2 << 20, batch=2),
     on_storage("large files through child processes", "storage.bandwidth", read="child"),
@@ -194,6 +198,14 @@ CASES = [
         lab=TWO,
         checkpoint_every=15,
         checkpoint="dcp",
+        without=NO_SAVES,
+    ),
+    on_storage(
+        "async_save falls behind",
+        "checkpoint.write",
+        checkpoint_every=10,
+        checkpoint="async",
+        checkpoint_bytes=50_000_000,
         without=NO_SAVES,
     ),
     on_storage(

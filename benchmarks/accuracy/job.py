@@ -10,10 +10,12 @@ import json
 import mmap
 import os
 import pickle
+import queue
 import random
 import socket
 import subprocess
 import sys
+import threading
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -55,6 +57,7 @@ class Job:
     port: int = 0
     only_rank: int | None = None  # the others do not read
     read_in_loop: bool = False
+    prefetch_thread: bool = False
     # The loop
     checkpoint_every: int = 0
     checkpoint_bytes: int = 20_000_000
@@ -122,13 +125,6 @@ class Samples(torch.utils.data.Dataset):
         self.handle = self.handle or os.open(self.folder / "big", os.O_RDONLY)
         os.pread(self.handle, self.job.request_bytes, self.offset())
 
-    def read_direct(self) -> None:
-        self.handle = self.handle or (
-            os.open(self.folder / "big", os.O_RDONLY | os.O_DIRECT),
-            mmap.mmap(-1, self.job.request_bytes),
-        )
-        os.preadv(self.handle[0], [self.handle[1]], self.offset())
-
     def read_stream(self) -> None:
         self.handle = self.handle or open(self.folder / "big", "rb")  # noqa: SIM115
         if not self.handle.read(self.job.request_bytes):
@@ -191,6 +187,13 @@ def make_loader(job: Job, samples: Samples) -> torch.utils.data.DataLoader:
     )
 
 
+def prefetched(loader):
+    batches = queue.Queue(2)
+    threading.Thread(target=lambda: [batches.put(batch) for batch in loader], daemon=True).start()
+    while True:
+        yield batches.get()
+
+
 class Saver:
     def __init__(self, job: Job, rank: int) -> None:
         self.job, self.rank, self.pending = job, rank, None
@@ -198,7 +201,7 @@ class Saver:
         self.state = {"weights": torch.rand(job.checkpoint_bytes // 4)}
         if job.checkpoint == "objects":
             self.state = {"history": [{"step": step, "loss": step / 3} for step in range(job.checkpoint_bytes // 100)]}
-        if job.checkpoint == "dcp":
+        if job.checkpoint in ("dcp", "async"):
             from torch.distributed import checkpoint
 
             self.dcp, self.state = checkpoint, {f"weights{rank}": self.state["weights"]}
@@ -211,6 +214,10 @@ class Saver:
         path, how = f"{self.job.output}/step{step}", self.job.checkpoint
         if how == "dcp":
             self.dcp.save(self.state, checkpoint_id=path)
+        elif how == "async":
+            if self.pending:
+                self.pending.result()
+            self.pending = self.dcp.async_save(self.state, checkpoint_id=path, no_dist=True)
         elif how == "background":
             if self.pending is None or self.pending.done():
                 self.pending = self.executor.submit(torch.save, self.state, f"{path}-{self.rank}")
@@ -243,7 +250,7 @@ def main(job: Job) -> None:
     log = open(f"{job.output}/log", "a") if job.log_lines else None  # noqa: SIM115
     step = batches = 0
     while step < job.steps:
-        for batch in loader:
+        for batch in prefetched(loader) if job.prefetch_thread else loader:
             if job.read_in_loop:
                 samples[0]
             loss = model(batch).mean()
@@ -278,6 +285,8 @@ def main(job: Job) -> None:
     if distributed:
         dist.barrier()
         dist.destroy_process_group()
+    if job.prefetch_thread:
+        os._exit(0)  # its thread is still inside PyTorch
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from iostall.analysis.arrays import ratio
+from iostall.analysis.arrays import Floats, ratio
 from iostall.analysis.ledger import Ledger
 from iostall.analysis.reasons import Why
 from iostall.diagnose.causes import Cause, Charge
@@ -15,6 +15,7 @@ from iostall.units import figure, format_duration, format_share, plural
 # ordinary price of a job that fills its own cores, so without an outside cause the bar is higher.
 _STARVED_LOADER, _STARVED_LOOP = 0.3, 0.15
 _SELF_STARVED_LOADER, _SELF_STARVED_LOOP = 0.7, 0.5
+_FLAT_OUT = 0.7  # of the workers' time
 
 
 def cpu_charges(ledger: Ledger, node: Node) -> Iterator[Charge]:
@@ -35,8 +36,11 @@ def cpu_charges(ledger: Ledger, node: Node) -> Iterator[Charge]:
         starved = loader * min(1.0, ratio(queued, max(queued + cpu - slack, queued)))
         evidence.append(f"fetches spent {format_share(loader_queued)} of their runnable time queued for a CPU")
     loader = loader - starved
-    if loop_queued > (_STARVED_LOOP if outside else _SELF_STARVED_LOOP):
-        starved = starved + loop
+    flat_out = bool(workers) and cpu + queued > _FLAT_OUT * (workers or 0) * ledger.seconds.sum()
+    if flat_out and not outside and not evidence:  # it is the decoding that pushes the loop off its cores
+        loader = loader + _with_spinning(ledger, loop) * (loop_queued > _STARVED_LOOP)
+    elif loop_queued > (_STARVED_LOOP if outside else _SELF_STARVED_LOOP):
+        starved = starved + _with_spinning(ledger, loop)
         evidence.append(f"the training loop spent {format_share(loop_queued)} of its runnable time queued for a CPU")
     if evidence:
         yield Charge(
@@ -47,6 +51,15 @@ def cpu_charges(ledger: Ledger, node: Node) -> Iterator[Charge]:
         )
     if loader.any():
         yield Charge(Cause.LOADER_CPU, loader, *_decoding(ledger, node, cores, ratio(cpu, count), workers))
+
+
+def _with_spinning(ledger: Ledger, queued: Floats) -> Floats:
+    """The loop's threads take turns in the queue, and it spins or sleeps at a barrier during theirs.
+
+    That is not measured, so it is taken from how much longer than its quickest steps a step computed.
+    """
+    compute = ledger.seconds - ledger.collective - ledger.lost(*Why) + queued
+    return np.maximum(queued, np.minimum(2 * queued, compute - np.quantile(compute, 0.1)))
 
 
 def _outside_cause(ledger: Ledger, node: Node) -> tuple[float | None, str | None, str]:
