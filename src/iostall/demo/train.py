@@ -12,16 +12,16 @@ from pathlib import Path
 
 import torch
 
-IMAGES, CLASSES, ROWS, ROW_BYTES = 512, 4, 16, 4096
+IMAGES, CLASSES, ROWS, ROW_BYTES = 256, 4, 64, 4096
 IMAGE_BYTES = ROWS * ROW_BYTES
-SECONDS = 5
+DEPTH, SECONDS = 100, 5
 
 
 def write_dataset(path: Path) -> None:
     """Noise, with a brighter band whose position is the class."""
     images = torch.randint(0, 200, (IMAGES, CLASSES, IMAGE_BYTES // CLASSES), dtype=torch.uint8)
     for index in range(IMAGES):
-        images[index, index % CLASSES] += 40
+        images[index, index % CLASSES] += 5
     with open(path, "wb") as file:
         file.write(images.numpy().tobytes())
         file.flush()
@@ -42,7 +42,17 @@ class Images:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             for offset in range(start, start + IMAGE_BYTES, self.request_bytes):
                 data += os.pread(file.fileno(), self.request_bytes, offset)
-        return torch.frombuffer(data, dtype=torch.uint8).view(1, 256, 256), index % CLASSES
+        thumbnail = torch.frombuffer(data, dtype=torch.uint8)[::256] / 255 - 0.4
+        return thumbnail, index % CLASSES
+
+
+class Residual(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.linear = torch.nn.Linear(width, width)
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        return features + self.linear(features).tanh() / DEPTH
 
 
 def main(folder: str, variant: str) -> None:
@@ -53,21 +63,15 @@ def main(folder: str, variant: str) -> None:
         write_dataset(path)
     mended = variant == "after"
     dataset = Images(path, IMAGE_BYTES if mended else ROW_BYTES)
-    loader = torch.utils.data.DataLoader(dataset, 32, shuffle=True, num_workers=int(mended), persistent_workers=mended)
-    model = torch.nn.Sequential(
-        torch.nn.Conv2d(1, 16, 4, stride=4),
-        torch.nn.ReLU(),
-        torch.nn.Conv2d(16, 32, 3, stride=2),
-        torch.nn.ReLU(),
-        torch.nn.AdaptiveAvgPool2d(4),
-        torch.nn.Flatten(),
-        torch.nn.Linear(512, CLASSES),
-    )
-    optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+    loader = torch.utils.data.DataLoader(dataset, 16, shuffle=True, num_workers=int(mended), persistent_workers=mended)
+    # One layer applied many times: real work, in little enough memory to take a steady time.
+    block = Residual(256)
+    model = torch.nn.Sequential(torch.nn.Linear(1024, 256), *[block] * DEPTH, torch.nn.Linear(256, CLASSES))
+    optimizer = torch.optim.Adam(model.parameters(), 1e-4)
     deadline, losses = time.monotonic() + SECONDS, []
     while time.monotonic() < deadline:
         for images, labels in loader:
-            loss = torch.nn.functional.cross_entropy(model(images / 255 - 0.5), labels)
+            loss = torch.nn.functional.cross_entropy(model(images), labels)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

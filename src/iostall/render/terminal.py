@@ -26,8 +26,9 @@ def show_rows(console: Console, rows: list[tuple[str, Text]]) -> None:
     width = max((len(label) for label, _ in rows), default=0) + 2
     for label, content in rows:
         for number, line in enumerate(content.wrap(console, console.width - width, overflow="fold")):
-            line.rstrip()
-            console.print(Text.assemble((("" if number else label).ljust(width), "dim"), line))
+            row = Text.assemble((("" if number else label).ljust(width), "dim"), line)
+            row.rstrip()
+            console.print(row)
 
 
 def plain_table(*headers: str) -> Table:
