@@ -34,7 +34,7 @@ def emit(ring, numbers):
 
 
 def take(reader):
-    return [row[0] for row in ROW.iter_unpack(reader.take_events())]
+    return [row[0] for row in ROW.iter_unpack(b"".join(reader.take_events()))]
 
 
 def test_events_arrive_once_and_in_order_across_laps(connect):

@@ -6,7 +6,7 @@ import mmap
 import os
 import socket
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from iostall.trace import ring
 
 _SLOTS = struct.Struct(f"={2 * ring.SLOT_COUNT}I")
 _WORDS_PER_ROW = ring.ROW.size // 4
-_PIECE_ROWS = 4096
+_PIECE_ROWS = 1024
 
 
 class TracedProcess:
@@ -57,15 +57,17 @@ class TracedProcess:
         self._notes_end += sum(len(line) + 1 for line in lines)
         return [json.loads(line) for line in lines] + (self.take_notes() if lines else [])
 
-    def take_events(self) -> bytes:
-        taken, rows = bytearray(), 64
-        while len(taken) < self._capacity * ring.ROW.size:
+    def take_events(self) -> Iterator[bytes]:
+        """In small pieces, which leave the recorder's heap as they found it."""
+        rows, end = 64, self._next + self._capacity
+        while self._next < end:
             slot = self._next % self._capacity
             rows = min(rows, self._capacity - slot)
             ahead = self._sequences_ahead(self._read(slot, rows))
             ready = next((index for index, lead in enumerate(ahead) if lead), rows)
             # Read again: a row may have been finished between the copying of its start and of its end.
-            taken += self._read(slot, ready)
+            if ready:
+                yield self._read(slot, ready)
             self._next += ready
             if ready == rows:
                 rows = _PIECE_ROWS
@@ -76,7 +78,6 @@ class TracedProcess:
             else:
                 self._stuck_at = self._next if 0 in ahead[ready:] else 0
                 break
-        return bytes(taken)
 
     def _read(self, slot: int, rows: int) -> bytes:
         return os.pread(self._descriptor, rows * ring.ROW.size, ring.EVENTS + slot * ring.ROW.size)
@@ -158,7 +159,7 @@ class EventCollector:
                 if note["type"] == "rank":
                     self.ranks[traced.owner] = note["rank"]
                 self._writer.note(note.pop("type"), owner=traced.owner, **note)
-        if rows := traced.take_events():
+        for rows in traced.take_events():
             self._writer.add_packed("events", rows, traced.owner)
         if traced.dropped:
             self._writer.note("dropped", owner=traced.owner, events=traced.dropped)

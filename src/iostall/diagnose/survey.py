@@ -1,6 +1,7 @@
 """Goes through an attempt node by node, applying the rules to each rank."""
 
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,8 +53,12 @@ class Survey:
         for part in sorted(attempt.parts, key=lambda part: min((r["rank"] for r in part.records("rank")), default=0)):
             nodes[part.manifest["node"]].append(part)
         self._several_nodes = len(nodes) > 1
-        for parts in nodes.values():
-            self._survey_node(parts)
+        groups = list(nodes.values())
+        with ThreadPoolExecutor(1) as reader:
+            for parts, following in zip(groups, [*groups[1:], []], strict=True):
+                for part in following:
+                    reader.submit(part.read_ahead)
+                self._survey_node(parts)
 
     def _survey_node(self, parts: list[Part]) -> None:
         node = Node(parts, self._origin)

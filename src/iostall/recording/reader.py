@@ -1,5 +1,6 @@
 """Reads the parts of a recording, whether finished, growing or cut off."""
 
+import contextlib
 import json
 import os
 from collections import defaultdict
@@ -17,6 +18,7 @@ from iostall.recording import schema
 Record = dict[str, Any]
 Rows = NDArray[np.void]
 
+_READ_AHEAD_BYTES = 1 << 29
 _MANIFEST_KEYS = {"host": str, "node": str, "monotonic_ns": int, "wall_ns": int, "job": dict, "command": list}
 # What each journal record must hold. One that does not is counted as damaged.
 _RECORD_KEYS: dict[str, dict[str, type]] = {
@@ -105,6 +107,15 @@ class Part:
             self.damage.add(f"{path.name} has {len(rows) - int(sound.sum())} damaged rows")
             rows = rows[sound]
         return rows
+
+    def read_ahead(self) -> None:
+        """Bring the tables into the page cache. It is for another thread, while the part before is analysed."""
+        buffer, budget = bytearray(1 << 20), _READ_AHEAD_BYTES
+        with contextlib.suppress(OSError):  # whoever needs the rows will say what is wrong
+            for path in self.path.iterdir():
+                with open(path, "rb", buffering=0) as file:
+                    while budget > 0 and (size := file.readinto(buffer)):
+                        budget -= size
 
     @cached_property
     def _dtypes(self) -> dict[str, np.dtype[np.void]]:

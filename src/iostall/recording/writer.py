@@ -20,7 +20,7 @@ class PartWriter:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock = threading.Lock()
-        self._pending: dict[str, bytearray] = defaultdict(bytearray)
+        self._pending: dict[str, list[bytes]] = defaultdict(list)
         self._rows: dict[str, struct.Struct] = {}
         self._last_id = 0
 
@@ -39,7 +39,7 @@ class PartWriter:
         """Add one record to the journal."""
         line = json.dumps({"type": record_type, "time_ns": time.monotonic_ns(), **fields}) + "\n"
         with self._lock:
-            self._pending[schema.JOURNAL] += line.encode()
+            self._pending[schema.JOURNAL].append(line.encode())
 
     def define(self, record_type: str, /, **fields: object) -> int:
         """Journal something that rows refer to, and return its id. Id 0 means none."""
@@ -58,13 +58,13 @@ class PartWriter:
 
     def add_packed(self, table: str, rows: bytes, owner: int | None = None) -> None:
         with self._lock:
-            self._pending[schema.table_file(table, owner)] += rows
+            self._pending[schema.table_file(table, owner)].append(rows)
 
     def flush(self) -> None:
         """After an error, stop: a later append would follow a torn row."""
         with self._lock:
-            pending, self._pending = self._pending, defaultdict(bytearray)
+            pending, self._pending = self._pending, defaultdict(list)
         # The journal goes first, so that a reader meets no row before its definitions.
         for name in sorted(pending, key=lambda name: name != schema.JOURNAL):
             with open(self.path / name, "ab") as file:
-                file.write(pending[name])
+                file.writelines(pending[name])
