@@ -353,3 +353,11 @@ def test_a_hang_during_start_up_is_lost_time():
         "/data",
         pytest.approx(0.5, abs=0.01),
     )
+
+
+def test_another_containers_mount_at_the_same_point_is_no_neighbour():
+    part = reading(4 << 20)
+    part.note("path", target=1, state=State.READ, path="/data/shard")
+    part.note("uses", pid=9, target=part.mount(device="0:99"))
+    part.counters("processes", {"name": "python", "group": "other", "pid": 9}, rchar=40e6, read_bytes=0)
+    assert diagnosis(part).verdict.cause == "storage.bandwidth"

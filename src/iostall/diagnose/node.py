@@ -38,7 +38,12 @@ class Node:
 
     @cached_property
     def mounts(self) -> dict[str, Record]:
-        return {mount["point"]: mount for part in self.parts for mount in part.records("mount")}
+        """Another container may have another mount at the same point. The one that the job waited on wins."""
+        found = {mount["point"]: mount for part in self.parts for mount in part.records("mount")}
+        for part in self.parts:
+            waited_on = {record["target"] for record in part.records("path")}
+            found |= {mount["point"]: mount for mount in part.records("mount") if mount["id"] in waited_on}
+        return found
 
     def place(self, point: str, states: tuple[int, ...]) -> str:
         """A mount, its type, and a file there that was waited for: in a fetch or a save, if there is one."""
