@@ -21,6 +21,13 @@ def slow(make_lab):
     return lab
 
 
+def impatient_reader(lab, steps):
+    """The command for a job that reads a small shared file, and whose hangs are reported after a second."""
+    (lab.export / "data").write_bytes(bytes(1000))
+    reader = job("reader", "whole", lab.shared / "data", steps)
+    return [*IOSTALL, "run", "-o", "rec", "--hung-after", "1s", "--", *reader]
+
+
 def verdict():
     found = report()["verdict"]
     return found["cause"], found["storage"], found["mount"]
@@ -110,17 +117,7 @@ def test_a_process_without_steps_gets_its_blocked_time_and_read_tail(make_lab):
 
 
 def test_a_hung_request_is_reported_while_it_hangs(lab):
-    (lab.export / "data").write_bytes(bytes(1000))
-    command = [
-        *IOSTALL,
-        "run",
-        "-o",
-        "rec",
-        "--hung-after",
-        "1s",
-        "--",
-        *job("reader", "whole", lab.shared / "data", 150),
-    ]
+    command = impatient_reader(lab, 150)
     process = lab.nodes[1].start(*command, env=lab.rank_environments()[1], **PIPES)
     process.stdout.readline()
     with lab.hung_storage():
@@ -176,17 +173,7 @@ def test_one_run_on_each_node_with_one_output(lab):
 
 
 def test_a_job_killed_while_it_hangs(lab):
-    (lab.export / "data").write_bytes(bytes(1000))
-    command = [
-        *IOSTALL,
-        "run",
-        "-o",
-        "rec",
-        "--hung-after",
-        "1s",
-        "--",
-        *job("reader", "whole", lab.shared / "data", 3000),
-    ]
+    command = impatient_reader(lab, 3000)
     process = lab.nodes[0].start(*command, start_new_session=True, **PIPES)
     process.stdout.readline()
     with lab.hung_storage():

@@ -34,7 +34,7 @@ class Ledger:
         for reason, seconds in split_waits(timeline).items():
             self.losses.add(reason, in_waits(seconds))
         collectives = timeline.collectives
-        in_loader = Curve.covering(waits.start, waits.end).within(collectives.intervals) > collectives.seconds / 2
+        in_loader = waits.coverage.within(collectives.intervals) > collectives.seconds / 2
         in_loader &= not timeline.prefetches_in_thread
         self.collective = timeline.per_step(collectives)(collectives.cost * ~in_loader)
         for reason, seconds in self._split_checkpoints().items():
@@ -67,9 +67,7 @@ class Ledger:
         if not len(spans):
             return parts
         # Waiting for other ranks inside DCP is their writing, not this rank's.
-        for_peers = np.minimum(
-            Curve.covering(collectives.start, collectives.end).within(spans.intervals), spans.blocked
-        )
+        for_peers = np.minimum(collectives.coverage.within(spans.intervals), spans.blocked)
         scale = share(spans.cost, spans.seconds)
         parts.add(Reason(Why.SERIALIZE), (spans.cpu + spans.run_queue) * scale)
         blocked = (spans.blocked - for_peers) * scale
@@ -85,7 +83,7 @@ class Ledger:
         chosen = timeline.in_own_code & samples.on_storage
         if chosen.any():
             around = self.steps.widened(_WINDOW_SECONDS)
-            near_save = Curve.covering(timeline.checkpoints.start, timeline.checkpoints.end).within(around) > 0
+            near_save = timeline.checkpoints.coverage.within(around) > 0
             near_save |= samples.written(chosen).within(around) >= _CHECKPOINT_BYTES
             for blocker, curve in samples.by_blocker(chosen).items():
                 seconds = np.minimum(curve.within(self.steps), self.steps.seconds)
@@ -106,7 +104,7 @@ class Ledger:
             return
         pause[self.batches > np.median(self.batches)] = 0
         named = self.timeline.own(Kind.SPAN)
-        pause[Curve.covering(named.start, named.end).within(self.steps) > pause / 2] = 0
+        pause[named.coverage.within(self.steps) > pause / 2] = 0
         pause[on_storage.within(self.steps.widened(_WINDOW_SECONDS)) > pause / 2] = 0  # counted already
         if self.timeline.part.owned("gpu", self.timeline.owner):  # the host may only be catching up with the GPU
             pause = np.minimum(pause, np.maximum(self.seconds - np.median(self.seconds) - self.wait, 0))

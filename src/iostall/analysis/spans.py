@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from iostall.analysis.arrays import Floats, Indices, Intervals, Mask
+from iostall.analysis.arrays import Curve, Floats, Indices, Intervals, Mask
 from iostall.recording.reader import Part, Rows
 from iostall.recording.schema import Flag
 
@@ -27,6 +27,11 @@ class Spans:
     @property
     def intervals(self) -> Intervals:
         return Intervals(self.start, self.end)
+
+    @cached_property
+    def coverage(self) -> Curve:
+        """Seconds in which at least one of them was running."""
+        return Curve.covering(self.start, self.end)
 
     @cached_property
     def on_device(self) -> Floats:

@@ -66,8 +66,8 @@ class Timeline:
         # A prefetching thread's waits cost only what the loop then spent on its queue, and only if it never rested.
         waits = self._spans(np.isin(self._kind, [Kind.WAIT, Kind.LOADER_START]) & (self._tid != self.tid))
         around = waits.intervals.widened(0.1)
-        busy = Curve.covering(waits.start, waits.end).within(around) > 0.8 * around.seconds
-        for_peers = Curve.covering(self.collectives.start, self.collectives.end).within(waits.intervals)
+        busy = waits.coverage.within(around) > 0.8 * around.seconds
+        for_peers = self.collectives.coverage.within(waits.intervals)
         waits.cost = np.clip(self.joining.within(waits.intervals) - for_peers, 0, waits.seconds) * busy
         return waits
 
