@@ -21,7 +21,7 @@ def write_atomically(path: Path, data: bytes, *, sync: bool = True) -> None:
         sync_path(path.parent)
 
 
-def sync_path(path: Path) -> None:
+def sync_path(path: Path | str) -> None:
     """Push a file's bytes, or a directory's entries, to stable storage."""
     descriptor = os.open(path, os.O_RDONLY)
     try:

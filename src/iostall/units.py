@@ -13,6 +13,9 @@ _SECONDS = {
     **dict.fromkeys(["d", "day", "days"], 86400.0),
 }
 _TERM = r"(\d+(?:\.\d*)?|\.\d+)\s*([a-zµ]*)\s*"
+_NUMBER = r"\d{1,20}(?:\.\d*)?|\.\d+"
+_PREFIXES = "KMGTP"
+_AMOUNT = re.compile(rf"({_NUMBER})\s*([{_PREFIXES}])?(i)?(b|bits?|bytes?)?", re.I | re.A)
 
 
 def parse_duration(text: str) -> float:
@@ -23,6 +26,63 @@ def parse_duration(text: str) -> float:
     if not terms or re.sub(_TERM, "", cleaned) or not set(units) <= set(_SECONDS) or (len(terms) > 1 and "" in units):
         raise IostallError(f"{text!r} is not a duration; write it like 500ms, 30s, 15min or 1h30m")
     return sum(float(number) * _SECONDS[unit] for number, unit in terms)
+
+
+def parse_size(text: str) -> int:
+    """Bytes in ``4096``, ``128KiB`` or ``1.2 TB``."""
+    return round(_parse_amount(text, text, "a size; write it like 128KiB, 500MB or 1.2TB", ""))
+
+
+def parse_rate(text: str) -> float:
+    """Bytes a second in ``20 GB/s``, ``100Gbit/s`` or ``100Gbps``."""
+    amount, per_second = re.subn(r"\s*(/\s*s(ec)?|ps)\s*$", "", text, flags=re.I)
+    advice = "a rate; write it like 20GB/s or 100Gbit/s"
+    if not per_second and not re.search(r"(bit|\d\s*[kmgtp])\s*$", text, re.I):
+        raise IostallError(f"{text!r} is not {advice}")
+    return _parse_amount(text, amount, advice, "/s")
+
+
+def _parse_amount(text: str, amount: str, advice: str, per: str) -> float:
+    match = _AMOUNT.fullmatch(amount.strip())
+    if not match or (match[3] and not match[2]):
+        raise IostallError(f"{text!r} is not {advice}")
+    digits, prefix, binary, unit = (group or "" for group in match.groups())
+    value: float = float(digits) * (1024 if binary else 1000) ** (_PREFIXES.index(prefix.upper()) + 1 if prefix else 0)
+    scale = prefix.upper() + binary.lower()
+    # Gb/s is how links are sold. A small b anywhere else is as often a byte as a bit.
+    if unit.lower().startswith("bit") or (unit == "b" and per and prefix.isupper()):
+        return value / 8
+    if unit == "B" or unit.lower().startswith("byte") or not (unit or prefix or per) or (binary and not (unit or per)):
+        return value
+    if unit or per:
+        raise IostallError(
+            f"{text!r} is ambiguous: write {digits}{scale}B{per} for bytes, or {digits}{scale}bit{per} for bits"
+        )
+    raise IostallError(
+        f"{text!r} is ambiguous: write {digits}{scale}B for powers of 1000, or {digits}{scale}iB for powers of 1024"
+    )
+
+
+def parse_share(text: str) -> float:
+    """The fraction in ``5%`` or ``0.05``."""
+    match = re.fullmatch(rf"({_NUMBER})\s*(%?)", text.strip())
+    if not match:
+        raise IostallError(f"{text!r} is not a share; write it like 5% or 0.05")
+    value = float(match[1])
+    if not match[2] and value >= 1:
+        raise IostallError(f"{text!r} is ambiguous: write {value:g}% or {value * 100:g}%")
+    return value / 100 if match[2] else value
+
+
+def spell_size(size_bytes: int) -> str:
+    """Exactly, so that ``parse_size`` gives it back."""
+    spellings = [
+        f"{size_bytes // base**power}{prefix}{suffix}"
+        for power, prefix in enumerate(_PREFIXES, 1)
+        for base, suffix in ((1024, "iB"), (1000, "B"))
+        if size_bytes and not size_bytes % base**power
+    ]
+    return min(spellings, key=len, default=f"{size_bytes}B")
 
 
 def figure(value: float) -> str:

@@ -15,7 +15,19 @@ def rounds_for(steps: int) -> int:
 
 def resamples(steps: int, rounds: int, seed: int) -> Iterator[Indices]:
     """A circular block bootstrap. It is seeded, so the same recordings always give the same interval."""
-    generator, length = np.random.default_rng(seed), max(1, round(steps**0.5))
+    generator = np.random.default_rng(seed)
+    return (_blocks(generator, steps) for _ in range(rounds))
+
+
+def grouped_resamples(sizes: list[int], rounds: int, seed: int) -> Iterator[Indices]:
+    """Of groups laid end to end: first whole groups are drawn, then blocks in each. So drift between them counts."""
+    generator, starts = np.random.default_rng(seed), np.cumsum([0, *sizes])
     for _ in range(rounds):
-        starts = generator.integers(steps, size=-(-steps // length))
-        yield (starts[:, None] + np.arange(length)).ravel()[:steps] % steps
+        groups = generator.integers(len(sizes), size=len(sizes))
+        yield np.concatenate([starts[group] + _blocks(generator, sizes[group]) for group in groups])
+
+
+def _blocks(generator: np.random.Generator, steps: int) -> Indices:
+    length = max(1, round(steps**0.5))
+    starts = generator.integers(steps, size=-(-steps // length))
+    return (starts[:, None] + np.arange(length)).ravel()[:steps] % steps

@@ -8,6 +8,7 @@ import typer
 from iostall import __version__
 from iostall.cli.compare import compare
 from iostall.cli.demo import demo
+from iostall.cli.matrix import matrix
 from iostall.cli.report import report
 from iostall.cli.run import run
 from iostall.errors import IostallError
@@ -23,6 +24,7 @@ app.command()(demo)
 app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(report)
 app.command()(compare)
+app.command()(matrix)
 
 
 def _show_version(asked: bool) -> None:

@@ -93,7 +93,16 @@ class TracedProcess:
 
 
 class EventCollector:
-    def __init__(self, address: Path, writer: PartWriter, warn: Callable[[str], None], proc: Path, sys: Path) -> None:
+    def __init__(
+        self,
+        address: Path,
+        writer: PartWriter,
+        warn: Callable[[str], None],
+        proc: Path,
+        sys: Path,
+        on_events: Callable[[int, bytes], None] = lambda owner, rows: None,
+    ) -> None:
+        self._on_events = on_events
         self.traced: dict[int, TracedProcess] = {}
         self.ranks: dict[int, int] = {}  # by owner
         self._writer, self._warn, self._proc, self._sys = writer, warn, proc, sys
@@ -161,6 +170,7 @@ class EventCollector:
                 self._writer.note(note.pop("type"), owner=traced.owner, **note)
         for rows in traced.take_events():
             self._writer.add_packed("events", rows, traced.owner)
+            self._on_events(traced.owner, rows)
         if traced.dropped:
             self._writer.note("dropped", owner=traced.owner, events=traced.dropped)
             traced.dropped = 0

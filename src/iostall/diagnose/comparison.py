@@ -75,15 +75,20 @@ def compare(before: tuple[str, Diagnosis], after: tuple[str, Diagnosis]) -> Comp
     names = [name for name in _METRICS if name != "samples_per_second" or all(one.items.any() for one in series)]
     rounds = rounds_for(max(len(one.seconds) for one in series))
     estimates = [_estimate(one, names, rounds, seed) for seed, one in enumerate(series)]
-    metrics = {name: _change(estimates[0][:, column], estimates[1][:, column]) for column, name in enumerate(names)}
+    metrics = {name: ratio_of(estimates[0][:, column], estimates[1][:, column]) for column, name in enumerate(names)}
     if sides[0].ranks != sides[1].ranks and names[0] == "samples_per_second":
         per_rank = (one[:, 0] / side.ranks for one, side in zip(estimates, sides, strict=True))
-        metrics["samples_per_second_per_rank"] = _change(*per_rank)
-    speed = metrics[names[0]]
-    outcome = "indistinguishable"
+        metrics["samples_per_second_per_rank"] = ratio_of(*per_rank)
+    return Comparison(outcome_of(metrics[names[0]]), names[0], sides[0], sides[1], metrics, _causes(*series))
+
+
+def outcome_of(speed: Change) -> str:
     if speed.ratio and speed.ratio_low and speed.ratio_high and abs(speed.ratio - 1) >= _NOTICEABLE:
-        outcome = "faster" if speed.ratio_low > 1 else "slower" if speed.ratio_high < 1 else outcome
-    return Comparison(outcome, names[0], sides[0], sides[1], metrics, _causes(*series))
+        if speed.ratio_low > 1:
+            return "faster"
+        if speed.ratio_high < 1:
+            return "slower"
+    return "indistinguishable"
 
 
 def _estimate(series: Series, names: list[str], rounds: int, seed: int) -> np.ndarray:
@@ -94,7 +99,8 @@ def _estimate(series: Series, names: list[str], rounds: int, seed: int) -> np.nd
     return np.array(rows)
 
 
-def _change(before: np.ndarray, after: np.ndarray) -> Change:
+def ratio_of(before: np.ndarray, after: np.ndarray) -> Change:
+    """Each holds a figure as measured, and then its resamples."""
     if not before.all():
         return Change(float(before[0]), float(after[0]), ratio(after[0], before[0]) if before[0] else None, None, None)
     ratios = after / before

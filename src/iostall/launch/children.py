@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import errno
+import gc
+import itertools
 import os
 import signal
 from collections.abc import Callable, Iterable
@@ -86,6 +88,14 @@ def let_go_of(streams: Iterable[int]) -> None:
         os.dup2(null, stream)
     if null > 2:
         os.close(null)
+
+
+def close_all_but(*descriptors: int) -> None:
+    """In a forked child, whose copies would keep the parent's pipes and sockets from ever closing."""
+    gc.freeze()  # a finalizer must not close a descriptor whose number has been used again
+    bounds = [2, *sorted(descriptors), os.sysconf("SC_OPEN_MAX")]
+    for below, above in itertools.pairwise(bounds):
+        os.closerange(below + 1, above)
 
 
 def spawn_job(command: list[str], environment: dict[str, str], mask: Iterable[int]) -> int:

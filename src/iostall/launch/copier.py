@@ -13,6 +13,7 @@ from pathlib import Path
 
 from iostall.launch import children
 from iostall.launch.spool import Spool
+from iostall.recording import schema
 from iostall.recording.mirror import Mirror
 
 _EVERY_SECONDS = 1.0
@@ -31,6 +32,7 @@ class Copier:
         def work() -> None:
             self._channel.close()
             children.let_go_of((0, 1, 2))
+            children.close_all_but(recording, theirs.fileno())
             _copy(spool, output, recording, theirs)
 
         children.fork("iostall-copy", work)
@@ -65,12 +67,18 @@ def _copy(spool: Spool, output: Path, recording: int, channel: socket.socket) ->
         with contextlib.suppress(OSError):
             channel.send(message)
 
-    mirror, failed, last = Mirror(spool.writer.path, output), False, False
+    mirrors: dict[Path, Mirror] = {}
+    failed = last = False
     while True:
         try:
-            mirror.copy()
+            for manifest in spool.folder.glob(f"*/{schema.MANIFEST}"):  # a benchmark spools the parts of all its ranks
+                mirror = mirrors.setdefault(manifest, Mirror(manifest.parent, output))
+                mirror.copy()
+                if last:
+                    mirror.sync()
             if last:
-                mirror.sync()
+                if not mirrors:
+                    raise FileNotFoundError("the spool has vanished")
                 break
         except OSError as error:
             if not failed:

@@ -23,11 +23,10 @@ class Spool:
     @classmethod
     def create(cls, parent: Path | None, manifest: dict[str, Any]) -> "Spool":
         """Raises OSError if there is no room anywhere."""
-        local = _local_folders()
-        socket_folder = _make_folder([folder for folder in local if len(os.fsencode(folder)) <= _LONGEST_SOCKET_FOLDER])
+        socket_folder = make_socket_folder()
         made = [socket_folder]
         try:
-            made.append(folder := _make_folder([os.path.abspath(parent)] if parent else local))
+            made.append(folder := _make_folder([os.path.abspath(parent)] if parent else _local_folders()))
             return cls(folder, socket_folder / "socket", PartWriter.create(folder, manifest))
         except OSError:
             for folder in made:
@@ -40,6 +39,10 @@ class Spool:
     def remove(self) -> None:
         self.remove_socket()
         shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def make_socket_folder() -> Path:
+    return _make_folder([folder for folder in _local_folders() if len(os.fsencode(folder)) <= _LONGEST_SOCKET_FOLDER])
 
 
 def _local_folders() -> list[str]:

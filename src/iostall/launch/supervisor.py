@@ -84,7 +84,7 @@ def _start_recorder(
         try:
             recorder = Recorder(spool, settings.hung_seconds)
             try:
-                job = children.spawn_job(settings.command, _traced_environment(spool.socket), mask)
+                job = children.spawn_job(settings.command, traced_environment(spool.socket), mask)
             except CannotStartError as error:
                 os.write(tell, b"%d" % -error.number)
                 return
@@ -105,7 +105,7 @@ def _start_recorder(
     return recorder, job or children.spawn_job(settings.command, dict(os.environ), mask)
 
 
-def _traced_environment(socket: Path) -> dict[str, str]:
+def traced_environment(socket: Path) -> dict[str, str]:
     boot = str(Path(trace.__file__).parent / "boot")
     path = os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")]))
     return {**os.environ, "PYTHONPATH": path, SOCKET_VARIABLE: str(socket)}

@@ -38,6 +38,18 @@ _RECORD_KEYS: dict[str, dict[str, type]] = {
     "uses": {"pid": int, "target": int},
     "source": {"name": str, "status": str},
     "limit": {"text": str},
+    "bench": {"kind": str, "path": str},
+    "member": {"rank": int, "node": int, "host": str, "topology": dict},
+    "workload": {"config": dict},
+    "trial": {"trial": int, "stage": str, "phase": str, "visit": int, "seconds": float, "checkpoints": list},
+    "mark": {"trial": int, "start_ns": int},
+    "load": {"trial": int, "operation": int, "bytes": int, "seconds": float, "cached_bytes": int},
+    "queued": {"trial": int, "seconds": float},
+    "log": {"text": str},
+    "caveat": {"text": str},
+    "stopped": {"reason": str},
+    "tuning": {"confirmed": bool, "stage": str},
+    "probe": {"section": str, "result": dict},
 }
 
 

@@ -66,6 +66,22 @@ STORAGE_STATES = {
     State.FILE: "file operation",
 }
 
+
+class Operation:
+    """What a benchmark's storage request did."""
+
+    READ = 1  # of the dataset
+    UPDATE = 2  # a synced write into the dataset
+    WRITE = 3  # of a checkpoint
+    SYNC = 4
+    METADATA = 5
+
+
+# A benchmark's requests are counted by the window in which they ended and by how long they took.
+LOAD_WINDOW_NS = 250_000_000
+BUCKETS_PER_OCTAVE = 32  # bucket b holds the latencies from 2 ** (b / 32) ns on
+LOAD = (("time_ns", "i8"), ("bytes", "u8"), ("count", "u4"), ("trial", "u4"), ("bucket", "u2"), ("operation", "u1"))
+
 EVENTS = (
     ("time_ns", "i8"),
     ("duration_ns", "i8"),

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from iostall.durable import write_atomically
+from iostall.errors import RecordingError
 from iostall.recording import schema
 
 
@@ -60,10 +61,22 @@ class PartWriter:
         with self._lock:
             self._pending[schema.table_file(table, owner)].append(rows)
 
-    def flush(self) -> None:
-        """After an error, stop: a later append would follow a torn row."""
+    def take(self) -> dict[str, list[bytes]]:
+        """What waits, by file, for a part whose files are on another host."""
         with self._lock:
             pending, self._pending = self._pending, defaultdict(list)
+        return pending
+
+    def put(self, name: str, data: bytes) -> None:
+        """Add what another writer's ``take`` gave."""
+        if name != schema.JOURNAL and not re.fullmatch(r"[\w-]+\.bin", name):
+            raise RecordingError(f"{name!r} is not a file of a recording")
+        with self._lock:
+            self._pending[name].append(data)
+
+    def flush(self) -> None:
+        """After an error, stop: a later append would follow a torn row."""
+        pending = self.take()
         # The journal goes first, so that a reader meets no row before its definitions.
         for name in sorted(pending, key=lambda name: name != schema.JOURNAL):
             with open(self.path / name, "ab") as file:

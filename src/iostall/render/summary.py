@@ -4,11 +4,10 @@ from rich.console import Console
 from rich.text import Text
 
 from iostall.diagnose.report import Finding, MountSummary, Report
-from iostall.render.terminal import show_rows, text
+from iostall.render.terminal import Rows, labelled, show_rows, text
 from iostall.units import figure, format_duration, format_ranges, format_share, plural
 
 _SCREEN_LINES = 23  # of 24; one is left for whoever prints after this
-Rows = list[tuple[str, Text]]
 
 
 def show_summary(console: Console, report: Report, *, everything: bool = False) -> None:
@@ -31,10 +30,7 @@ def _rows(report: Report, detail: int) -> Rows:
     explained = report.findings[: {4: None, 3: 2}.get(detail, 1)]
     for number, finding in enumerate(explained, 1):
         rows += [("", Text()), (f"Cause {number}", _finding(finding, report))]
-        rows += [
-            ("" if index else "Evidence", text(line))
-            for index, line in enumerate(finding.evidence[: limit and limit + 1])
-        ]
+        rows += labelled("Evidence", finding.evidence[: limit and limit + 1])
         rows.append(("Remedy", text(finding.remedy)))
     notes: Rows = []
     if rest := report.findings[len(explained) :]:
@@ -46,7 +42,7 @@ def _rows(report: Report, detail: int) -> Rows:
             ("Hung", text(f"{hang.path} on {hang.host} for {format_duration(hang.seconds)}"))
             for hang in report.hung[: limit and 1]
         ]
-    notes += [("" if index else "Not seen", text(line)) for index, line in enumerate(report.missing[:limit])]
+    notes += labelled("Not seen", report.missing[:limit])
     if rest or len(report.missing[:limit]) < len(report.missing):
         notes.append(("", text(("`iostall report --all` shows the rest", "dim"))))
     return rows + [("", Text())] * bool(notes) + notes

@@ -7,6 +7,7 @@ from rich.text import Text
 from iostall.units import printable
 
 _WIDTH = 110
+Rows = list[tuple[str, Text]]
 
 
 def make_console(*, stderr: bool) -> Console:
@@ -21,7 +22,12 @@ def text(*pieces: str | tuple[str, str]) -> Text:
     return Text.assemble(*(printable(p) if isinstance(p, str) else (printable(p[0]), p[1]) for p in pieces))
 
 
-def show_rows(console: Console, rows: list[tuple[str, Text]]) -> None:
+def labelled(label: str, lines: list[str]) -> Rows:
+    """Only the first line shows the label."""
+    return [("" if index else label, text(line)) for index, line in enumerate(lines)]
+
+
+def show_rows(console: Console, rows: Rows) -> None:
     """Labels on the left, and text that wraps in a column of its own."""
     width = max((len(label) for label, _ in rows), default=0) + 2
     for label, content in rows:

@@ -1,0 +1,1 @@
+"""Experiments on a cluster. Their results are plain data, derived from their recordings."""

@@ -1,0 +1,121 @@
+"""Derives a workload from the recording of a traced job."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from iostall.analysis.arrays import ratio
+from iostall.analysis.timeline import FEWEST_STEPS, Timeline
+from iostall.bench.load.client import aligned
+from iostall.bench.recorded import find_benchmark
+from iostall.diagnose.diagnosis import diagnose_attempt
+from iostall.diagnose.report import MountSummary
+from iostall.errors import IostallError, NotMeasurableError
+from iostall.formats.settings import DURATION, RATE, SIZE, Table
+from iostall.recording.attempts import group_attempts
+from iostall.recording.reader import open_parts
+
+_LARGE_FILE_BYTES, _LARGEST_REQUEST_BYTES = 64 << 20, 64 << 20
+_SHORTEST_SECONDS = 1e-4
+
+
+@dataclass(frozen=True)
+class Likeness:
+    table: Table  # a layer of the configuration
+    unseen: list[str]  # what keeps its default
+
+
+def derive_workload(directory: Path) -> Likeness:
+    if find_benchmark([directory]):
+        raise IostallError(
+            f"--like needs the recording of a job from `iostall run`, and {directory} is that of a benchmark"
+        )
+    parts, problems = open_parts([directory])
+    attempts = group_attempts(parts)
+    report = diagnose_attempt(attempts, len(attempts), problems).report
+    first: Timeline | None = None
+    save_bytes, save_times = 0.0, list[float]()
+    for part in attempts[-1].parts:
+        timelines = [Timeline(part, owner, part.extent[0]) for owner in part.by_id("process")]
+        timelines = [timeline for timeline in timelines if timeline.count >= FEWEST_STEPS]
+        by_rank = {
+            next(reversed(part.owned("rank", t.owner)), {}).get("rank", 0): t
+            for t in sorted(timelines, key=lambda t: t.count)
+        }
+        for timeline in by_rank.values():  # of a rank that was restarted, its longest life
+            first, saves = first or timeline, _saves(timeline)
+            save_bytes += float(np.median([size for _, size in saves])) if saves else 0
+            save_times = max(save_times, [time for time, _ in saves], key=len)
+    if first is None:
+        raise NotMeasurableError(f"{directory} has no steps to derive a workload from")
+    first.leave_out_warm_up()
+    training, step_seconds = _training(first)
+    dataset = _dataset(first, step_seconds, next((mount for mount in report.mounts if mount.request_bytes), None))
+    checkpoint: Table = {"size": SIZE.write(aligned(save_bytes))} if save_bytes else {}
+    if len(save_times) > 1:
+        checkpoint["interval"] = DURATION.write(max(_SHORTEST_SECONDS, round(float(np.median(np.diff(save_times))), 3)))
+    seen = {
+        "collectives": "collective_time" in training,
+        "dataset reads": dataset,
+        "checkpoint size": save_bytes,
+        "checkpoint interval": len(save_times) > 1,
+    }
+    return Likeness(
+        {"training": training, "dataset": dataset, "checkpoint": checkpoint},
+        [name for name, found in seen.items() if not found],
+    )
+
+
+def _saves(timeline: Timeline) -> list[tuple[float, float]]:
+    """Their times and bytes. The files that are saved within one step are one checkpoint."""
+    spans = timeline.checkpoints
+    steps = np.searchsorted(timeline.step_spans.end, spans.end)
+    saves = [
+        (float(spans.start[steps == step][0]), float(spans.column("bytes")[steps == step].sum()))
+        for step in np.unique(steps)
+    ]
+    return [save for save in saves if save[1]]
+
+
+def _training(timeline: Timeline) -> tuple[Table, float]:
+    """And what a step takes when nothing stalls it."""
+    collectives, waits, saves = (
+        timeline.per_step(spans)(spans.cost) for spans in (timeline.collectives, timeline.waits, timeline.checkpoints)
+    )
+    compute = max(_SHORTEST_SECONDS, round(float(np.median(timeline.steps.seconds - collectives - waits - saves)), 4))
+    quiet = round(float(np.quantile(collectives, 0.25)), 4)  # the job may have been traced because it was disturbed
+    names = {timeline.label_name(label) for label in np.unique(timeline.collectives.label).tolist()}
+    sharded = [kind for kind in ("all_gather", "reduce_scatter") if any(name.startswith(kind) for name in names)]
+    table: Table = {"compute": DURATION.write(compute)}
+    if quiet:
+        table |= {
+            "collective_time": DURATION.write(quiet),
+            "collectives": sharded if len(sharded) == 2 else ["all_reduce"],
+        }
+    if samples := round(float(np.median(timeline.per_step(timeline.waits)(timeline.waits.column("count"))))):
+        table["samples_per_step"] = samples
+    return table, compute + quiet
+
+
+def _dataset(timeline: Timeline, step_seconds: float, mount: MountSummary | None) -> Table:
+    fetches, batches = timeline.fetches, timeline.waits.is_batch
+    sizes = fetches.column("bytes")[fetches.is_batch]
+    if not len(sizes) or not (batch_bytes := float(np.median(sizes))):
+        return {}  # mapped files leave no count of bytes
+    sample_bytes = batch_bytes / max(
+        1.0, float(np.median(timeline.waits.column("count")[batches])) if batches.any() else 1.0
+    )
+    request_bytes = min(mount.request_bytes or np.inf, batch_bytes) if mount else sample_bytes
+    opening = ratio(mount.blocked_seconds_by_operation.get("metadata", 0), mount.blocked_seconds) if mount else 1.0
+    file_per_sample = opening > 0.05
+    return {
+        "clients": min(256, timeline.main_loader.get("num_workers") or 1),
+        "queue_depth": 1,
+        "pattern": "sequential" if file_per_sample else "random",
+        "file_size": SIZE.write(aligned(sample_bytes if file_per_sample else max(_LARGE_FILE_BYTES, request_bytes))),
+        "request_size": SIZE.write(aligned(min(request_bytes, _LARGEST_REQUEST_BYTES))),
+        "rate_per_rank": RATE.write(
+            float(f"{batch_bytes * max(1, round(ratio(batches.sum(), timeline.count))) / step_seconds:.3g}")
+        ),
+    }

@@ -1,0 +1,1 @@
+"""Storage load, which always runs in processes of its own."""

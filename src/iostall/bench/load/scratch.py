@@ -1,0 +1,64 @@
+"""The folder that holds all that a benchmark writes. Whatever is here may hang, so it runs in errands."""
+
+import contextlib
+import errno
+import mmap
+import os
+import shutil
+
+from iostall.bench.crew.channel import Message
+from iostall.bench.load.client import ALIGNMENT_BYTES
+from iostall.errors import IostallError
+
+PREFIX = "iostall-scratch-"
+
+
+def inspect(directory: str) -> Message:
+    """Writes nothing."""
+    try:
+        space = os.statvfs(directory)
+    except FileNotFoundError:
+        raise IostallError(f"{directory} does not exist; name a folder on the storage to test") from None
+    except OSError as error:
+        raise IostallError(f"cannot use {directory}: {error.strerror}") from None
+    if not os.path.isdir(directory):
+        raise IostallError(f"{directory} is not a folder")
+    if not os.access(directory, os.W_OK | os.X_OK):
+        raise IostallError(f"{directory} is not writable, and the test needs a scratch folder in it")
+    # Gateways to object stores report no size at all.
+    return {
+        "path": os.path.realpath(directory),
+        "free_bytes": space.f_bavail * space.f_frsize if space.f_blocks else None,
+    }
+
+
+def make(directory: str, folder: str) -> Message:
+    """The ranks share ``folder``'s parent."""
+    found = inspect(directory)
+    try:
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(os.path.dirname(folder), 0o700)
+        os.mkdir(folder, 0o700)
+        return {**found, "direct": _takes_direct_io(f"{folder}/direct")}
+    except OSError as error:
+        raise IostallError(f"cannot write in {directory}: {error.strerror}") from None
+
+
+def remove(folder: str) -> Message:
+    with contextlib.suppress(FileNotFoundError):
+        shutil.rmtree(folder)
+    return {}
+
+
+def _takes_direct_io(path: str) -> bool:
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT, 0o600)
+        try:
+            os.write(descriptor, mmap.mmap(-1, ALIGNMENT_BYTES))
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
+            raise
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Collectives against storage traffic: the trials, the gate, and the search for a policy."""

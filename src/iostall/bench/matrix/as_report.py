@@ -1,0 +1,46 @@
+"""`report --json` on a matrix run: the usual keys, with the gate's verdict in place of a job's."""
+
+from dataclasses import dataclass, fields
+
+from iostall.bench.matrix.result import PASS, Constraint, Matrix
+from iostall.diagnose.causes import Cause
+from iostall.diagnose.report import Finding, Report, Verdict
+
+_CAUSES = {"host.cpu": Cause.CPU_STARVED, "path.loss": Cause.FABRIC_CONGESTION, "training.itself": Cause.UNKNOWN}
+
+
+@dataclass(frozen=True)
+class MatrixReport(Report):
+    matrix: Matrix
+
+
+def as_report(report: Report, matrix: Matrix) -> MatrixReport:
+    pairs = sorted(
+        (_finding(constraint, matrix) for constraint in matrix.constraints), key=lambda pair: -pair[1].lost_fraction
+    )
+    findings = [finding for _, finding in pairs]
+    cause = pairs[0][0] if pairs else Cause.HEALTHY if matrix.verdict == PASS else Cause.UNKNOWN
+    lost = max(((phase.training_degradation or 0) for phase in matrix.phases.values()), default=0)
+    verdict = Verdict(
+        cause.code, cause.storage, matrix.summary, matrix.storage.mount if cause.storage else None, None, max(0.0, lost)
+    )
+    kept = {field.name: getattr(report, field.name) for field in fields(Report)}
+    return MatrixReport(**{**kept, "verdict": verdict, "findings": findings, "missing": matrix.caveats}, matrix=matrix)
+
+
+def _finding(constraint: Constraint, matrix: Matrix) -> tuple[Cause, Finding]:
+    """The time lost is that of the worst phase."""
+    phases = [matrix.phases[name] for name in constraint.phases if name in matrix.phases]
+    fraction, seconds = max(
+        (
+            (max(0.0, p.training_degradation or 0), sum(end - start for start, end in p.periods_unix_seconds))
+            for p in phases
+        ),
+        default=(0.0, 0.0),
+    )
+    cause = _CAUSES.get(constraint.code, Cause.FABRIC_CONTENTION if fraction else Cause.BANDWIDTH)
+    hosts = list(dict.fromkeys(link.rpartition(":")[0] for link in constraint.links))
+    mounts = [matrix.storage.mount] * bool(cause.storage)
+    return cause, Finding(
+        cause.code, fraction * seconds, fraction, [], hosts, mounts, constraint.evidence, constraint.remedy
+    )

@@ -1,0 +1,136 @@
+"""A matrix run from start to end, as the leader sees it."""
+
+import datetime
+import importlib.util
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from iostall.bench.config import Config
+from iostall.bench.crew.channel import Message, StoppedError
+from iostall.bench.crew.errand import run_errand
+from iostall.bench.crew.leader import Crew
+from iostall.bench.matrix.conductor import Conductor, Pace
+from iostall.bench.matrix.phases import MAIN, with_baselines
+from iostall.bench.matrix.result import Matrix
+from iostall.bench.matrix.sizing import Sizer, needs
+from iostall.bench.matrix.stages import Stages
+from iostall.bench.matrix.tuning import Tuner
+from iostall.durable import write_atomically
+from iostall.errors import IostallError
+from iostall.formats import settings
+from iostall.launch.children import warn
+from iostall.pacing.policy import Policy
+from iostall.units import plural
+
+POLICY_FILE = "policy.toml"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    config: Config
+    policy: Policy | None = None
+    tune: bool = False
+    command: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.tune and self.policy:
+            raise IostallError("--tune writes a policy, so it takes none")
+        if self.tune and "E" not in self.config.run.phases:
+            raise IostallError("--tune needs phase E in run.phases")
+        if self.command and not shutil.which(self.command[0]):
+            raise IostallError(f"cannot run {self.command[0]!r} as the training command: command not found")
+        if not self.command and needs(self.config).training and not importlib.util.find_spec("torch"):
+            raise IostallError(
+                "the built-in collectives need PyTorch in iostall's environment; install it, or give a training "
+                "command after --"
+            )
+
+    @property
+    def pace(self) -> Pace | None:
+        return (
+            Pace(self.policy.writes.max_writers, self.policy.writes.continuous_bytes_per_second)
+            if self.policy
+            else None
+        )
+
+    def sized_by_policy(self) -> Config:
+        """What the configuration leaves open is as it was when the policy was measured."""
+        config = self.config
+        if not self.policy:
+            return config
+        then, checkpoint, training = self.policy.fingerprint, config.checkpoint, config.training
+        if not (checkpoint.total_bytes or checkpoint.bytes_per_node):
+            checkpoint = replace(checkpoint, bytes_per_node=then.checkpoint_bytes_per_node)
+        if not (training.collective_bytes or training.collective_seconds):
+            training = replace(training, collective_bytes=then.collective_bytes)
+        objective = config.gate.recovery_objective_seconds or self.policy.writes.recovery_objective_seconds
+        return replace(
+            config,
+            checkpoint=checkpoint,
+            training=training,
+            gate=replace(config.gate, recovery_objective_seconds=objective),
+        )
+
+
+def run_matrix(
+    crew: Crew, request: Request, started: float, progress: Callable[[str], None]
+) -> tuple[Matrix, StoppedError | None]:
+    """Also what cut the run short, if anything did. ``started`` is a monotonic time, from which the time limit counts."""
+    config = request.sized_by_policy()
+    if (largest := max(config.ramp.groups or [0])) > len(crew.nodes):
+        raise IostallError(f"ramp.groups asks for {largest} nodes, and the run has {plural(len(crew.nodes), 'node')}")
+    crew.settle_in()
+    conductor = Conductor(crew, config, progress)
+    sizer, stages = Sizer(conductor), Stages(conductor)
+    crew.start_recording(refuse=POLICY_FILE if request.tune else None)
+    sizer.record()
+    crew.deadline = started + config.run.time_limit_seconds if config.run.time_limit_seconds else None
+    policy = stop = None
+    try:
+        policy = _conduct(request, sizer, stages)
+    except StoppedError as error:
+        stop, (stage, phase) = error, conductor.current or (None, None)
+        crew.note("stopped", reason=str(error), cause=error.cause, stage=stage, phase=phase)
+    progress("cleaning up")
+    crew.finish(in_haste=stop is not None)
+    result = stages.evaluate().result()
+    output = crew.save()
+    if policy:
+        _write_policy(policy, output / POLICY_FILE, crew.setup.timeout_seconds)
+    return replace(result, recording=str(output)), stop
+
+
+def _conduct(request: Request, sizer: Sizer, stages: Stages) -> Policy | None:
+    conductor, groups = stages.conductor, stages.conductor.config.ramp.groups
+    sizer.size_checkpoint()
+    if groups and not stages.run_ramp(groups, request.pace):
+        return None
+    if needs(conductor.config).training:
+        conductor.launch_loop()
+    sizer.prepare_dataset()
+    sizer.size_collectives()
+    if request.tune:
+        return Tuner(stages).tune()
+    if request.policy and (
+        reasons := request.policy.stale_reasons(stages.evaluate().fingerprint(), datetime.date.today())
+    ):
+        conductor.crew.note("caveat", text=f"the policy must be measured again: {'; '.join(reasons)}")
+    stages.run_phases(MAIN, with_baselines(conductor.config.run.phases), request.pace)
+    return None
+
+
+def _write_policy(policy: Policy, path: Path, timeout_seconds: float) -> None:
+    text = settings.as_text(policy)
+
+    def write() -> Message:
+        write_atomically(path, text.encode())
+        return {}
+
+    try:
+        run_errand(write, path.parent, timeout_seconds)
+    except StoppedError as error:
+        warn(f"cannot write {path}: {error}. Its text follows")
+        os.write(2, text.encode())

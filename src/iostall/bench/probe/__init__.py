@@ -1,0 +1,1 @@
+"""One path at a time: storage, the network, and the way into the GPU."""

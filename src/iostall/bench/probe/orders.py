@@ -1,0 +1,6 @@
+class ProbeOrders:
+    def __init__(self, *a):
+        pass
+
+    def orders(self):
+        return []

@@ -1,0 +1,42 @@
+"""Finds a benchmark in a recording."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from iostall.errors import RecordingError
+from iostall.recording.reader import Part, Record, open_parts
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """The parts of one `matrix` or `probe`, by rank. The first holds the leader's records too."""
+
+    parts: list[Part]
+
+    def last(self, record_type: str) -> Record:
+        return next(reversed(self.parts[0].records(record_type)), {})
+
+    @property
+    def kind(self) -> str:
+        return str(self.last("bench")["kind"])
+
+
+def member(part: Part) -> Record:
+    return part.records("member")[0]
+
+
+def find_benchmark(directories: Iterable[Path]) -> Recorded | None:
+    """The latest thing recorded there, if that is a benchmark and not a job."""
+    parts = open_parts(directories)[0]
+    run = max(parts, key=lambda part: part.extent[0]).manifest.get("bench")
+    if run is None:
+        return None
+    own = sorted(
+        (p for p in parts if p.manifest.get("bench") == run and p.records("member")), key=lambda p: member(p)["rank"]
+    )
+    if not own or not own[0].records("bench"):
+        raise RecordingError(
+            f"{parts[0].path.parent} lacks the part of rank 0, or its journal, which holds the benchmark's trials"
+        )
+    return Recorded(own)

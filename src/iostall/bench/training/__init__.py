@@ -1,0 +1,1 @@
+"""Training traffic: the built-in loop, or a command of the user."""

@@ -1,0 +1,1 @@
+"""What was measured to be safe, and the means to keep to it."""

@@ -1,0 +1,117 @@
+"""policy.toml, format 1: the storage traffic that a cluster was measured to carry beside its training."""
+
+import dataclasses
+import datetime
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from iostall.errors import IostallError
+from iostall.formats import settings
+from iostall.formats.settings import DATE, DURATION, FLAG, RATE, SHARE, SIZE, TEXT, count, list_of, setting
+
+FORMAT, VERSION = "iostall-policy", 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overlaps:
+    """What passed the gate while collectives ran. Writes did so within the limits below."""
+
+    reads: bool = setting(False, FLAG, "Dataset reads (phase D).")
+    writes: bool = setting(False, FLAG, "Checkpoint writes (phase E).")
+    reads_and_writes: bool = setting(False, FLAG, "Both at once (phase F).")
+    metadata: bool = setting(False, FLAG, "Small-file operations (phase H).")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Writes:
+    """Limits on checkpoint writes. A rate is that of all writers together."""
+
+    max_writers: int = setting(0, count(), "Nodes that may write at once.")
+    continuous_bytes_per_second: float = setting(0.0, RATE, "While training runs.", key="continuous_rate")
+    free_bytes_per_second: float | None = setting(
+        None, RATE, "What the path carries with no collectives on it.", key="free_rate"
+    )
+    recovery_objective_seconds: float | None = setting(
+        None, DURATION, "From a save until it is durable on shared storage.", key="recovery_objective"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Governor:
+    """When to give way, by the rise of the collectives' p95 over its baseline, or of the steps' where none are seen."""
+
+    warning_increase: float = setting(0.05, SHARE, "Above this, slow down.")
+    stop_increase: float = setting(0.10, SHARE, "Above this for stop_windows in a row, start no new burst.")
+    stop_windows: int = setting(3, count(), "")
+    resume_increase: float = setting(0.025, SHARE, "Below this for resume_windows in a row, return to normal.")
+    resume_windows: int = setting(3, count(), "")
+    step_p95_seconds: float | None = setting(None, DURATION, "The baselines, as measured.", key="step_p95")
+    collective_p95_seconds: float | None = setting(None, DURATION, "", key="collective_p95")
+
+    def __post_init__(self) -> None:
+        if not self.resume_increase <= self.warning_increase <= self.stop_increase:
+            raise IostallError("governor.warning_increase must lie between resume_increase and stop_increase")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fingerprint:
+    """What the measurement holds for. When any of it changes, measure again."""
+
+    nodes: int | None = setting(None, count(), "")
+    ranks: int | None = setting(None, count(), "")
+    links: tuple[str, ...] | None = setting(None, list_of(TEXT, empty=True), "")
+    storage: str | None = setting(None, TEXT, "")
+    client_version: str | None = setting(None, TEXT, "")
+    backend: str | None = setting(None, TEXT, "")
+    collective_bytes: int | None = setting(None, SIZE, "", key="collective_size")
+    checkpoint_bytes_per_node: int | None = setting(None, SIZE, "", key="checkpoint_size_per_node")
+    workers: int | None = setting(None, count(), "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    format: str = setting(
+        FORMAT, TEXT, "Written by `iostall matrix --tune`. Check a change with `iostall matrix --policy`."
+    )
+    version: int = setting(VERSION, count(), "")
+    measured: datetime.date | None = setting(None, DATE, "")
+    expires: datetime.date | None = setting(
+        None, DATE, "Providers change their networks unannounced. Measure again after this day."
+    )
+    overlaps: Overlaps = dataclasses.field(default_factory=Overlaps)
+    writes: Writes = dataclasses.field(default_factory=Writes)
+    governor: Governor = dataclasses.field(default_factory=Governor)
+    fingerprint: Fingerprint = dataclasses.field(default_factory=Fingerprint)
+
+    def stale_reasons(self, now: Fingerprint, today: datetime.date) -> list[str]:
+        """Why it must be measured again. What either side does not know is not compared."""
+        before, after = settings.as_table(self.fingerprint), settings.as_table(now)
+        reasons = [
+            f"{key} was {before[key]} and is {after[key]}"
+            for key in before
+            if after.get(key, before[key]) != before[key]
+        ]
+        return [f"it expired on {self.expires}"] * bool(self.expires and today > self.expires) + reasons
+
+
+def find_policy(named: str | None) -> Policy | None:
+    """The one named, or else the one in IOSTALL_POLICY."""
+    path = named or os.environ.get("IOSTALL_POLICY")
+    return read_policy(Path(path)) if path else None
+
+
+def read_policy(path: Path) -> Policy:
+    table = settings.read_file(path)
+    if table.get("format") != FORMAT:
+        raise IostallError(f'{path} is not a policy: it lacks format = "{FORMAT}". `iostall matrix --tune` writes one')
+    if isinstance(table.get("version"), int) and table["version"] > VERSION:
+        raise IostallError(f"{path} has the newer format version {table['version']}; upgrade iostall")
+    policy = settings.apply(Policy(), table, path)
+    for key, value in (
+        ("max_writers", policy.writes.max_writers),
+        ("continuous_rate", policy.writes.continuous_bytes_per_second),
+    ):
+        if not value:
+            raise IostallError(f"{path}: writes.{key} is missing")
+    return policy

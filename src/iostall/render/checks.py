@@ -1,0 +1,71 @@
+"""The gate's checks in words, for the terminal and for a handoff."""
+
+from collections.abc import Callable, Iterator
+
+from iostall.bench.matrix.result import Check, HostFigures, Matrix
+from iostall.units import figure, format_duration, format_rate, format_size, plural
+
+_SPELLINGS: dict[str, Callable[[float], str]] = {
+    "fraction": lambda value: f"{value:.1%}".replace(".0%", "%"),
+    "factor": lambda value: f"{value:.2f}",
+    "seconds": format_duration,
+    "bytes_per_second": format_rate,
+    "per_second": lambda value: f"{figure(value)}/s",
+    "count": figure,
+}
+
+
+def describe_check(check: Check) -> str:
+    """Under the name that the JSON and the configuration use."""
+    spell = _SPELLINGS[check.unit]
+    line = check.name if check.value is None else f"{check.name} {spell(check.value)}"
+    if check.low is not None and check.high is not None and check.low < check.high:
+        line += f" ({spell(check.low)} to {spell(check.high)})"
+    line += f", {'floor' if check.is_floor else 'limit'} {spell(check.limit)}"
+    return f"{line}; {check.note}" if check.note else line
+
+
+def checks_with(verdict: str, matrix: Matrix) -> Iterator[tuple[str, Check]]:
+    """Each with the name of its phase or its group of the ramp. A phase that does not count has none."""
+    for group in matrix.ramp:
+        yield from ((f"ramp, {plural(group.nodes, 'node')}", one) for one in group.checks if one.verdict == verdict)
+    for name, phase in matrix.phases.items():
+        if phase.verdict == verdict:
+            yield from ((name, one) for one in phase.checks if one.verdict == verdict)
+
+
+def congestion(hosts: list[HostFigures]) -> dict[str, str]:
+    """Of some hosts together. A dash is a counter that none of them has."""
+
+    def total(field: str, spell: Callable[[float], str]) -> str:
+        values = [value for host in hosts if (value := getattr(host, field)) is not None]
+        return spell(sum(values)) if values else "-"
+
+    return {
+        "retransmits": total("retransmits", figure),
+        "drops": total("drops", figure),
+        "pause frames": total("pause_frames", figure),
+        "pause time": total("pause_seconds", format_duration),
+        "ECN marks": total("ecn_marks", figure),
+    }
+
+
+def describe_cluster(matrix: Matrix) -> str:
+    cluster = matrix.cluster
+    line = f"{plural(cluster.ranks, 'rank')} on {plural(len(cluster.hosts), 'node')}"
+    if cluster.command:
+        line += f", training with {' '.join(cluster.command)}"
+    elif cluster.backend:
+        line += f", {cluster.backend}"
+    return f"{line}; {format_duration(cluster.wall_seconds)}"
+
+
+def describe_storage(matrix: Matrix) -> str:
+    storage = matrix.storage
+    paths = {"direct": "direct I/O", "cold": "page cache, evicted", "warm": "page cache, warm"}
+    facts = [paths.get(storage.data_path, storage.data_path)]
+    if storage.working_set_bytes:
+        facts.append(f"working set {format_size(storage.working_set_bytes)} in {plural(storage.files or 0, 'file')}")
+    if storage.checkpoint_bytes:
+        facts.append(f"checkpoint {format_size(storage.checkpoint_bytes)}")
+    return f"{storage.path} ({storage.fstype}): {', '.join(facts)}"
