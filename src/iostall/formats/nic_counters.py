@@ -11,8 +11,9 @@ import re
 from collections.abc import Sequence
 
 _PATTERNS = {
-    "pause_frames": r(
-        r"[rt]x_(prio\d|global)_pause|[rt]x_pfc_frames|[rt]x_flow_control_xoff|[rt]x_priority_\d_xoff\.nic|link_xoff_[rt]x\.nic"
+    "pause_frames": (
+        r"[rt]x_(prio\d|global)_pause|[rt]x_pfc_frames|[rt]x_flow_control_xoff"
+        r"|[rt]x_priority_\d_xoff\.nic|link_xoff_[rt]x\.nic"
     ),
     "pause_us": r"[rt]x_(prio\d|global)_pause_duration",
     "discards": r"[rt]x_discards_phy|rx_out_of_buffer|rx_missed_errors",

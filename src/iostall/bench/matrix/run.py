@@ -78,7 +78,7 @@ class Request:
 def run_matrix(
     crew: Crew, request: Request, started: float, progress: Callable[[str], None]
 ) -> tuple[Matrix, StoppedError | None]:
-    """Also what cut the run short, if anything did. ``started`` is a monotonic time, from which the time limit counts."""
+    """Also what cut the run short, if anything did. The time limit counts from ``started``, a monotonic time."""
     config = request.sized_by_policy()
     if (largest := max(config.ramp.groups or [0])) > len(crew.nodes):
         raise IostallError(f"ramp.groups asks for {largest} nodes, and the run has {plural(len(crew.nodes), 'node')}")

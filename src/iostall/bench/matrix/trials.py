@@ -141,7 +141,7 @@ def _add_requests(trial: Trial, pieces: list[tuple[Rows, int]]) -> None:
 
 
 def _steady(trial: Trial, requests: Requests) -> Requests:
-    """Whole windows only, and not the first, in which the queues fill. A request that outlasted them keeps its latency."""
+    """Whole windows, without the first, in which the queues fill. A request that outlasted them keeps its latency."""
     starts: Floats = np.arange(max(1, int(trial.record["seconds"] / WINDOW_SECONDS)), dtype=np.float64) * WINDOW_SECONDS
     chosen = trial.overlaps(Intervals(starts, starts + WINDOW_SECONDS))
     chosen[0] = chosen[1:].sum() < 3
