@@ -1,6 +1,7 @@
 """Quantities as people type and read them."""
 
 import re
+from datetime import datetime, timezone
 
 from iostall.errors import IostallError
 
@@ -115,6 +116,11 @@ def format_rate(bytes_per_second: float) -> str:
 
 def format_share(fraction: float) -> str:
     return f"{fraction:.1%}" if 0 < abs(fraction) < 0.095 else f"{fraction:.0%}"
+
+
+def format_moment(unix_seconds: float) -> str:
+    """In UTC, to the millisecond."""
+    return datetime.fromtimestamp(unix_seconds, timezone.utc).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 def plural(count: float, noun: str) -> str:

@@ -29,6 +29,14 @@ def _read_request_size(value: Any) -> int:
     return size
 
 
+def _read_timeout(value: Any) -> float:
+    seconds: float = DURATION.read(value)
+    if seconds < 2:
+        raise IostallError(f"{value} is less than 2s, and ranks report only twice a second")
+    return seconds
+
+
+TIMEOUT = Unit(_read_timeout, DURATION.write)
 REQUEST_SIZE = Unit(_read_request_size, SIZE.write)
 DEPTH = count(1, 1024)
 _CLIENTS = count(1, 256)
@@ -161,7 +169,7 @@ class Metadata:
     clients: int = setting(1, _CLIENTS, "Processes for each rank.")
     queue_depth: int = setting(2, DEPTH, "Operations in flight from each client.")
     file_bytes: int = setting(4 * _KIB, REQUEST_SIZE, "", key="file_size")
-    rank_operations_per_second: float = setting(500.0, NUMBER, "At most, for each rank.", key="operations_per_second")
+    rank_operations_per_second: float = setting(100.0, NUMBER, "At most, for each rank.", key="operations_per_second")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -224,15 +232,11 @@ class Safety:
         None, DURATION, "One request that takes this long ends the run, which fails.", key="abort_latency", example="2s"
     )
     timeout_seconds: float = setting(
-        60.0, DURATION, "A rank, a step or a request that is silent for this long ends the run.", key="timeout"
+        60.0, TIMEOUT, "A rank, a step or a request that is silent for this long ends the run.", key="timeout"
     )
     start_timeout_seconds: float = setting(
         300.0, DURATION, "For all ranks to join, and for training to reach its first step.", key="start_timeout"
     )
-
-    def __post_init__(self) -> None:
-        if self.timeout_seconds < 2:
-            raise IostallError("safety.timeout must be at least 2s, since ranks report once a second")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -266,7 +270,7 @@ PRESETS: dict[str, Table] = {
             "clients": 8,
             "queue_depth": 1,
         },
-        "metadata": {"queue_depth": 8, "operations_per_second": 2000},
+        "metadata": {"queue_depth": 8, "operations_per_second": 1000},
     },
     "sharded-checkpoints": {
         "checkpoint": {"clients": 2, "queue_depth": 4, "files_per_client": 16, "request_size": "8MiB"}

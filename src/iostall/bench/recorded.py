@@ -1,11 +1,10 @@
 """Finds a benchmark in a recording."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from iostall.errors import RecordingError
-from iostall.recording.reader import Part, Record, open_parts
+from iostall.recording.reader import Part, Record, manifests, open_parts
 
 
 @dataclass(frozen=True)
@@ -26,12 +25,12 @@ def member(part: Part) -> Record:
     return part.records("member")[0]
 
 
-def find_benchmark(directories: Iterable[Path]) -> Recorded | None:
+def find_benchmark(directories: list[Path]) -> Recorded | None:
     """The latest thing recorded there, if that is a benchmark and not a job."""
-    parts = open_parts(directories)[0]
-    run = max(parts, key=lambda part: part.extent[0]).manifest.get("bench")
+    run = max(manifests(directories), key=lambda manifest: manifest["wall_ns"], default={}).get("bench")
     if run is None:
         return None
+    parts = open_parts(directories)[0]
     own = sorted(
         (p for p in parts if p.manifest.get("bench") == run and p.records("member")), key=lambda p: member(p)["rank"]
     )

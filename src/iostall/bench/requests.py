@@ -10,6 +10,7 @@ from iostall.recording.reader import Record
 from iostall.recording.schema import BUCKETS_PER_OCTAVE, LOAD_WINDOW_NS
 
 WINDOW_SECONDS = LOAD_WINDOW_NS / 1e9
+MOST_CACHED = 0.2  # of the reads. With more from the page cache, a measurement does not count
 _FIRST_BUCKET, _BUCKETS = 9 * BUCKETS_PER_OCTAVE, 32 * BUCKETS_PER_OCTAVE  # from 0.5 µs to 36 minutes
 _BUSY_PROCESS = 0.85  # of a core, which is all that the threads of one Python process get
 

@@ -18,3 +18,9 @@ def progress_since(started: float) -> Callable[[str], None]:
         say(f"{minutes}:{seconds:02} {line}")
 
     return progress
+
+
+def split_list(text: str) -> list[int | str]:
+    """``16, 32`` or ``4KiB,1 MiB``, as the values of a TOML list."""
+    words = [word.strip() for word in text.split(",") if word.strip()]
+    return [int(word) if word.isascii() and word.isdecimal() else word for word in words]

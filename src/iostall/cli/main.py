@@ -8,7 +8,9 @@ import typer
 from iostall import __version__
 from iostall.cli.compare import compare
 from iostall.cli.demo import demo
+from iostall.cli.handoff import handoff
 from iostall.cli.matrix import matrix
+from iostall.cli.probe import probe
 from iostall.cli.report import report
 from iostall.cli.run import run
 from iostall.errors import IostallError
@@ -24,7 +26,9 @@ app.command()(demo)
 app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(report)
 app.command()(compare)
+app.command()(probe)
 app.command()(matrix)
+app.command()(handoff)
 
 
 def _show_version(asked: bool) -> None:
@@ -39,7 +43,7 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Find out why a training job stalls, and whether storage is to blame."""
+    """Find out why a training job stalls, and prove whether a cluster carries training and storage traffic together."""
 
 
 def main() -> None:

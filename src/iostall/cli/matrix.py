@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from iostall.cli.benchmark import output_folder, progress_since
+from iostall.cli.benchmark import output_folder, progress_since, split_list
 from iostall.errors import IostallError
 
 if TYPE_CHECKING:
@@ -141,6 +141,5 @@ def _options(phases: str | None, ramp: str | None) -> list[tuple[str, "Table"]]:
     if phases is not None:
         layers.append(("--phases", {"run": {"phases": list(phases.upper().replace(",", "").replace(" ", ""))}}))
     if ramp is not None:
-        groups = [int(word) if word.isdecimal() else word for word in ramp.replace(",", " ").split()]
-        layers.append(("--ramp", {"ramp": {"groups": groups}}))
+        layers.append(("--ramp", {"ramp": {"groups": split_list(ramp)}}))
     return layers

@@ -74,6 +74,7 @@ class MountSummary:
     mount: str
     host: str
     fstype: str
+    source: str
     blocked_seconds: float  # summed over threads
     blocked_seconds_by_operation: dict[str, float]
     request_bytes: float | None

@@ -94,6 +94,7 @@ def _mount_summary(node: Node, point: str, timelines: list[Timeline], start: flo
         mount=point,
         host=node.host,
         fstype=node.mounts[point]["fstype"],
+        source=node.mounts[point]["source"],
         blocked_seconds=float(by_state.sum()),
         blocked_seconds_by_operation={
             name: float(by_state[state]) for state, name in STORAGE_STATES.items() if by_state[state]

@@ -1,10 +1,11 @@
 """Reads the parts of a recording, whether finished, growing or cut off."""
 
 import contextlib
+import itertools
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,10 @@ class Part:
 
     def records(self, record_type: str) -> list[Record]:
         return self._journal.get(record_type, [])
+
+    def all_records(self) -> list[Record]:
+        """In the order of their times."""
+        return sorted(itertools.chain(*self._journal.values()), key=lambda record: record["time_ns"])
 
     def by_id(self, record_type: str) -> dict[int, Record]:
         return {record["id"]: record for record in self.records(record_type)}
@@ -178,6 +183,13 @@ def open_parts(directories: Iterable[Path]) -> tuple[list[Part], list[str]]:
             if key not in parts or part.extent[1] > parts[key].extent[1]:
                 parts[key] = part
     return list(parts.values()), problems
+
+
+def manifests(directories: Iterable[Path]) -> Iterator[Record]:
+    """Those that can be read. It is quick, since it reads no journal."""
+    for path in (path for directory in directories for path in _part_paths(directory)):
+        with contextlib.suppress(RecordingError):
+            yield _read_manifest(path / schema.MANIFEST)
 
 
 class _NewerError(RecordingError):

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 from rich.console import Console
 
+from iostall.bench.matrix.comparison import MatrixComparison
 from iostall.diagnose.comparison import Change, Comparison, Side
-from iostall.render.terminal import plain_table, show_rows, text
-from iostall.units import figure, format_duration, format_share, plural
+from iostall.render.terminal import labelled, plain_table, show_rows, text
+from iostall.units import figure, format_duration, format_rate, format_share, plural
 
 _METRICS: dict[str, tuple[str, Callable[[float], str]]] = {
     "samples_per_second": ("samples/s", figure),
@@ -17,11 +18,17 @@ _METRICS: dict[str, tuple[str, Callable[[float], str]]] = {
     "wait_p95_seconds": ("wait p95", format_duration),
     "lost_fraction": ("time lost", format_share),
 }
+_STORAGE_METRICS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "bytes_per_second": ("throughput", format_rate),
+    "iops": ("IOPS", figure),
+    "p99_seconds": ("p99", format_duration),
+}
+_COLOURS = {"faster": "green", "slower": "red"}
 
 
 def show_comparison(console: Console, comparison: Comparison) -> None:
     speed = comparison.metrics[comparison.judged_by]
-    colour = {"faster": "green", "slower": "red"}.get(comparison.outcome, "yellow")
+    colour = _COLOURS.get(comparison.outcome, "yellow")
     result = f": {_ratio(speed)} times the {_METRICS[comparison.judged_by][0]} (95% interval {_interval(speed)})"
     rows = [("Result", text((comparison.outcome, f"bold {colour}"), result))]
     if (scaling := comparison.metrics.get("samples_per_second_per_rank")) and scaling.ratio:
@@ -35,6 +42,30 @@ def show_comparison(console: Console, comparison: Comparison) -> None:
         table.add_row(f"  {cause.cause}", format_share(cause.before_fraction), format_share(cause.after_fraction))
     console.print()
     console.print(table)
+
+
+def show_matrix_comparison(console: Console, comparison: MatrixComparison) -> None:
+    colour = _COLOURS.get(comparison.outcome, "yellow")
+    rows = [("Result", text((comparison.outcome, f"bold {colour}"), f", by {_metric(comparison.judged_by)[0]}"))]
+    for label, side in (("Before", comparison.before), ("After", comparison.after)):
+        rows.append((label, text(f"{side.recording}: {side.verdict}, {plural(side.ranks, 'rank')}")))
+    show_rows(console, rows + labelled("Changed", comparison.differences))
+    table = plain_table("", "before", "after", "ratio", "95% interval")
+    for name, phase in comparison.phases.items():
+        table.add_row(f"{name} {phase.outcome}", phase.before, phase.after, style="bold")
+        for key, change in phase.metrics.items():
+            label, show = _metric(key)
+            table.add_row(f"  {label}", show(change.before), show(change.after), _ratio(change), _interval(change))
+    console.print()
+    console.print(table)
+
+
+def _metric(name: str) -> tuple[str, Callable[[float], str]]:
+    if name in _METRICS:
+        return _METRICS[name]
+    kind, _, measure = name.partition("_")
+    label, show = _STORAGE_METRICS[measure]
+    return f"{kind} {label}", show
 
 
 def _side(side: Side) -> str:

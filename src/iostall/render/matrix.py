@@ -1,6 +1,6 @@
 """A matrix run in the terminal: the verdict, the phases, then each breach with its cause and remedy."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from rich.console import Console
 from rich.table import Table
@@ -9,7 +9,7 @@ from rich.text import Text
 from iostall.bench.matrix.rehearsal import Rehearsal
 from iostall.bench.matrix.result import FAIL, INCONCLUSIVE, PASS, Matrix, Phase
 from iostall.render.checks import checks_with, congestion, describe_check, describe_cluster, describe_storage
-from iostall.render.terminal import Rows, labelled, plain_table, show_rows, text
+from iostall.render.terminal import Rows, labelled, maybe, plain_table, show_rows, text
 from iostall.units import figure, format_duration, format_rate, format_share, format_size, plural
 
 _COLOURS = {PASS: "green", FAIL: "red", INCONCLUSIVE: "yellow"}
@@ -82,8 +82,8 @@ def _phases(phases: dict[str, Phase]) -> Table:
             f"{name} {phase.traffic.replace(' + ', '+').replace('collectives+', '+')}",
             verdict_text(phase.verdict),
             figure(phase.training.steps_per_second) if phase.training else "",
-            _maybe(phase.training_degradation, format_share, ""),
-            _maybe(phase.step_p95_increase, format_share, ""),
+            maybe(phase.training_degradation, format_share, ""),
+            maybe(phase.step_p95_increase, format_share, ""),
             f"{figure(phase.metadata.iops)} op/s" if phase.metadata else reads,
             format_rate(phase.writes.bytes_per_second) if phase.writes else "",
             format_duration(phase.checkpoint.p50_seconds) if phase.checkpoint else "",
@@ -108,8 +108,8 @@ def _ramp(matrix: Matrix) -> Table:
 def _search(matrix: Matrix) -> Table:
     table = plain_table("tried", "rate", "slower", "p95 up", "")
     for one in matrix.tuning.attempts if matrix.tuning else []:
-        shares = (_maybe(value, format_share) for value in (one.training_degradation, one.step_p95_increase))
-        rate = _maybe(one.bytes_per_second, format_rate)
+        shares = (maybe(value, format_share) for value in (one.training_degradation, one.step_p95_increase))
+        rate = maybe(one.bytes_per_second, format_rate)
         table.add_row(plural(one.writers, "writer"), rate, *shares, "accepted" if one.accepted else "refused")
     return table
 
@@ -122,7 +122,7 @@ def _training(phases: dict[str, Phase]) -> Table:
                 name,
                 figure(one.steps),
                 *map(format_duration, (one.step_p50_seconds, one.step_p95_seconds)),
-                *(_maybe(rate, figure) for rate in (one.samples_per_second, one.tokens_per_second)),
+                *(maybe(rate, figure) for rate in (one.samples_per_second, one.tokens_per_second)),
                 format_share(one.gpu_idle_fraction),
                 str(one.slowest_rank),
             )
@@ -135,9 +135,9 @@ def _collectives(phases: dict[str, Phase]) -> Table:
         for call in phase.training.collectives if phase.training else []:
             table.add_row(
                 text(f"{name} {call.name}"),
-                _maybe(call.size_bytes, format_size),
+                maybe(call.size_bytes, format_size),
                 *map(format_duration, (call.p50_seconds, call.p95_seconds)),
-                *(_maybe(rate, format_rate) for rate in (call.algorithm_bytes_per_second, call.bus_bytes_per_second)),
+                *(maybe(rate, format_rate) for rate in (call.algorithm_bytes_per_second, call.bus_bytes_per_second)),
             )
     return table
 
@@ -150,7 +150,7 @@ def _storage(phases: dict[str, Phase]) -> Table:
                 latencies = map(
                     format_duration, (load.p50_seconds, load.p95_seconds, load.p99_seconds, load.max_seconds)
                 )
-                rank = _maybe(load.slowest_rank, str)
+                rank = maybe(load.slowest_rank, str)
                 table.add_row(f"{name} {kind}", format_rate(load.bytes_per_second), figure(load.iops), *latencies, rank)
     return table
 
@@ -162,7 +162,7 @@ def _hosts(phases: dict[str, Phase]) -> Table:
         links = [link for host in phase.hosts for link in host.links]
         table.add_row(
             name,
-            _maybe(busiest, format_share),
+            maybe(busiest, format_share),
             format_rate(sum(link.rx_bytes_per_second for link in links)),
             format_rate(sum(link.tx_bytes_per_second for link in links)),
             *congestion(phase.hosts).values(),
@@ -191,7 +191,3 @@ def _undecided(matrix: Matrix) -> Iterator[str]:
     for where, one in checks_with(INCONCLUSIVE, matrix):
         if where not in matrix.phases or not matrix.phases[where].reason:
             yield f"{where}: {describe_check(one)}"
-
-
-def _maybe(value: float | None, spell: Callable[[float], str], missing: str = "-") -> str:
-    return missing if value is None else spell(value)

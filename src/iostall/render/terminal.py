@@ -1,5 +1,7 @@
 """What the terminal views share."""
 
+from collections.abc import Callable
+
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -42,3 +44,7 @@ def plain_table(*headers: str) -> Table:
     for number, header in enumerate(headers):
         table.add_column(header, justify="right" if number else "left", overflow="fold")
     return table
+
+
+def maybe(value: float | None, spell: Callable[[float], str], missing: str = "-") -> str:
+    return missing if value is None else spell(value)

@@ -25,6 +25,7 @@ from iostall.bench.crew.errand import STOP_SIGNALS, Errand, run_errand, unanswer
 from iostall.bench.crew.member import Member, describe_rank
 from iostall.bench.crew.placement import open_door, tune
 from iostall.bench.crew.post import HEARTBEAT_SECONDS, Interrupts, Setup
+from iostall.durable import write_atomically
 from iostall.errors import IostallError
 from iostall.launch import children
 from iostall.launch.copier import Copier
@@ -170,6 +171,19 @@ class Crew:
             self._spool.remove_socket()
             self.output = self._copier.finish().parent
         return self.output
+
+    def leave_file(self, name: str, text: str) -> None:
+        """Beside the saved recording, or failing that on standard error."""
+
+        def write() -> Message:
+            write_atomically(self.output / name, text.encode())
+            return {}
+
+        try:
+            run_errand(write, self.output, self.setup.timeout_seconds)
+        except StoppedError as error:
+            children.warn(f"cannot write {self.output / name}: {error}. Its text follows")
+            os.write(2, text.encode())
 
     def _gather(self) -> None:
         placement, timeout = self.setup.placement, self.setup.timeout_seconds

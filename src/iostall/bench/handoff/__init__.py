@@ -1,1 +1,1 @@
-"""The archive for a provider."""
+"""One archive for a provider."""

@@ -74,7 +74,11 @@ class Loads:
         results = self._write(f"{self.folder}/dataset", shares, _PREPARING_CLIENTS, _PREPARING_REQUEST_BYTES, limits)
         written = {file: size for result in results for file, size in result["sizes"]}
         self.file_sizes = [written.get(file, 0) for file in range(max(written, default=-1) + 1)]
-        return {"bytes": sum(self.file_sizes), "files": len(written)}
+        return {
+            "bytes": sum(self.file_sizes),
+            "files": len(written),
+            "smallest_bytes": min(written.values(), default=0),
+        }
 
     def set_cache(self, dataset: Message, limits: Message) -> None:
         shape = self._dataset(dataset)

@@ -9,8 +9,11 @@ import shutil
 from iostall.bench.crew.channel import Message
 from iostall.bench.load.client import ALIGNMENT_BYTES
 from iostall.errors import IostallError
+from iostall.units import format_size
 
 PREFIX = "iostall-scratch-"
+_USABLE, USABLE_UNASKED = 0.9, 0.1  # of the free space: for sizes that were set, and for each that was not
+_LEAST_BYTES_PER_RANK = 8 << 20
 
 
 def inspect(directory: str) -> Message:
@@ -30,6 +33,15 @@ def inspect(directory: str) -> Message:
         "path": os.path.realpath(directory),
         "free_bytes": space.f_bavail * space.f_frsize if space.f_blocks else None,
     }
+
+
+def check_space(directory: str, needed_bytes: float, free_bytes: int | None, ranks: int) -> None:
+    needed_bytes = max(needed_bytes, _LEAST_BYTES_PER_RANK * ranks)
+    if free_bytes is not None and needed_bytes > _USABLE * free_bytes:
+        raise IostallError(
+            f"{directory} has {format_size(free_bytes)} free, and the run needs {format_size(needed_bytes)} "
+            "and a tenth to spare; free some space or set smaller sizes"
+        )
 
 
 def make(directory: str, folder: str) -> Message:

@@ -10,9 +10,10 @@ from iostall.bench.config import Config
 from iostall.bench.matrix.measures import Drawn, Measures
 from iostall.bench.matrix.phases import ALONE, PHASES
 from iostall.bench.matrix.result import FAIL, INCONCLUSIVE, PASS, Check, Phase, RampGroup, worst
+from iostall.bench.requests import MOST_CACHED
 from iostall.units import format_share, plural
 
-MOST_CACHED = 0.2
+_AT_CEILING = 0.85
 _STEPS_TO_PASS, _STEPS_TO_FAIL = 40, 5  # fewer than 40 steps say little about a p95
 
 
@@ -80,7 +81,7 @@ def judge_group(group: Measures, alone: Measures, config: Config) -> RampGroup:
     assert total is not None and single is not None and group.checkpoint  # noqa: PT018
     checks = list(_storage_checks(group, config))
     # Where iostall itself holds the rate down, a smaller share says nothing about the path.
-    held = group.checkpoint.max_writers or total[0] > 0.85 * (config.safety.max_write_bytes_per_second or np.inf)
+    held = group.checkpoint.max_writers or total[0] > _AT_CEILING * (config.safety.max_write_bytes_per_second or np.inf)
     if nodes > 1 and not held:
         checks.insert(
             0,
@@ -184,13 +185,22 @@ def _floors(own: Measures, config: Config) -> Iterator[Check]:
         paced = kind == "writes" and own.checkpoint and own.checkpoint.paced_bytes_per_second
         if floor is not None and kind in own.loads and not paced:
             result = check(name, figure(kind), floor, unit, is_floor=True)
-            if result.verdict == FAIL and own.loads[kind].engine_limited:
-                result = replace(
-                    result,
-                    verdict=INCONCLUSIVE,
-                    note="the load generator was the limit; add clients, or measure with fio",
-                )
-            yield result
+            excuse = "the load generator was the limit; add clients, or measure with fio"
+            if is_held := (result.value or 0) > _AT_CEILING * _ceiling(name, config, own.ranks):
+                excuse = "the configuration holds the load below the floor"
+            excused = result.verdict == FAIL and (is_held or own.loads[kind].engine_limited)
+            yield replace(result, verdict=INCONCLUSIVE, note=excuse) if excused else result
+
+
+def _ceiling(floor: str, config: Config, ranks: int) -> float:
+    """What the load was allowed to ask for."""
+    safety = config.safety
+    own = {
+        "read_throughput": [safety.max_read_bytes_per_second, (config.dataset.rank_bytes_per_second or 0) * ranks],
+        "write_throughput": [safety.max_write_bytes_per_second],
+        "metadata_iops": [safety.max_iops, config.metadata.rank_operations_per_second * ranks],
+    }
+    return min(filter(None, own.get(floor, [safety.max_iops])), default=np.inf)
 
 
 def _why_it_does_not_count(name: str, own: Measures, config: Config) -> str | None:

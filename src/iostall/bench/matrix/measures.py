@@ -43,6 +43,7 @@ class Measures:
         self.trials, self._config, self._seed = trials, config, seed
         self._steps = [(trial.record["visit"], trial.steps) for trial in trials if trial.steps]
         self.step_count = sum(len(steps.seconds) for _, steps in self._steps)
+        self.ranks = len({member["rank"] for trial in trials for _, member in trial.loads})
 
     @cached_property
     def step_p50(self) -> Drawn:

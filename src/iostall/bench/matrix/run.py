@@ -2,15 +2,12 @@
 
 import datetime
 import importlib.util
-import os
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from iostall.bench.config import Config
-from iostall.bench.crew.channel import Message, StoppedError
-from iostall.bench.crew.errand import run_errand
+from iostall.bench.crew.channel import StoppedError
 from iostall.bench.crew.leader import Crew
 from iostall.bench.matrix.conductor import Conductor, Pace
 from iostall.bench.matrix.phases import MAIN, with_baselines
@@ -18,10 +15,8 @@ from iostall.bench.matrix.result import Matrix
 from iostall.bench.matrix.sizing import Sizer, needs
 from iostall.bench.matrix.stages import Stages
 from iostall.bench.matrix.tuning import Tuner
-from iostall.durable import write_atomically
 from iostall.errors import IostallError
 from iostall.formats import settings
-from iostall.launch.children import warn
 from iostall.pacing.policy import Policy
 from iostall.units import plural
 
@@ -99,7 +94,7 @@ def run_matrix(
     result = stages.evaluate().result()
     output = crew.save()
     if policy:
-        _write_policy(policy, output / POLICY_FILE, crew.setup.timeout_seconds)
+        crew.leave_file(POLICY_FILE, settings.as_text(policy))
     return replace(result, recording=str(output)), stop
 
 
@@ -120,17 +115,3 @@ def _conduct(request: Request, sizer: Sizer, stages: Stages) -> Policy | None:
         conductor.crew.note("caveat", text=f"the policy must be measured again: {'; '.join(reasons)}")
     stages.run_phases(MAIN, with_baselines(conductor.config.run.phases), request.pace)
     return None
-
-
-def _write_policy(policy: Policy, path: Path, timeout_seconds: float) -> None:
-    text = settings.as_text(policy)
-
-    def write() -> Message:
-        write_atomically(path, text.encode())
-        return {}
-
-    try:
-        run_errand(write, path.parent, timeout_seconds)
-    except StoppedError as error:
-        warn(f"cannot write {path}: {error}. Its text follows")
-        os.write(2, text.encode())

@@ -7,15 +7,12 @@ from dataclasses import replace
 from iostall.bench.config import Config
 from iostall.bench.crew.channel import Message, StoppedError
 from iostall.bench.load.client import aligned
+from iostall.bench.load.scratch import USABLE_UNASKED, check_space
 from iostall.bench.matrix.conductor import Conductor
 from iostall.bench.matrix.phases import PHASES, Traffic, with_baselines
-from iostall.errors import IostallError
 from iostall.formats.settings import as_table
-from iostall.units import format_size
 
 _MIB = 1 << 20
-_USABLE, _USABLE_UNASKED = 0.9, 0.1  # of the free space: for sizes that were set, and for each that was not
-_LEAST_BYTES_PER_RANK = 8 * _MIB
 _FASTEST_RANK_BYTES_PER_SECOND = 500 * _MIB  # bounds what is written unasked
 _SMALLEST_COLLECTIVE_BYTES = 64 << 10
 # Between the ranks of one host, gloo is a copy by the CPU. More of it would measure only that.
@@ -49,15 +46,6 @@ def fixed_bytes_per_node(config: Config) -> int:
     )
 
 
-def check_space(directory: str, needed_bytes: float, free_bytes: int | None, ranks: int) -> None:
-    needed_bytes = max(needed_bytes, _LEAST_BYTES_PER_RANK * ranks)
-    if free_bytes is not None and needed_bytes > _USABLE * free_bytes:
-        raise IostallError(
-            f"{directory} has {format_size(free_bytes)} free, and the run needs {format_size(needed_bytes)} "
-            "and a tenth to spare; free some space or set smaller sizes"
-        )
-
-
 class Sizer:
     """It changes the conductor's configuration, and records the result."""
 
@@ -75,7 +63,7 @@ class Sizer:
         )
         fixed = fixed_bytes_per_node(conductor.config) * sharers
         check_space(crew.setup.directory, fixed, free, sharers * crew.ranks[0].local_ranks)
-        self._spare_bytes_per_node = math.inf if free is None else _USABLE_UNASKED * (free - fixed) / sharers
+        self._spare_bytes_per_node = math.inf if free is None else USABLE_UNASKED * (free - fixed) / sharers
         self._found: Message = {"shared": shared, "direct": all(rank.about["direct"] for rank in crew.ranks)}
 
     def record(self) -> None:

@@ -12,11 +12,11 @@ from iostall.formats import settings
 from iostall.pacing.policy import Governor, Overlaps, Policy, Writes
 from iostall.units import format_duration, format_rate, plural
 
-# A rate at the very limit would fail every other run. So the search keeps to this much of the limits.
-_MARGIN = 0.75
+# A rate at the very limit would fail every other run. So the search keeps to this much of the limit.
+_MARGIN, _CONFIRMING_MARGIN = 0.75, 0.82
 _OBJECTIVE_MARGIN = 0.9
 _CLOSE_ENOUGH = 1.15  # between the highest rate accepted and the lowest refused
-_CONFIRMATIONS, _STEP_DOWN = 3, 0.75
+_CONFIRMATIONS, _STEP_DOWN = 3, 0.8
 _VALID_DAYS = 90
 
 
@@ -96,12 +96,13 @@ class Tuner:
 
     def _confirm(self, writers: int, rate: float, free_rate: float) -> Policy | None:
         """In new processes, with new baselines and whole checkpoints."""
+        limit = self._config.gate.training_degradation
         for _ in range(_CONFIRMATIONS):
             stage, pace = f"confirm-{len(self._attempts) + 1}", Pace(writers, rate)
             self._conductor.launch_loop()
             self._stages.run_phases(stage, ["C", "E"], pace, label=f"confirming {format_rate(rate)}, ")
             phase = self._stages.evaluate().phase(stage, "E")
-            if phase.verdict == PASS:
+            if phase.verdict == PASS and _keeps(phase, "training_degradation", _CONFIRMING_MARGIN * limit):
                 others = [name for name in with_baselines(self._config.run.phases) if name not in "ACE"]
                 self._stages.run_phases(stage, others, pace, label="under the policy, ")
                 self._stage, policy = stage, self._policy(stage, pace, free_rate)

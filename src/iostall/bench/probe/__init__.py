@@ -1,1 +1,1 @@
-"""One path at a time: storage, the network, and the way into the GPU."""
+"""One path on its own: the storage by request size and depth, the network, and the way into the GPU."""

@@ -1,6 +1,53 @@
-class ProbeOrders:
-    def __init__(self, *a):
-        pass
+"""A rank's orders in a probe, beside those for storage load."""
 
-    def orders(self):
-        return []
+import os
+from collections.abc import Callable
+from functools import partial
+
+from iostall.bench.crew.channel import Message
+from iostall.bench.crew.post import Post
+from iostall.bench.load.layout import file_path
+from iostall.bench.load.loads import Loads
+from iostall.bench.probe import fio_jobs, gpu, network
+
+_NETWORK_PATIENCE_SECONDS, _GPU_PATIENCE_SECONDS = 60, 300
+
+
+class ProbeOrders:
+    def __init__(self, post: Post, loads: Loads) -> None:
+        self._post, self._loads = post, loads
+
+    def orders(self) -> list[Callable[..., Message | None]]:
+        if self._post.setup.kind != "probe":
+            return []
+        return [self.own_address, self.serve_peers, self.measure_link, self.run_fio, self.measure_gpu]
+
+    def own_address(self, interface: str | None) -> Message:
+        """Unless an interface is named, the one on the way to rank 0."""
+        if interface:
+            return {"address": network.address_of(interface)}
+        post = self._post
+        return {"address": post.leader.connection.getsockname()[0] if post.rank else post.setup.placement.address}
+
+    def serve_peers(self, port: int, token: str) -> None:
+        address = self._post.setup.placement.listen_address
+        self._post.start("iostall-peer", partial(network.serve, address, port, token.encode()))
+
+    def measure_link(self, address: str, port: int, token: str, seconds: float) -> Message:
+        work = partial(network.measure, address, port, token.encode(), seconds)
+        return self._post.run(work, "the network test", seconds + _NETWORK_PATIENCE_SECONDS)
+
+    def run_fio(self, operation: str, request_bytes: int, depth: int, seconds: float, direct: bool) -> Message:
+        folder = os.path.dirname(self._files()[0])
+        write_or_read = "write" if operation == "write" else "read"
+        work = partial(fio_jobs.measure, folder, write_or_read, int(request_bytes), int(depth), seconds, direct)
+        return self._post.run(work, f"fio in {folder}", seconds)
+
+    def measure_gpu(self) -> Message:
+        """Nothing where there is no GPU."""
+        if not gpu.is_present():
+            return {}
+        return self._post.run(partial(gpu.measure, self._files()), "the GPU test", _GPU_PATIENCE_SECONDS)
+
+    def _files(self) -> list[str]:
+        return [file_path(f"{self._loads.folder}/dataset", file) for file in range(len(self._loads.file_sizes))]

@@ -1,8 +1,9 @@
-"""`report --json` on a matrix run: the usual keys, with the gate's verdict in place of a job's."""
+"""`report --json` on a benchmark: the usual keys and its own result. A matrix's verdict stands in for a job's."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from iostall.bench.matrix.result import PASS, Constraint, Matrix
+from iostall.bench.probe.result import Probe
 from iostall.diagnose.causes import Cause
 from iostall.diagnose.report import Finding, Report, Verdict
 
@@ -14,7 +15,16 @@ class MatrixReport(Report):
     matrix: Matrix
 
 
-def as_report(report: Report, matrix: Matrix) -> MatrixReport:
+@dataclass(frozen=True)
+class ProbeReport(Report):
+    probe: Probe
+
+
+def probe_as_report(report: Report, probe: Probe) -> ProbeReport:
+    return ProbeReport(**vars(report), probe=probe)
+
+
+def matrix_as_report(report: Report, matrix: Matrix) -> MatrixReport:
     pairs = sorted(
         (_finding(constraint, matrix) for constraint in matrix.constraints), key=lambda pair: -pair[1].lost_fraction
     )
@@ -24,8 +34,9 @@ def as_report(report: Report, matrix: Matrix) -> MatrixReport:
     verdict = Verdict(
         cause.code, cause.storage, matrix.summary, matrix.storage.mount if cause.storage else None, None, max(0.0, lost)
     )
-    kept = {field.name: getattr(report, field.name) for field in fields(Report)}
-    return MatrixReport(**{**kept, "verdict": verdict, "findings": findings, "missing": matrix.caveats}, matrix=matrix)
+    return MatrixReport(
+        **{**vars(report), "verdict": verdict, "findings": findings, "missing": matrix.caveats}, matrix=matrix
+    )
 
 
 def _finding(constraint: Constraint, matrix: Matrix) -> tuple[Cause, Finding]:

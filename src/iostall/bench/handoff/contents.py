@@ -1,0 +1,74 @@
+"""The files of a handoff that come straight from the recording: its copy, the ranks' logs and the counters."""
+
+import csv
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from iostall.bench.handoff.masking import Masks
+from iostall.recording import schema
+from iostall.recording.reader import Part
+from iostall.units import format_moment, printable
+
+_COUNTER_TABLES = ("interfaces", "tcp", "nics", "rdma", "nfs", "disks", "cpu")
+
+
+def copy_recording(parts: list[Part], folder: Path, *, redact: bool) -> None:
+    """Only the recording's own files, whatever else lies among them."""
+    masks = Masks(parts) if redact else None
+    for part in parts:
+        target = folder / (masks.folder_name(part) if masks else part.path.name)
+        target.mkdir(parents=True)
+        tables = "|".join(re.escape(table["name"]) for table in part.records("table"))
+        names = [path.name for path in part.path.iterdir() if re.fullmatch(rf"({tables})(-\d+)?\.bin", path.name)]
+        if masks:
+            (target / schema.MANIFEST).write_bytes(masks.manifest(part))
+            (target / schema.JOURNAL).write_bytes(masks.journal(part))
+        else:
+            names += [name for name in (schema.MANIFEST, schema.JOURNAL) if (part.path / name).exists()]
+        for name in names:
+            shutil.copyfile(part.path / name, target / name)
+
+
+def write_logs(parts: list[Part], folder: Path) -> None:
+    """Of a benchmark's ranks. A traced job keeps its own output."""
+    for part in parts:
+        if records := part.records("log"):
+            folder.mkdir(exist_ok=True)
+            lines = (f"{_moment(part, one['time_ns'])} {part.host} {printable(one['text'])}\n" for one in records)
+            (folder / f"rank-{part.records('member')[0]['rank']}.log").write_text("".join(lines), "utf-8")
+
+
+def write_counters(parts: list[Part], folder: Path) -> None:
+    """One CSV file for each table, with the kernel's raw counts."""
+    for table in _COUNTER_TABLES:
+        if holders := [part for part in parts if len(part.rows(table))]:
+            columns = [name for name in holders[0].rows(table).dtype.names or () if name not in ("time_ns", "entity")]
+            folder.mkdir(exist_ok=True)
+            with open(folder / f"{table}.csv", "w", newline="", encoding="utf-8") as file:
+                writer = csv.writer(file)
+                writer.writerow(["time", "host", "name", *map(_cell, columns)])
+                for part in holders:
+                    writer.writerows(_counter_rows(part, table, columns))
+
+
+def _counter_rows(part: Part, table: str, columns: list[str]) -> Iterator[list[object]]:
+    rows, host = part.rows(table), _cell(part.host)
+    names = {
+        number: _cell(" ".join(filter(None, [about["name"], about.get("counter"), about.get("operation")])))
+        for number, about in part.by_id("entity").items()
+    }
+    for values in rows.tolist():
+        row = dict(zip(rows.dtype.names or (), values, strict=True))
+        yield [_moment(part, row["time_ns"]), host, names.get(row["entity"], ""), *map(row.get, columns)]
+
+
+def _cell(text: str) -> str:
+    """A spreadsheet would run what starts like a formula."""
+    text = printable(text)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def _moment(part: Part, time_ns: int) -> str:
+    return format_moment(part.seconds_since(0, time_ns))

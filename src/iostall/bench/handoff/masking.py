@@ -1,0 +1,97 @@
+"""Masks hosts, users and paths in a copy of a recording. All else in a handoff is derived from that copy.
+
+Text is masked unless its key is known to be harmless, so that a record which a later release adds cannot leak.
+"""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from iostall.recording.reader import Part, Record
+
+_HARMLESS = {
+    *("type", "format", "written_by", "kernel", "status", "table", "columns", "fstype", "device", "group"),
+    *("operation", "counter", "interface", "gloo_interfaces", "links", "client_version", "backend", "torch"),
+    *("kind", "stage", "phase", "cause", "config", "section", "engine", "measured", "expires", "writes", "governor"),
+    *("collective_size", "checkpoint_size_per_node"),
+}
+_PROSE = {"text", "reason", "summary", "problem", "storage"}
+_NAMED_BY_THE_KERNEL = {"cpu", "memory", "pressure", "tcp", "disks", "interfaces", "nics", "rdma"}
+_KINDS = {"host": "host", "destination": "host", "path": "path", "point": "path", "mount": "path"}
+_UNKNOWN = re.compile(
+    r"(?P<address>[\w.-]+@[\w.-]+|\b\d{1,3}(?:\.\d{1,3}){3}\b|(?<![\w:])(?:[0-9a-f]{0,4}:){3,7}[0-9a-f]{1,4}\b)"
+    r"|(?P<path>(?<![\w./-])/(?!proc/|sys/|path-\d)[^\s:,;'\")]+)"
+)
+
+
+class Masks:
+    """One name always gets the same mask. Hosts are numbered in the order of the parts."""
+
+    def __init__(self, parts: list[Part]) -> None:
+        self._masks: dict[str, str] = {"": "", "/": "/"}
+        self._counts = Counter[str]()
+        self._in_prose: set[str] = set()
+        for part in parts:
+            self._masks.setdefault(part.host.partition(".")[0], self._mask(part.host, "host"))
+            self._in_prose |= {part.host, part.host.partition(".")[0]}
+        for record in (record for part in parts for record in part.all_records()):
+            for key, value in _texts(record):
+                if key in ("path", "point", "mount", "source", "export", "address") and value != "/":
+                    self._mask(value, _KINDS.get(key, "source"))
+                    self._in_prose.add(value)
+        names = sorted(filter(None, self._in_prose), key=len, reverse=True)
+        self._known = re.compile(rf"(?<![\w/-])({'|'.join(map(re.escape, names))})(?![\w-])(/[^\s:,;'\")]*)?")
+
+    def folder_name(self, part: Part) -> str:
+        stamp = re.search(r"-\d{8}T\d{6}Z-[0-9a-f]{6}$", part.path.name)
+        return self._masks[part.host] + (stamp[0] if stamp else f"-{part.manifest['monotonic_ns']}")
+
+    def manifest(self, part: Part) -> bytes:
+        masked = {key: self._value(key, value) for key, value in part.manifest.items() if key != "command"}
+        return json.dumps({**masked, "command": ["<masked>"] * len(part.manifest["command"])}, indent=1).encode()
+
+    def journal(self, part: Part) -> bytes:
+        """Without what the user's training printed, which may hold anything."""
+        records = (self._record(record) for record in part.all_records() if not record.get("output"))
+        return b"".join(json.dumps(record).encode() + b"\n" for record in records)
+
+    def _record(self, record: Record) -> Record:
+        masked = {key: self._value(key, value) for key, value in record.items() if key != "name"}
+        if isinstance(name := record.get("name"), str):
+            kind = record["type"]
+            if kind in ("table", "source") or (kind == "entity" and record["table"] in _NAMED_BY_THE_KERNEL):
+                masked["name"] = name
+            else:
+                masked["name"] = self._prose(name) if kind == "label" else self._mask(name, "name")
+        return masked
+
+    def _value(self, key: str, value: Any) -> Any:
+        if key in _HARMLESS:
+            return value
+        if isinstance(value, dict):
+            return {inner: self._value(inner, item) for inner, item in value.items()}
+        if isinstance(value, list):
+            return [self._value(key, item) for item in value]
+        if not isinstance(value, str):
+            return value
+        return self._prose(value) if key in _PROSE else self._mask(value, _KINDS.get(key, "name"))
+
+    def _prose(self, text: str) -> str:
+        text = self._known.sub(lambda m: self._mask(m[0], "path"), text.partition("; its last line: ")[0])
+        return _UNKNOWN.sub(lambda m: self._mask(m[0], m.lastgroup or "name"), text)
+
+    def _mask(self, value: str, kind: str) -> str:
+        if value not in self._masks:
+            self._counts[kind] += 1
+            self._masks[value] = f"{'/' * (kind == 'path')}{kind}-{self._counts[kind]}"
+        return self._masks[value]
+
+
+def _texts(record: Record) -> Iterator[tuple[str, str]]:
+    for key, value in record.items():
+        if isinstance(value, str):
+            yield key, value
+        elif isinstance(value, dict) and key not in _HARMLESS:
+            yield from _texts(value)

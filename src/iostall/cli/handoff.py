@@ -1,0 +1,74 @@
+"""iostall handoff"""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from iostall.errors import IostallError
+
+
+def handoff(
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="A recording of `matrix`, `probe` or `run`.")],
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The archive: .tar.gz or .zip.")],
+    redact: Annotated[bool, typer.Option("--redact", help="Mask hosts, users and paths.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
+) -> None:
+    """Pack a recording for a provider, with a summary of the breach and the questions to ask.
+
+    The summary also goes to standard output.
+    """
+    from iostall.bench.handoff.archive import pack
+    from iostall.launch.children import say
+
+    if output.is_dir() or (os.path.lexists(output) and not force):
+        advice = "is a folder; name a file" if output.is_dir() else "exists; name another file, or add --force"
+        raise IostallError(f"{output} {advice}")
+    if not output.parent.is_dir():
+        raise IostallError(f"cannot write {output}: the folder {output.parent} does not exist")
+    try:
+        with tempfile.TemporaryDirectory(prefix="iostall-handoff-") as folder:
+            summary = _fill(Path(folder), directory, redact)
+            pack(Path(folder), output)
+    except OSError as error:
+        raise IostallError(f"cannot make {output}: {error}") from error
+    print(summary, end="")
+    say(f"wrote {output}" + "; host-N is the Nth host of `iostall report --json`. Read it before you send it" * redact)
+
+
+def _fill(folder: Path, directory: Path, redact: bool) -> str:
+    from iostall.bench.handoff.contents import copy_recording, write_counters, write_logs
+    from iostall.bench.matrix.evaluation import Evaluation
+    from iostall.bench.matrix.result import Matrix
+    from iostall.bench.probe.evaluation import evaluate_probe
+    from iostall.bench.probe.result import Probe
+    from iostall.bench.recorded import find_benchmark
+    from iostall.diagnose.diagnosis import diagnose
+    from iostall.diagnose.report import Report
+    from iostall.formats.settings import as_text
+    from iostall.recording.attempts import group_attempts
+    from iostall.recording.reader import open_parts
+    from iostall.render.as_json import as_json
+    from iostall.render.handoff import summarize
+
+    copy, benchmark = folder / "recording", find_benchmark([directory])
+    latest = benchmark or group_attempts(open_parts([directory])[0])[-1]
+    copy_recording(latest.parts, copy, redact=redact)
+    result: Matrix | Probe | Report
+    if not (benchmark := find_benchmark([copy])):
+        result = diagnose([copy]).report
+    elif benchmark.kind == "probe":
+        result = evaluate_probe(benchmark)
+    else:
+        evaluation = Evaluation(benchmark)
+        result = evaluation.result()
+        (folder / "config.toml").write_text(as_text(evaluation.config), "utf-8")
+    (folder / "result.json").write_text(as_json(result) + "\n")
+    parts = open_parts([copy])[0]
+    write_logs(parts, folder / "logs")
+    write_counters(parts, folder / "counters")
+    summary = summarize(result, os.listdir(folder), redacted=redact)
+    (folder / "SUMMARY.md").write_text(summary, "utf-8")
+    return summary
