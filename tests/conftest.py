@@ -1,5 +1,6 @@
 import contextlib
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -16,10 +17,17 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _clean_environment(monkeypatch, tmp_path):
     for name in list(os.environ):
-        if name.startswith("SLURM_") or name in ("RANK", "WORLD_SIZE", "PYTHONDONTWRITEBYTECODE"):
+        if name.startswith("SLURM_") or name in ("RANK", "WORLD_SIZE", "IOSTALL_POLICY", "PYTHONDONTWRITEBYTECODE"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def disk_path():
+    """An empty folder on a disk, which /tmp often is not."""
+    with tempfile.TemporaryDirectory(prefix="iostall-test-", dir="/var/tmp") as folder:
+        yield Path(folder)
 
 
 @pytest.fixture

@@ -19,6 +19,22 @@ def iostall(*arguments, **options):
     return subprocess.run([*IOSTALL, *map(str, arguments)], capture_output=True, text=True, timeout=240, **options)
 
 
+def start_on_every_node(lab, *arguments):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    places = zip(lab.nodes, lab.rank_environments(), strict=True)
+    return [node.start(*IOSTALL, *arguments, env=environment, **pipes) for node, environment in places]
+
+
+def outcome(process, timeout=240):
+    output = process.communicate(timeout=timeout)
+    return subprocess.CompletedProcess(process.args, process.returncode, *output)
+
+
+def on_every_node(lab, *arguments, timeout=240):
+    """By rank."""
+    return [outcome(process, timeout) for process in start_on_every_node(lab, *arguments)]
+
+
 def python(code):
     return [sys.executable, "-c", code]
 

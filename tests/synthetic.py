@@ -25,12 +25,14 @@ def events(kind, start, seconds, **values):
 class FakePart:
     """Times are seconds after the part's start."""
 
-    def __init__(self, directory, host="node0", *, clock=0.0, job=None, node=None):
+    def __init__(self, directory, host="node0", *, clock=0.0, job=None, node=None, **more):
+        self.host = host
         manifest = {
             "host": host,
             "node": node or f"{host}/{clock}",
             "command": ["python", "train.py"],
             "job": job or {},
+            **more,
         }
         self.writer = PartWriter.create(
             directory, manifest | {"monotonic_ns": START_NS, "wall_ns": int((WALL + clock) * 1e9)}

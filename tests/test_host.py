@@ -1,6 +1,8 @@
 """The host sampler, on a made-up /proc and on the real one."""
 
+import ast
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -10,7 +12,9 @@ import pytest
 from iostall.analysis.arrays import Intervals
 from iostall.analysis.counters import HostCounters
 from iostall.collect.cpus import cpu_limits
+from iostall.collect.host.rdma import Rdma
 from iostall.collect.host.sampler import HostSampler, host_sources
+from iostall.formats import nic_counters
 from iostall.launch.manifest import describe_run
 from iostall.recording.reader import Part, open_parts
 from iostall.recording.writer import PartWriter
@@ -104,3 +108,26 @@ def test_a_live_run_has_every_source_and_the_jobs_own_io():
     assert "failed" not in statuses.values()
     (rank,) = (e for e in HostCounters(part, time.time()).entities("processes") if e.about["group"] == "rank")
     assert rank.total("rchar", ALWAYS) == pytest.approx(50e6, rel=0.02)
+
+
+def test_real_nic_statistics(samples):
+    def totals(name):
+        lines = (samples / "ethtool_stats" / name).read_text().splitlines()[1:]
+        names, values = zip(*(line.strip().rsplit(": ", 1) for line in lines), strict=True)
+        found = {column: nic_counters.positions(names, column) for column in nic_counters.COLUMNS}
+        return {column: sum(int(values[index]) for index in indices) for column, indices in found.items() if indices}
+
+    assert totals("mlx5_pfc_prio3.txt").items() >= {"pause_frames": 696 + 26, "pause_us": 608 + 114}.items()
+    assert totals("virtio.txt") == {}
+
+
+def test_real_rdma_ports(samples):
+    source = Rdma(samples / "sysfs_infiniband/h100_node/sys")
+    port, values = min(source.read().items())
+    assert dict(zip(source.columns, values, strict=True))["rx_bytes"] == 4 * 230539874932483
+    assert source.describe(port).items() >= {"name": "mlx5_0/1", "bytes_per_second": 50e9, "counts_ecn": False}.items()
+
+
+def test_nic_statistics_come_from_the_kernel(lab):
+    code = "from iostall.collect.host.nics import *; print(dict(zip(read_names('eth0'), read_values('eth0'))))"
+    assert ast.literal_eval(lab.nodes[0].run(sys.executable, "-c", code))["peer_ifindex"] > 0

@@ -74,7 +74,7 @@ def find_knee(points: list[Point]) -> Knee:
         best[1] is points[-1] and best[0].bytes_per_second < _NEARLY_ALL * best[1].bytes_per_second
     )
     knee = points[-1] if rising else knee
-    limited = knee.engine_limited or best[-1].engine_limited
+    limited = any(point.engine_limited for point in points if point.depth >= knee.depth)
     depth = None if rising else knee.depth
     return Knee(knee.operation, knee.request_bytes, depth, knee.bytes_per_second, knee.p50_seconds, limited)
 

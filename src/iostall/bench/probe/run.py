@@ -25,7 +25,7 @@ from iostall.recording import schema
 from iostall.units import plural, spell_size
 
 JOB_FILE = "probe.fio"
-_LARGEST_UNASKED_BYTES, _PREPARING_SECONDS = 8 << 30, 6.0
+_LARGEST_UNASKED_BYTES, _PREPARING_SECONDS = 4 << 30, 6.0
 _LONGEST_LATENCY_SECONDS = 1.0  # at which a deeper queue would only burden the storage
 _MOST_CLIENTS = 32
 

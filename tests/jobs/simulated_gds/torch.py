@@ -1,0 +1,15 @@
+"""As much of PyTorch as the probe's GPU test uses. Only a pageable copy takes time."""
+
+import time
+from types import SimpleNamespace
+
+uint8 = None
+cuda = SimpleNamespace(is_available=lambda: True, synchronize=lambda: None, get_device_name=lambda: "simulated")
+
+
+def empty(size, dtype, device):
+    return SimpleNamespace(size=size, copy_=lambda host, non_blocking: host.pinned or time.sleep(0.02))
+
+
+def ones(size, dtype, pin_memory):
+    return SimpleNamespace(pinned=pin_memory)
