@@ -138,7 +138,11 @@ def null(folder):
             result = matrix(lab, folder / f"null-{number}")
         verdicts[result["verdict"]] += 1
         seconds.append(result["cluster"]["wall_seconds"])
-        print(f"run {number + 1}: {result['verdict']}, {result['summary']}, {seconds[-1]:.0f} s", file=sys.stderr)
+        stolen = result["phases"]["A"]["hosts"][0]["cpu_stolen_fraction"]
+        print(
+            f"run {number + 1}: {result['verdict']}, {result['summary']}, {seconds[-1]:.0f} s, {stolen:.1%} stolen",
+            file=sys.stderr,
+        )
     measured = ", ".join(f"{verdicts[name]} {name}" for name in ("pass", "inconclusive", "fail"))
     kept = verdicts["pass"] >= 0.9 * NULL_RUNS and verdicts["fail"] <= 1
     show(f"Storage on a second rail, {NULL_RUNS} runs of all phases", measured, "18 pass, at most 1 fails", kept)

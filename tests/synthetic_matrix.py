@@ -47,10 +47,10 @@ class FakeMatrix:
     def note(self, record_type, **fields):
         self.parts[0].note(record_type, **fields)
 
-    def visit(self, phase, *, stage="phases", **terms):
+    def visit(self, phase, *, stage="phases", baseline=None, **terms):
         self._visits += 1
         for name in ("A", phase) if PHASES[phase].is_mixed else (phase,):
-            self._trial(name, stage, **(terms if name == phase else {}))
+            self._trial(name, stage, **(terms if name == phase else {"steps": baseline}))
 
     def run(self, **by_phase):
         """Every phase twice, each as its entry says, and else undisturbed."""
@@ -85,7 +85,7 @@ class FakeMatrix:
         if traffic.training:
             steps = np.full(1000, STEP_SECONDS / (1 - slower)) if steps is None else np.resize(steps, 1000)
             steps = steps * (1 + noise * self._random.standard_normal(1000))
-            steps = steps[np.cumsum(steps) < SECONDS]
+            steps = steps[np.cumsum(steps) - steps < SECONDS]
             for way in ("rx", "tx"):
                 self._rates["eth0", way][during] += COLLECTIVE_BYTES * len(steps) / SECONDS
         for name in ("busy", "retransmits"):
@@ -98,7 +98,8 @@ class FakeMatrix:
                 ends, waits = start + np.cumsum(steps), steps - STEP_SECONDS * (1 - COLLECTIVE_SHARE)
                 calls = events(Kind.COLLECTIVE, ends - waits, waits - 1e-6, tid=1, label=1, bytes=COLLECTIVE_BYTES)
                 both = np.column_stack([calls, events(Kind.STEP, ends - steps, steps, tid=1)])
-                part.writer.add_packed("events", both.tobytes(), 1)
+                warm_up = events(Kind.STEP, [start - STEP_SECONDS], STEP_SECONDS - 1e-6, tid=1)
+                part.writer.add_packed("events", warm_up.tobytes() + both.tobytes(), 1)
             for operation, present in ((Operation.READ, traffic.reads), (Operation.WRITE, traffic.writes)):
                 if present:
                     self._load(part, operation, start, rate, more.get("latency", 0.001), more.get("cached", 0))

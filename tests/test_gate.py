@@ -55,6 +55,14 @@ def test_noise_across_the_limit_is_inconclusive():
     assert result.verdict == "inconclusive"
 
 
+def test_drift_is_not_mistaken_for_noise():
+    run = FakeMatrix(run={"phases": ["E"]})
+    run.visit("C")
+    for step in (0.1, 0.14, 0.12):
+        run.visit("E", steps=[step / 0.9], baseline=[step])
+    assert run.finish().phases["E"].intervals["training_degradation"] == pytest.approx((0.1, 0.1), abs=0.003)
+
+
 def test_too_few_steps_cannot_pass():
     phase = FakeMatrix().run(E={"writing": (1, 2)}).phases["E"]
     assert phase.verdict == "inconclusive"

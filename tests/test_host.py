@@ -112,8 +112,8 @@ def test_a_live_run_has_every_source_and_the_jobs_own_io():
 
 def test_real_nic_statistics(samples):
     def totals(name):
-        lines = (samples / "ethtool_stats" / name).read_text().splitlines()[1:]
-        names, values = zip(*(line.strip().rsplit(": ", 1) for line in lines), strict=True)
+        lines = (samples / "ethtool_stats" / name).read_text().splitlines()
+        names, values = zip(*(line.strip().rsplit(": ", 1) for line in lines if ": " in line), strict=True)
         found = {column: nic_counters.positions(names, column) for column in nic_counters.COLUMNS}
         return {column: sum(int(values[index]) for index in indices) for column, indices in found.items() if indices}
 

@@ -17,10 +17,10 @@ FORMAT, VERSION = "iostall-policy", 1
 class Overlaps:
     """What passed the gate while collectives ran. Writes did so within the limits below."""
 
-    reads: bool = setting(False, FLAG, "Dataset reads (phase D).")
-    writes: bool = setting(False, FLAG, "Checkpoint writes (phase E).")
-    reads_and_writes: bool = setting(False, FLAG, "Both at once (phase F).")
-    metadata: bool = setting(False, FLAG, "Small-file operations (phase H).")
+    reads: bool = setting(True, FLAG, "Dataset reads (phase D).")
+    writes: bool = setting(True, FLAG, "Checkpoint writes (phase E).")
+    reads_and_writes: bool = setting(True, FLAG, "Both at once (phase F).")
+    metadata: bool = setting(True, FLAG, "Small-file operations (phase H).")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -28,7 +28,9 @@ from iostall.bench.recorded import Recorded, member
 from iostall.errors import RecordingError
 from iostall.formats import settings
 from iostall.pacing.policy import Fingerprint
-from iostall.units import format_rate, format_size, plural
+from iostall.units import format_rate, format_share, format_size, plural
+
+_MOST_STOLEN = 0.03
 
 
 class Evaluation:
@@ -194,6 +196,9 @@ class Evaluation:
                 f"in {', '.join(limited)} the built-in load generator was itself the limit; add clients, or measure "
                 "with fio (`iostall probe --engine fio`)"
             )
+        hosts = [host for phase in phases.values() for host in phase.hosts]
+        if (stolen := max((host.cpu_stolen_fraction or 0 for host in hosts), default=0)) > _MOST_STOLEN:
+            yield f"the hypervisor took up to {format_share(stolen)} of the CPU time, which makes the steps noisy"
         safety = self.config.safety
         if safety.max_read_bytes_per_second or safety.max_write_bytes_per_second or safety.max_iops:
             yield "the load was held under the safety ceilings, and nothing is proved above them"

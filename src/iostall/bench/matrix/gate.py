@@ -111,8 +111,9 @@ def _ratios(name: str, measures_of: Callable[[str], Measures]) -> dict[str, Draw
     own, baseline = measures_of(name), measures_of("A")
     found: dict[str, list[Drawn]] = {"storage_degradation": [], "storage_p99_increase": []}
     if own.step_count and baseline.step_count:
-        found["training_degradation"] = [degradation(1 / own.step_p50, 1 / baseline.step_p50)]
-        found["step_p95_increase"] = [increase(own.step_p95, baseline.step_p95)]
+        (p50, p95), (quiet_p50, quiet_p95) = own.against(baseline), baseline.against_itself
+        found["training_degradation"] = [degradation(1 / p50, 1 / quiet_p50)]
+        found["step_p95_increase"] = [increase(p95, quiet_p95)]
     for kind, alone in ALONE.items():
         for key, figure, compare in (
             ("storage_degradation", Measures.median_speed, degradation),

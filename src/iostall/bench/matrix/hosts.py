@@ -32,6 +32,7 @@ def count_host(member: Record, counters: HostCounters, periods: Intervals) -> Ho
 
     add(("ticks",), "cpu", *(f"{state}_ticks" for state in proc_stat.COLUMNS))
     add(("idle",), "cpu", "idle_ticks", "iowait_ticks")
+    add(("stolen",), "cpu", "steal_ticks")
     add(("segments",), "tcp", "out_segments")
     add(("tcp_retransmits",), "tcp", "retransmits")
     add(("retransmits",), "tcp", "retransmits")
@@ -85,6 +86,7 @@ def _figures(totals: list[HostTotals]) -> HostFigures:
     return HostFigures(
         host=totals[0].host,
         cpu_busy_fraction=max(0.0, 1 - amounts["idle",] / ticks) if ticks else None,
+        cpu_stolen_fraction=amounts["stolen",] / ticks if ticks else None,
         retransmits=whole("retransmits"),
         retransmit_fraction=amounts["tcp_retransmits",] / segments if segments else None,
         drops=whole("drops"),

@@ -53,6 +53,20 @@ class Measures:
     def step_p95(self) -> Drawn:
         return self._over_steps(lambda steps: steps.seconds, _p95)
 
+    def against(self, baseline: "Measures") -> tuple[Drawn, Drawn]:
+        """The p50 and p95 step, with each step in units of its own visit's median baseline. So drift cancels."""
+        visits: dict[int, list[Floats]] = defaultdict(list)
+        for visit, steps in baseline._steps:
+            visits[visit].append(steps.seconds)
+        units = defaultdict(lambda: float(baseline.step_p50[0]))
+        units.update({visit: float(np.median(np.concatenate(pieces))) for visit, pieces in visits.items()})
+        groups = self._by_visit(lambda visit, steps: steps.seconds / units[visit])
+        return self._draw(groups, np.median), self._draw(groups, _p95)
+
+    @cached_property
+    def against_itself(self) -> tuple[Drawn, Drawn]:
+        return self.against(self)
+
     def gpu_idle(self) -> Drawn:
         return self._over_steps(
             lambda s: np.column_stack([s.idle, s.seconds]), lambda both: both[:, 0].sum() / both[:, 1].sum()
@@ -219,11 +233,14 @@ class Measures:
         return [trial.requests[OPERATIONS[kind]] for trial in self.trials if OPERATIONS[kind] in trial.requests]
 
     def _over_steps(self, column: Callable[[Steps], NDArray[Any]], statistic: Callable[[Any], Any]) -> Drawn:
+        return self._draw(self._by_visit(lambda _, steps: column(steps)), statistic)
+
+    def _by_visit(self, column: Callable[[int, Steps], NDArray[Any]]) -> list[NDArray[Any]]:
         """The two baselines of one visit are one group."""
         visits: dict[int, list[NDArray[Any]]] = defaultdict(list)
         for visit, steps in self._steps:
-            visits[visit].append(column(steps))
-        return self._draw([np.concatenate(pieces) for pieces in visits.values()], statistic)
+            visits[visit].append(column(visit, steps))
+        return [np.concatenate(pieces) for pieces in visits.values()]
 
     def _over_requests(
         self, kind: str, column: Callable[[Requests], NDArray[Any]], statistic: Callable[[Any], Any]

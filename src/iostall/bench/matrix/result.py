@@ -87,6 +87,7 @@ class HostFigures:
 
     host: str
     cpu_busy_fraction: float | None
+    cpu_stolen_fraction: float | None
     retransmits: int | None
     retransmit_fraction: float | None
     drops: int | None
