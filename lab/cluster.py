@@ -124,6 +124,11 @@ class Lab:
             self.switch.run("ip", "link", "add", f"rail{rail}", "up", "type", "bridge")
             for number, node in enumerate(self.nodes):
                 self._connect(node, rail, number + 1, rate)
+        # With BBR, a busy CPU stalls a few collectives in a hundred for a delayed ACK, even on a rail of their own.
+        if "cubic" in Path("/proc/sys/net/ipv4/tcp_available_congestion_control").read_text().split():
+            routes = "".join(f"route add {_address(0, number + 1)} dev eth0 congctl cubic\n" for number in range(nodes))
+            for node in self.nodes:
+                node.run("ip", "-batch", "-", stdin=routes)
         self._connect(self.storage, self._rail, _STORAGE_ADDRESS, uplink_rate)
 
     def _add_host(self, name: str) -> Host:

@@ -257,7 +257,6 @@ class Config:
 
 QUICK: Table = {
     "run": {"trial": "4s", "rounds": 2, "time_limit": "170s"},
-    "training": {"compute": "50ms"},  # twice the steps, of which a p95 needs hundreds
     "checkpoint": {"interval": "2min"},
     "safety": {"timeout": "30s", "start_timeout": "90s"},
 }

@@ -58,7 +58,7 @@ class Measures:
         visits: dict[int, list[Floats]] = defaultdict(list)
         for visit, steps in baseline._steps:
             visits[visit].append(steps.seconds)
-        units = defaultdict(lambda: float(baseline.step_p50[0]))
+        units: dict[int, float] = defaultdict(lambda: float(baseline.step_p50[0]))
         units.update({visit: float(np.median(np.concatenate(pieces))) for visit, pieces in visits.items()})
         groups = self._by_visit(lambda visit, steps: steps.seconds / units[visit])
         return self._draw(groups, np.median), self._draw(groups, _p95)
