@@ -1,5 +1,6 @@
 import contextlib
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -7,8 +8,11 @@ import pytest
 from hypothesis import settings
 
 import lab as lab_package
+from iostall.checkpoint.store.contact import state_folder
+from tests.services import RedisServer, kill_agent
 
 pytest.register_assert_rewrite("tests.running")
+
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -17,10 +21,34 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _clean_environment(monkeypatch, tmp_path):
     for name in list(os.environ):
-        if name.startswith("SLURM_") or name in ("RANK", "WORLD_SIZE", "IOSTALL_POLICY", "PYTHONDONTWRITEBYTECODE"):
+        if name.startswith("SLURM_") or name in (
+            "RANK",
+            "WORLD_SIZE",
+            "IOSTALL_POLICY",
+            "IOSTALL_COORDINATOR",
+            "PYTHONDONTWRITEBYTECODE",
+        ):
             monkeypatch.delenv(name)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def own_agent(monkeypatch):
+    """The test's checkpoints get an agent of their own, which ends with it."""
+    monkeypatch.setenv("IOSTALL_AGENT", f"test{os.urandom(4).hex()}")
+    yield
+    kill_agent()
+    for folder in state_folder().parent.glob(f"*-{os.environ['IOSTALL_AGENT']}"):
+        shutil.rmtree(folder)
+
+
+@pytest.fixture
+def redis_server():
+    if not shutil.which("redis-server"):
+        (pytest.fail if os.environ.get("IOSTALL_REQUIRE_LAB") else pytest.skip)("redis-server is not installed")
+    with RedisServer() as server:
+        yield server
 
 
 @pytest.fixture

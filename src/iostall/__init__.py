@@ -1,20 +1,23 @@
-"""Find the cause of storage stalls in training jobs.
+"""Find, prove and fix storage stalls in training jobs.
 
 The names in ``__all__`` are the whole Python interface. Every submodule is private.
 """
 
 TYPE_CHECKING = False  # typing takes milliseconds to import, and this file loads inside jobs
 if TYPE_CHECKING:
+    from .checkpoint.checkpointer import Checkpointer
+    from .errors import CheckpointError
     from .trace.api import iterate, span, step
 
 __version__ = "0.1.0"
-__all__ = ["iterate", "span", "step"]
+__all__ = ["CheckpointError", "Checkpointer", "iterate", "span", "step"]
+_HOMES = {"Checkpointer": ".checkpoint.checkpointer", "CheckpointError": ".errors"}
 
 
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'iostall' has no attribute {name!r}")
-    from .trace import api
+    from importlib import import_module
 
-    value = globals()[name] = getattr(api, name)
+    value = globals()[name] = getattr(import_module(_HOMES.get(name, ".trace.api"), __name__), name)
     return value

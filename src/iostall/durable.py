@@ -1,7 +1,11 @@
 """Writes that a crash cannot leave half done."""
 
+import errno
 import os
 from pathlib import Path
+
+ALIGNMENT_BYTES = 4096  # of direct I/O
+_UNSUPPORTED = (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS)
 
 
 def write_atomically(path: Path, data: bytes, *, sync: bool = True) -> None:
@@ -18,7 +22,7 @@ def write_atomically(path: Path, data: bytes, *, sync: bool = True) -> None:
         temporary.unlink(missing_ok=True)
         raise
     if sync:
-        sync_path(path.parent)
+        sync_folder(path.parent)
 
 
 def sync_path(path: Path | str) -> None:
@@ -28,3 +32,29 @@ def sync_path(path: Path | str) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def sync_folder(path: Path | str) -> None:
+    """Some file systems cannot, and have no need to."""
+    try:
+        sync_path(path)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+
+
+def open_direct(path: Path | str, flags: int, mode: int) -> int:
+    """Past the page cache, where the file system allows that."""
+    try:
+        return os.open(path, flags | os.O_DIRECT, mode)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+    return os.open(path, flags, mode)
+
+
+def write_fully(descriptor: int, data: memoryview, position: int) -> None:
+    while data:
+        if not (written := os.pwrite(descriptor, data, position)):
+            raise OSError(errno.EIO, "a write made no progress")
+        data, position = data[written:], position + written

@@ -19,3 +19,13 @@ class NotMeasurableError(IostallError):
     """The input is valid but holds too little to answer the question."""
 
     exit_code = 3
+
+
+class CheckpointError(IostallError):
+    """A checkpoint could not be saved, flushed or restored."""
+
+    exit_code = 1
+
+
+class DamageError(CheckpointError):
+    """The bytes of a checkpoint are not those that were saved."""

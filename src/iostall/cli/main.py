@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 
 from iostall import __version__
+from iostall.cli import checkpoint
+from iostall.cli.agent import agent
 from iostall.cli.compare import compare
 from iostall.cli.demo import demo
 from iostall.cli.handoff import handoff
@@ -29,6 +31,8 @@ app.command()(compare)
 app.command()(probe)
 app.command()(matrix)
 app.command()(handoff)
+app.add_typer(checkpoint.app, name="checkpoint")
+app.command()(agent)
 
 
 def _show_version(asked: bool) -> None:

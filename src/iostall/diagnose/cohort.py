@@ -204,7 +204,7 @@ class Cohort:
 
 def _summary(ledger: Ledger, lost: float, compute: float) -> RankSummary:
     timeline = ledger.timeline
-    named = timeline.own(Kind.SPAN)
+    named, flushes = timeline.own(Kind.SPAN), timeline.anywhere(Kind.FLUSH)
     by_label = np.bincount(named.label, named.seconds * timeline.per_step(named).inside)
     on_gpu = not np.isnan(timeline.waits.on_device).all()
     return RankSummary(
@@ -217,6 +217,9 @@ def _summary(ledger: Ledger, lost: float, compute: float) -> RankSummary:
         compute_seconds=max(compute, 0.0),
         lost_seconds=lost,
         checkpoints=len(timeline.checkpoints),
+        flushes=len(flushes),
+        flush_bytes=int(flushes.column("bytes").sum()),
+        flush_seconds=float(flushes.seconds.sum()),
         fetches=int(timeline.fetches.is_batch.sum()),
         span_seconds={timeline.label_name(label): float(seconds) for label, seconds in enumerate(by_label) if seconds},
     )

@@ -65,6 +65,9 @@ class RankSummary:
     compute_seconds: float
     lost_seconds: float
     checkpoints: int
+    flushes: int
+    flush_bytes: int
+    flush_seconds: float
     fetches: int
     span_seconds: dict[str, float]
 

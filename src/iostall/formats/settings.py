@@ -141,10 +141,16 @@ def read_file(path: Path) -> Table:
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except UnicodeDecodeError:
         text = data.decode("cp1252", errors="replace")
+    return parse(text, path)
+
+
+def parse(text: str, source: object) -> Table:
     try:
         return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n").replace("\u00a0", " "))
     except (ValueError, RecursionError) as error:
-        raise IostallError(f'{path} is not valid TOML: {error}. A value with a unit needs quotes, as in "5%"') from None
+        raise IostallError(
+            f'{source} is not valid TOML: {error}. A value with a unit needs quotes, as in "5%"'
+        ) from None
 
 
 def apply(base: T, table: Table, source: object, *, lenient: bool = False, _prefix: str = "") -> T:

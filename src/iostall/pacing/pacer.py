@@ -12,11 +12,14 @@ class Pacer:
     """Threads may share one. A request pays before it goes, so the rate holds from the first moment."""
 
     def __init__(self, bytes_per_second: float | None, requests_per_second: float | None = None) -> None:
-        self._seconds_per_byte = 1 / bytes_per_second if bytes_per_second else 0.0
+        self.set_rate(bytes_per_second)
         self._seconds_per_request = 1 / requests_per_second if requests_per_second else 0.0
         self.is_limited = bool(bytes_per_second or requests_per_second)
         self._lock = threading.Lock()
         self._due = time.monotonic()
+
+    def set_rate(self, bytes_per_second: float | None) -> None:
+        self._seconds_per_byte = 1 / bytes_per_second if bytes_per_second else 0.0
 
     def delay_seconds(self, size_bytes: int) -> float:
         """Books a request, and says how long it must wait."""

@@ -5,10 +5,12 @@ import datetime
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from iostall.errors import IostallError
 from iostall.formats import settings
 from iostall.formats.settings import DATE, DURATION, FLAG, RATE, SHARE, SIZE, TEXT, count, list_of, setting
+from iostall.units import format_rate
 
 FORMAT, VERSION = "iostall-policy", 1
 
@@ -95,6 +97,22 @@ class Policy:
         return [f"it expired on {self.expires}"] * bool(self.expires and today > self.expires) + reasons
 
 
+def fingerprint_of(topologies: list[dict[str, Any]]) -> Fingerprint:
+    """What follows from the nodes' topologies alone."""
+    links = {
+        f"{link['name']}"
+        + f" {format_rate(link['bytes_per_second'] or 0)}" * bool(link["bytes_per_second"])
+        + f" mtu {link.get('mtu')}" * bool(link.get("mtu"))
+        for topology in topologies
+        for link in topology["links"]
+    }
+    return Fingerprint(
+        links=tuple(sorted(links)),
+        storage=f"{topologies[0]['source']} ({topologies[0]['fstype']})",
+        client_version="; ".join(sorted({topology["client_version"] for topology in topologies})),
+    )
+
+
 def find_policy(named: str | None) -> Policy | None:
     """The one named, or else the one in IOSTALL_POLICY."""
     path = named or os.environ.get("IOSTALL_POLICY")
@@ -102,7 +120,14 @@ def find_policy(named: str | None) -> Policy | None:
 
 
 def read_policy(path: Path) -> Policy:
-    table = settings.read_file(path)
+    return _policy_in(settings.read_file(path), path)
+
+
+def parse_policy(text: str, source: str) -> Policy:
+    return _policy_in(settings.parse(text, source), source)
+
+
+def _policy_in(table: settings.Table, path: object) -> Policy:
     if table.get("format") != FORMAT:
         raise IostallError(f'{path} is not a policy: it lacks format = "{FORMAT}". `iostall matrix --tune` writes one')
     if isinstance(table.get("version"), int) and table["version"] > VERSION:

@@ -28,6 +28,7 @@ class Kind:
     LOADER_START = 8  # iter(loader)
     TRANSFER = 9  # one host-to-device copy
     TRANSFER_WATCH = 10  # a stretch in which copies were timed
+    FLUSH = 11  # the node's agent wrote its share of a checkpoint to shared storage
 
 
 class Flag:

@@ -5,7 +5,7 @@ from rich.text import Text
 
 from iostall.diagnose.report import Finding, MountSummary, Report
 from iostall.render.terminal import Rows, labelled, show_rows, text
-from iostall.units import figure, format_duration, format_ranges, format_share, plural
+from iostall.units import figure, format_duration, format_ranges, format_share, format_size, plural
 
 _SCREEN_LINES = 23  # of 24; one is left for whoever prints after this
 
@@ -82,6 +82,10 @@ def _figures(report: Report) -> Rows:
         }
         line = ", ".join(f"{name} {format_duration(seconds)}" for name, seconds in quantiles.items())
         rows.append(("Waits", text(f"{line}; {format_share(waits.over_1s_fraction)} over 1 s")))
+    if flushed := sum(rank.flush_bytes for rank in report.ranks):
+        count, seconds = max((rank.flushes, rank.flush_seconds) for rank in report.ranks)
+        line = f"{plural(count, 'checkpoint')} in the background: {format_size(flushed)} in {format_duration(seconds)}"
+        rows.append(("Flushed", text(line)))
     job = (
         [f"{plural(len(report.ranks), 'rank')} on {plural(len(report.hosts), 'host')}"]
         if report.ranks

@@ -28,6 +28,12 @@ def step() -> None:
         hooks.step()
 
 
+def flushed(start_ns: int, duration_ns: int, size_bytes: int, step: int, mode: str) -> None:
+    """For the Checkpointer: this node's agent has flushed its share of a checkpoint."""
+    if record := getattr(_hooks(), "flushed", None):
+        record(start_ns, duration_ns, size_bytes, step, mode)
+
+
 def _hooks() -> Any:
     # They belong to the iostall that started the job, which may be another installation than this one.
     find = getattr(sys, "_iostall_hooks", None)

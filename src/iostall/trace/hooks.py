@@ -42,7 +42,7 @@ _PART_OF_TORCH = ("torch.utils.data._utils.fetch", "torch.utils.data.dataloader"
 
 
 class Hooks:
-    """``iterate``, ``span`` and ``step`` are also called by other releases of iostall: keep them as they are."""
+    """``iterate``, ``span``, ``step`` and ``flushed`` are also called by other releases: keep them as they are."""
 
     def __init__(self, address: str) -> None:
         self._tracer = Tracer(address)
@@ -77,3 +77,6 @@ class Hooks:
     def step(self) -> None:
         if not Compiler.is_compiling():
             self._tracer.step(manual=True)
+
+    def flushed(self, start_ns: int, duration_ns: int, size_bytes: int, step: int, mode: str) -> None:
+        self._tracer.relay(Kind.FLUSH, start_ns, duration_ns, self._tracer.label(mode), step, size_bytes)

@@ -128,6 +128,14 @@ class Tracer:
         except Exception as error:
             self.fail(error)
 
+    def relay(self, kind: int, start_ns: int, duration_ns: int, label: int, count: int, size_bytes: int) -> None:
+        """An event that another process has timed."""
+        try:
+            if self._ring:
+                self._ring.emit(kind, 0, start_ns, duration_ns, 0, label, count, size_bytes)
+        except Exception as error:
+            self.fail(error)
+
     def step(self, manual: bool = False) -> None:
         """One step ends now. Its event covers the time since this thread's last one."""
         try:

@@ -13,11 +13,11 @@ import numpy as np
 
 from iostall.bench.crew.channel import Channel, Message, StoppedError
 from iostall.collect.procfs import read_optional
+from iostall.durable import ALIGNMENT_BYTES
 from iostall.pacing.pacer import Pacer
 from iostall.recording.schema import BUCKETS_PER_OCTAVE, LOAD_WINDOW_NS, Operation
 from iostall.units import format_duration
 
-ALIGNMENT_BYTES = 4096  # of direct I/O
 _WATCH_SECONDS = 0.05
 
 

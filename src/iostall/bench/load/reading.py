@@ -10,7 +10,7 @@ from iostall.bench.config import Dataset
 from iostall.bench.load import page_cache
 from iostall.bench.load.client import Lane, aligned
 from iostall.bench.load.layout import Extent, file_path
-from iostall.bench.load.writing import write_fully
+from iostall.durable import write_fully
 from iostall.recording.schema import Operation
 
 _MOST_OPEN_FILES = 512

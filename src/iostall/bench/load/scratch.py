@@ -7,7 +7,7 @@ import os
 import shutil
 
 from iostall.bench.crew.channel import Message
-from iostall.bench.load.client import ALIGNMENT_BYTES
+from iostall.durable import ALIGNMENT_BYTES
 from iostall.errors import IostallError
 from iostall.units import format_size
 

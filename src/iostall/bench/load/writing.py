@@ -1,7 +1,6 @@
 """Writes files and syncs them: a checkpoint, the dataset before the trials, or many small ones."""
 
 import contextlib
-import errno
 import itertools
 import os
 from collections import deque
@@ -10,7 +9,7 @@ from collections.abc import Callable
 from iostall.bench.load import page_cache
 from iostall.bench.load.client import Lane
 from iostall.bench.load.layout import Extent, file_path
-from iostall.durable import sync_path
+from iostall.durable import sync_folder, write_fully
 from iostall.recording.schema import Operation
 
 _UNSYNCED_BYTES = 64 << 20
@@ -31,8 +30,7 @@ class Writer:
                 self._write_extent(extent, lane, folders)
         for folder in folders:
             lane.begin(Operation.SYNC, folder)
-            with contextlib.suppress(OSError):  # some file systems cannot, and have no need to
-                sync_path(folder)
+            sync_folder(folder)
             lane.end()
 
     def _write_extent(self, extent: Extent, lane: Lane, folders: set[str]) -> None:
@@ -65,13 +63,6 @@ class Writer:
             _make_folders(self._folder, parent)
             folders.add(parent)
         return os.open(path, os.O_WRONLY | os.O_CREAT | (os.O_DIRECT if self._direct else 0), 0o600)
-
-
-def write_fully(descriptor: int, data: memoryview, position: int) -> None:
-    while data:
-        if not (written := os.pwrite(descriptor, data, position)):
-            raise OSError(errno.EIO, "a write made no progress")
-        data, position = data[written:], position + written
 
 
 def churn_small_files(folder: str, name: str, size_bytes: int, lane: Lane) -> None:

@@ -27,8 +27,8 @@ from iostall.bench.matrix.trials import Trials
 from iostall.bench.recorded import Recorded, member
 from iostall.errors import RecordingError
 from iostall.formats import settings
-from iostall.pacing.policy import Fingerprint
-from iostall.units import format_rate, format_share, format_size, plural
+from iostall.pacing.policy import Fingerprint, fingerprint_of
+from iostall.units import format_share, format_size, plural
 
 _MOST_STOLEN = 0.03
 
@@ -68,20 +68,10 @@ class Evaluation:
         return [judge_group(group, groups[0], self.config) for group in groups]
 
     def fingerprint(self) -> Fingerprint:
-        topology = self._nodes[0]["topology"]
-        links = {
-            f"{link['name']}"
-            + f" {format_rate(link['bytes_per_second'] or 0)}" * bool(link["bytes_per_second"])
-            + f" mtu {link.get('mtu')}" * bool(link.get("mtu"))
-            for node in self._nodes
-            for link in node["topology"]["links"]
-        }
-        return Fingerprint(
+        return replace(
+            fingerprint_of([node["topology"] for node in self._nodes]),
             nodes=len(self._nodes),
             ranks=len(self.recorded.parts),
-            links=tuple(sorted(links)),
-            storage=f"{topology['source']} ({topology['fstype']})",
-            client_version="; ".join(sorted({node["topology"]["client_version"] for node in self._nodes})),
             backend=self._workload.get("backend"),
             collective_bytes=None if self._own_command else self.config.training.collective_bytes,
             checkpoint_bytes_per_node=self.config.checkpoint.bytes_per_node,

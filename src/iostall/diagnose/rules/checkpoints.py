@@ -16,7 +16,7 @@ from iostall.units import format_duration, format_share, format_size, plural
 
 _LONG_PAUSE_SECONDS = 3.0
 _LOCAL_FIRST = (
-    "Save to a node-local disk and copy to shared storage in the background (a checkpoint not yet copied dies "
+    "Save to a node-local disk and flush in the background, as iostall.Checkpointer does (one not yet flushed dies "
     "with its node), or use dcp.async_save (holds a second copy in memory), or save less often."
 )
 _KEEP_UP = (

@@ -12,7 +12,8 @@ from iostall.units import format_duration, format_rate
 
 REMEDY = (
     "Keep the two apart: limit the rate of checkpoint writes or make them between collectives (they finish "
-    "later), stage the dataset locally, or put storage on a second interface (costs hardware)."
+    "later; iostall.Checkpointer does both), stage the dataset locally, or put storage on a second interface (costs "
+    "hardware)."
 )
 _FEWEST_QUIET_STEPS = 5
 _NOTICEABLE_BYTES_PER_SECOND = 1e6

@@ -226,8 +226,8 @@ class _Mount:
         if left[saving].sum() > left[crowded].sum() / 2:
             evidence = f"the stalls came while the job's own threads were writing to {self._mount}{who}"
             remedy = (
-                "Write checkpoints to a local disk and copy them out at a limited rate; they reach shared "
-                "storage later."
+                "Write checkpoints to a local disk and copy them out at a limited rate, as "
+                "iostall.Checkpointer does; they reach shared storage later."
             )
         else:
             evidence = (

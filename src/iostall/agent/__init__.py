@@ -1,0 +1,1 @@
+"""The node's background mover: one process for each node and user."""

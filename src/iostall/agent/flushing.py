@@ -1,0 +1,238 @@
+"""Moves one queue's checkpoints to shared storage. Any call here may hang, and any may be repeated after a crash.
+
+Nodes never talk to each other. Node 0 names the next checkpoint by making its folder, the others find that and
+answer with marker files, and node 0 commits. So all work on the same step, however many each would have skipped.
+"""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from iostall.agent.copying import Copier
+from iostall.agent.site import Site
+from iostall.agent.throttle import NotMyTurnError, Throttle
+from iostall.checkpoint.store import shared
+from iostall.checkpoint.store.local import FAILED, FLUSH, READY, SKIPPED, LocalCheckpoint, LocalStore
+from iostall.checkpoint.store.manifest import FOLDER, MANIFEST, METADATA, Entry, serial_of
+from iostall.durable import sync_folder, write_atomically
+from iostall.errors import DamageError
+from iostall.units import plural
+
+
+@dataclass
+class Progress:
+    """For the threads that report on the flush."""
+
+    activity: str = "idle"
+    throttle: Throttle | None = None
+    last_throttle: Throttle | None = None
+    completed: float = 0.0  # when a file last arrived
+    advanced: float = field(default_factory=time.monotonic)  # when anything last moved, here or on another node
+
+
+class Flusher:
+    def __init__(
+        self,
+        store: LocalStore,
+        site: Site,
+        *,
+        is_hurried: Callable[[], bool],
+        keep_alive: Callable[[], None],
+        on_flushed: Callable[[dict[str, Any]], None],
+    ) -> None:
+        self._store, self._site, self._destination = store, site, site.destination
+        self._is_hurried, self._keep_alive, self._on_flushed = is_hurried, keep_alive, on_flushed
+        self.progress = Progress()
+        self._examined: set[str] = set()
+        self._sizes_seen = 0
+
+    def work(self, pending: list[LocalCheckpoint]) -> bool:
+        """One pass over the queue. False if all that is left waits for other nodes."""
+        mount, exists = shared.locate(self._destination, self._store.mount)
+        if not exists:
+            self._destination.mkdir(exist_ok=True)
+            sync_folder(self._destination.parent)
+        self._store.remember_mount(mount)
+        names = shared.names_in(self._destination)
+        for checkpoint in pending:
+            try:
+                if self._is_superseded(checkpoint, names):
+                    checkpoint.mark(SKIPPED)
+                elif checkpoint.name in names or checkpoint.claimed_for == FLUSH or self._choose(checkpoint, pending):
+                    if self._advance(checkpoint, names):
+                        return True
+                    if checkpoint.manifest.run == pending[-1].manifest.run:  # an earlier run's nodes may be gone
+                        return False
+            except DamageError as error:
+                self._give_up(checkpoint, str(error))
+                return True
+            except FileNotFoundError:
+                if checkpoint.has(MANIFEST):
+                    raise
+        if pending:
+            self.progress.activity = "waiting for the first node to begin"
+            self._disown_lost(pending[-1], names)
+        for path, request in ({} if pending else self._store.removals()).items():  # once what replaces them is durable
+            shared.remove_labelled(self._destination, request["label"], request["before"])
+            path.unlink()
+        return False
+
+    def _is_superseded(self, checkpoint: LocalCheckpoint, names: list[str]) -> bool:
+        manifest, overtaken = checkpoint.manifest, self._store.durable_serial() > checkpoint.serial
+        if not manifest.pinned:
+            abandoned = checkpoint.name not in names and names and serial_of(names[-1]) > checkpoint.serial
+            return overtaken or bool(abandoned and checkpoint.claimed_for == FLUSH)
+        # Node 0 takes pinned ones in their order, so one that it has passed over was never whole.
+        return overtaken and not (checkpoint.has(READY) if checkpoint.node == 0 else checkpoint.name in names)
+
+    def _choose(self, checkpoint: LocalCheckpoint, pending: list[LocalCheckpoint]) -> bool:
+        """Each pinned one, and of the others only the newest."""
+        ready = [one for one in pending if one.node == 0 and one.has(READY)]
+        return (
+            checkpoint in ready and (checkpoint.manifest.pinned or checkpoint is ready[-1]) and checkpoint.claim(FLUSH)
+        )
+
+    def _advance(self, checkpoint: LocalCheckpoint, names: list[str]) -> bool:
+        manifest, node, folder = checkpoint.manifest, checkpoint.node, self._folder(checkpoint)
+        if manifest.kind == FOLDER:
+            return self._push(checkpoint, folder)
+        found = set(os.listdir(folder)) if checkpoint.name in names else set()
+        if METADATA not in found:
+            if node == 0 and shared.INTENT not in found:
+                shared.retain(self._destination, manifest, None)
+                folder.mkdir(exist_ok=True)
+                write_atomically(folder / shared.INTENT, manifest.encode())
+            for marker in found:
+                if marker.startswith(shared.FAILED):
+                    checkpoint.mark(FAILED, (folder / marker).read_text(errors="replace"))
+                    return True
+            writers = sorted({entry.node for entry in manifest.files.values()})
+            waited_for = [one for one in writers if f"{shared.DONE}{one}" not in found]
+            if node in waited_for:
+                share = {name: entry for name, entry in manifest.share_of(node).items() if name != METADATA}
+                in_turn = writers.index(node) < len(writers) - len(waited_for) + self._site.max_writers
+                if self._copy(checkpoint, {name: share[name] for name in share if name not in found}, in_turn):
+                    write_atomically(folder / f"{shared.DONE}{node}", b"")
+                    return True
+            if waited_for or node:
+                self._watch_others(
+                    folder, found, f"step {manifest.step} waits for {plural(len(waited_for) or 1, 'node')}"
+                )
+                return False
+            self._check_sizes(checkpoint, folder)
+            write_atomically(folder / MANIFEST, manifest.encode())
+            metadata = (checkpoint.data / METADATA).read_bytes()
+            manifest.check(METADATA, metadata, checkpoint.data)
+            write_atomically(folder / METADATA, metadata)
+        if node == 0:
+            sync_folder(folder)
+            sync_folder(self._destination)
+            shared.publish(self._destination, manifest)
+            shared.tidy(folder)
+            with contextlib.suppress(PermissionError):
+                shared.retain(self._destination, manifest, self._site.settings.keep)
+        elif METADATA not in found or shared.INTENT in found:  # which goes once all is synced
+            return False
+        self._store.mark_durable(checkpoint)
+        return True
+
+    def _push(self, checkpoint: LocalCheckpoint, folder: Path) -> bool:
+        """Frameworks take any folder of the right name for complete, so it gets that name last."""
+        manifest, target = checkpoint.manifest, self._destination / str(checkpoint.manifest.label)
+        earlier, replaced = shared.manifest_in(target), folder.with_name(f"{folder.name}-replaced")
+        if not earlier or earlier.name != manifest.name:  # else a rename has happened that was reported as failed
+            if os.path.lexists(target) and not _holds_only(target, [MANIFEST, *earlier.files] if earlier else []):
+                raise DamageError(f"{target} exists, and holds files that iostall did not put there")
+            folder.mkdir(exist_ok=True)
+            self._copy(
+                checkpoint, {name: e for name, e in manifest.files.items() if not (folder / name).exists()}, True
+            )
+            shared.tidy(folder)
+            write_atomically(folder / MANIFEST, manifest.encode())
+            if earlier:
+                os.rename(target, replaced)
+            os.rename(folder, target)
+        sync_folder(self._destination)
+        if old := shared.manifest_in(replaced):
+            shared.remove(replaced, old)
+        self._store.mark_durable(checkpoint)
+        checkpoint.drop_data()
+        return True
+
+    def _copy(self, checkpoint: LocalCheckpoint, files: dict[str, Entry], in_turn: bool) -> bool:
+        if not (in_turn or self._site.client):
+            return False
+        self._site.inspect(checkpoint.manifest)
+        folder, size_bytes = self._folder(checkpoint), sum(entry.size_bytes for entry in files.values())
+        throttle, started = Throttle(self._site, checkpoint, size_bytes, self._is_hurried), time.monotonic_ns()
+        throttle.is_in_turn, copier = in_turn, Copier(throttle, folder, self._moved)
+        self.progress.throttle, self.progress.activity = throttle, f"flushing step {checkpoint.manifest.step}"
+        try:
+            for name, entry in files.items():
+                copier.copy(checkpoint.data / name, name, entry)
+                self.progress.completed = time.monotonic()
+            for parent in {parent for name in files for parent in Path(name).parents}:
+                sync_folder(folder / parent)
+        except NotMyTurnError:
+            return False
+        finally:
+            self.progress.throttle, self.progress.last_throttle = None, throttle
+            throttle.release()
+        flush = {"step": checkpoint.manifest.step, "bytes": size_bytes, "start_ns": started}
+        self._on_flushed(
+            {**flush, "seconds": (time.monotonic_ns() - started) / 1e9, "seconds_by_mode": throttle.seconds_by_mode}
+        )
+        return True
+
+    def _moved(self) -> None:
+        self._keep_alive()
+        self.progress.advanced = time.monotonic()
+
+    def _watch_others(self, folder: Path, found: set[str], activity: str) -> None:
+        sizes = len(found)
+        for name in found if self._is_hurried() else ():  # whoever drains must know whether waiting has any point
+            with contextlib.suppress(FileNotFoundError):
+                sizes += (folder / name).stat().st_size if name.startswith(f"{shared.OURS}part-") else 0
+        if sizes != self._sizes_seen:
+            self._moved()
+        self.progress.activity, self._sizes_seen = activity, sizes
+
+    def _check_sizes(self, checkpoint: LocalCheckpoint, folder: Path) -> None:
+        for name, entry in checkpoint.manifest.files.items():
+            self._keep_alive()
+            if name != METADATA and (
+                not (folder / name).exists() or (folder / name).stat().st_size != entry.size_bytes
+            ):
+                raise DamageError(f"{folder / name} was flushed, but is missing or has the wrong size")
+
+    def _give_up(self, checkpoint: LocalCheckpoint, reason: str) -> None:
+        folder = self._folder(checkpoint)
+        if folder.exists() and checkpoint.manifest.kind == FOLDER:
+            shared.remove(folder, checkpoint.manifest)
+        elif folder.exists():
+            write_atomically(folder / f"{shared.FAILED}{checkpoint.node}", os.fsencode(reason))
+        with contextlib.suppress(FileNotFoundError):
+            checkpoint.mark(FAILED, reason)
+
+    def _disown_lost(self, newest: LocalCheckpoint, names: list[str]) -> None:
+        """Node 0 would wait for ever for a checkpoint that has vanished from this disk."""
+        for name in set(names) - self._examined:
+            folder = self._destination / name
+            if newest.node and self._store.durable_serial() < serial_of(name) < newest.serial:
+                manifest = shared.manifest_in(folder)
+                if manifest and manifest.run == newest.manifest.run and manifest.share_of(newest.node):
+                    if not {METADATA, f"{shared.DONE}{newest.node}"} & set(os.listdir(folder)):
+                        write_atomically(folder / f"{shared.FAILED}{newest.node}", b"a node has lost its local copy")
+                    self._examined.add(name)
+
+    def _folder(self, checkpoint: LocalCheckpoint) -> Path:
+        return self._destination / (shared.OURS * (checkpoint.manifest.kind == FOLDER) + checkpoint.name)
+
+
+def _holds_only(folder: Path, names: list[str]) -> bool:
+    files = {str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir()}
+    return folder.is_dir() and files <= set(names)

@@ -1,0 +1,1 @@
+"""What a job calls to save and restore. See docs/checkpoints.md."""

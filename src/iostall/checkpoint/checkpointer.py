@@ -1,0 +1,189 @@
+"""The public face of checkpointing. Importing it needs neither PyTorch nor iostall's other dependencies."""
+
+from __future__ import annotations
+
+import multiprocessing.util
+import operator
+import os
+import signal as signals
+import threading
+import time
+from collections.abc import Callable, Mapping, MutableMapping
+from concurrent.futures import Future
+from concurrent.futures import TimeoutError as HangError
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from iostall.errors import CheckpointError, IostallError
+
+if TYPE_CHECKING:
+    from iostall.checkpoint.engine import Engine
+
+
+class Saved:
+    """One save on its way."""
+
+    def __init__(self, engine: Engine, name: str, pinned: bool, writing: Future[None], timeout: float) -> None:
+        self._engine, self._name, self._pinned, self._writing = engine, name, pinned, writing
+        self._timeout, self._thread = timeout, threading.current_thread()
+
+    @property
+    def path(self) -> Path:
+        """Its folder on shared storage, for ``dcp.load``. A checkpoint that is skipped never gets there."""
+        return self._engine.destination / self._name
+
+    def wait(self, where: str = "shared", timeout: float | None = None) -> None:
+        """Until it is synced on every node's disk (``"local"``), or on shared storage (``"shared"``).
+
+        Unless it is pinned, a newer checkpoint on shared storage counts in its place. Any rank may wait alone.
+        """
+        if where not in ("local", "shared"):
+            raise CheckpointError(f'wait takes "local" or "shared", not {where!r}')
+        deadline = time.monotonic() + (self._timeout if timeout is None else timeout)
+        try:
+            self._writing.result(deadline - time.monotonic())
+        except HangError:
+            raise CheckpointError(f"{self._name} is not on the local disks yet") from None
+        if where == "shared":
+            with self._engine.link.hurried(threading.current_thread() is self._thread):  # which then does not train
+                self._engine.link.await_durable(self._name, self._pinned, deadline - time.monotonic())
+
+
+class Checkpointer:
+    """Saves to the node's own disk, and lets its agent flush to ``destination`` when that does not hurt.
+
+    Every rank makes one, and makes the same calls. Where one rank fails, all raise CheckpointError.
+
+    Args:
+        destination: The run's folder on shared storage. The folder above it must exist.
+        local: A folder on each node's own disk.
+        keep: How many checkpoints stay on shared storage, besides pinned ones. None keeps all.
+        policy: A policy.toml from `iostall matrix --tune`. The default is IOSTALL_POLICY.
+        coordinator: The URL of a Valkey or Redis server that jobs share. The default is IOSTALL_COORDINATOR.
+        signal: The signal that makes ``preempted`` save.
+        grace: The seconds between that signal and the job's end.
+        timeout: The seconds after which any wait gives up.
+    """
+
+    def __init__(
+        self,
+        destination: str | os.PathLike[str],
+        local: str | os.PathLike[str],
+        keep: int | None = 3,
+        policy: str | os.PathLike[str] | None = None,
+        *,
+        coordinator: str | None = None,
+        signal: int | None = None,
+        grace: float = 120,
+        timeout: float = 600,
+    ) -> None:
+        from iostall.checkpoint.engine import Engine
+        from iostall.checkpoint.store.local import LocalStore
+        from iostall.checkpoint.store.settings import settings_for
+
+        if keep is not None and _whole("keep", keep) < 1:
+            raise CheckpointError("keep must be at least 1, or None to keep every checkpoint")
+        for name, seconds in (("grace", grace), ("timeout", timeout)):
+            if not isinstance(seconds, (int, float)) or not 0 < seconds < 1e8:
+                raise CheckpointError(f"{name} must be a number of seconds above zero, not {seconds!r}")
+        try:
+            settings = settings_for(destination, keep and int(keep), policy, coordinator)
+        except IostallError as error:
+            raise CheckpointError(str(error)) from None
+        self._grace, self._timeout, self._signal = grace, timeout, signal
+        self._signalled: float | None = None
+        self._vote: Callable[[], bool] = lambda: False
+        if signal is not None:
+            self._handler_before = signals.signal(signal, self._on_signal)
+        self._open: Engine | None = Engine(
+            LocalStore.create(Path(local), settings), Path(settings.destination), timeout
+        )
+        # Unlike atexit, this also runs in a process that multiprocessing has forked, and never in its children.
+        self._at_exit = multiprocessing.util.Finalize(None, self._open.at_exit, exitpriority=10)
+
+    def save(self, step: int, state: Mapping[str, Any], pin: bool = False) -> Saved:
+        """Returns once ``state`` may change again. A pinned checkpoint is never skipped or removed."""
+        from iostall.checkpoint.flatten import flatten
+
+        name, writing = self._engine.save(_whole("step", step), lambda: flatten(state), pin=bool(pin))
+        return Saved(self._engine, name, bool(pin), writing, self._timeout)
+
+    def load(self, state: MutableMapping[str, Any], step: int | None = None) -> int | None:
+        """Restores the newest whole checkpoint, or that of ``step``, in place, and returns its step.
+
+        It returns None only when there is certainly no checkpoint.
+        """
+        from iostall.checkpoint.restoring import Wish
+
+        if not isinstance(state, MutableMapping):
+            raise CheckpointError(
+                f"the state must be a dict, such as {{'model': model}}, and not a {type(state).__name__}"
+            )
+        return self._engine.load(Wish(state=state, step=None if step is None else _whole("step", step)))
+
+    def drain(self, timeout: float = 600) -> None:
+        """Returns once the newest checkpoint and all pinned ones are durable on shared storage, or raises."""
+        self._engine.drain(timeout)
+
+    def preempted(self, step: int, state: Mapping[str, Any] | Callable[[], Mapping[str, Any]]) -> bool:
+        """Call it after every step. Once any rank has had the signal, all save this step, drain, and get True.
+
+        ``state`` may be a function, which is called only then. The ranks' vote is read one call later, so none waits.
+        """
+        if self._signal is None:
+            raise CheckpointError("preempted needs a Checkpointer with a signal, such as signal=signal.SIGUSR1")
+        peers = self._engine.peers("signal")
+        if not (self._vote() or (peers.size == 1 and self._signalled)):
+            self._vote = peers.start_vote(self._signalled is not None)
+            return False
+        used = max(peers.gather(time.monotonic() - self._signalled if self._signalled else 0.0))
+        deadline, self._signalled, self._vote = time.monotonic() + self._grace - used, None, lambda: False
+        with self._engine.link.hurried():
+            try:
+                self.save(step, state() if callable(state) else state)
+            except CheckpointError:
+                if not self._engine.is_writing:  # else it was an earlier save that failed
+                    raise
+            self.drain(max(1.0, deadline - time.monotonic()))
+        return True
+
+    def storage_writer(self, step: int, pin: bool = False) -> Any:
+        """For ``dcp.save(state, storage_writer=...)`` and ``dcp.async_save``. Each writes one step."""
+        from iostall.checkpoint.dcp_writer import Writer
+
+        return Writer(self._engine, _whole("step", step), bool(pin))
+
+    def lightning_io(self) -> Any:
+        """For ``Trainer(plugins=[...])``, with ``ModelCheckpoint(dirpath=destination)``."""
+        from iostall.checkpoint.lightning_io import make_plugin
+
+        return make_plugin(self._engine)
+
+    def close(self) -> None:
+        """Frees the buffers and the threads. It does not drain: the agent goes on flushing."""
+        if self._open:
+            self._at_exit.cancel()
+            self._open.close()
+            self._open = None
+            if self._signal is not None:
+                signals.signal(self._signal, self._handler_before)
+
+    @property
+    def _engine(self) -> Engine:
+        if not self._open:
+            raise CheckpointError("this Checkpointer is closed")
+        return self._open
+
+    def _on_signal(self, *_: object) -> None:
+        self._signalled = self._signalled or time.monotonic()
+
+
+def _whole(name: str, value: Any) -> int:
+    try:
+        if (number := operator.index(value)) >= 0:
+            return number
+    except TypeError:
+        pass
+    raise CheckpointError(
+        f"{name} must be a whole number, not {value if isinstance(value, (int, float)) else type(value).__name__}"
+    )

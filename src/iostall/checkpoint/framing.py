@@ -1,0 +1,55 @@
+"""What torch.save would write around a tensor's bytes, so that the bytes can be copied straight into place."""
+
+import functools
+import io
+from typing import Any
+
+import torch
+
+
+@functools.lru_cache(maxsize=4096)
+def frame(dtype: Any, shape: tuple[int, ...]) -> tuple[bytes, bytes]:
+    """The bytes before and after."""
+    sink = _Sink()
+    with torch.serialization.skip_data():
+        torch.save(torch.empty(shape, dtype=dtype, device="cpu"), sink)
+    before, after = sink.pieces
+    return bytes(before), bytes(after)
+
+
+@functools.cache
+def is_sound() -> bool:
+    """It rests on an unstable API. Where that has changed, each tensor goes through torch.save."""
+    try:
+        sample = torch.arange(24, dtype=torch.bfloat16, device="cpu").reshape(2, 3, 4)
+        before, after = frame(sample.dtype, (2, 3, 4))
+        data = before + bytes(sample.flatten().view(torch.uint8).tolist()) + after
+        return not len(before) % 64 and bool(torch.equal(torch.load(io.BytesIO(data), weights_only=True), sample))
+    except Exception:
+        return False
+
+
+def serialized(value: Any) -> bytes:
+    """A value that is no tensor takes the older format, whose reader ignores what follows it in its slot."""
+    sink, is_tensor = io.BytesIO(), isinstance(value, torch.Tensor)
+    torch.save(value.detach().cpu().clone() if is_tensor else value, sink, _use_new_zipfile_serialization=is_tensor)
+    return sink.getvalue()
+
+
+def deserialized(data: memoryview) -> Any:
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
+
+
+class _Sink:
+    def __init__(self) -> None:
+        self.pieces = [bytearray()]
+
+    def write(self, data: bytes) -> int:
+        self.pieces[-1] += data
+        return len(data)
+
+    def seek(self, *_: int) -> None:
+        self.pieces.append(bytearray())
+
+    def flush(self) -> None:
+        pass

@@ -1,0 +1,56 @@
+"""A Lightning CheckpointIO. Lightning saves on rank 0 alone and decides what to keep, so each save is pinned."""
+
+import importlib
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from iostall.checkpoint.engine import Engine
+from iostall.checkpoint.flatten import flatten
+from iostall.checkpoint.restoring import Wish
+from iostall.errors import CheckpointError
+
+
+def make_plugin(engine: Engine) -> Any:
+    """Lightning comes under two names, each with a base class of its own."""
+    package = (
+        "lightning_fabric"
+        if "pytorch_lightning" in sys.modules and "lightning" not in sys.modules
+        else "lightning.fabric"
+    )
+    return type("CheckpointIO", (_Plugin, importlib.import_module(f"{package}.plugins").CheckpointIO), {})(engine)
+
+
+class _Plugin:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: object = None) -> None:
+        if storage_options is not None:
+            raise CheckpointError("iostall's CheckpointIO takes no storage_options")
+        step = int(checkpoint.get("global_step", 0))
+        self._engine.save(step, lambda: flatten(checkpoint), pin=True, label=self._label(path))
+
+    def load_checkpoint(self, path: Any, *_: object, **__: object) -> dict[str, Any]:
+        """All ranks call it. Tensors come on the CPU."""
+        if os.path.isfile(path):  # one of Lightning's own, as when a run changes over
+            import torch
+
+            return dict(torch.load(path, map_location="cpu", weights_only=False))
+        checkpoint: dict[str, Any] = {}
+        self._engine.load(Wish(state=checkpoint, label=self._label(path)))
+        return checkpoint
+
+    def remove_checkpoint(self, path: Any) -> None:
+        self._engine.remove(self._label(path))
+
+    def teardown(self) -> None:
+        self._engine.drain_alone(self._engine.timeout_seconds)
+
+    def _label(self, path: Any) -> str:
+        folder, label = os.path.split(os.path.abspath(path))
+        destination = self._engine.destination
+        if Path(folder) != destination and os.path.realpath(folder) != os.path.realpath(destination):
+            raise CheckpointError(f"{path} is not in {destination}; give ModelCheckpoint that folder as its dirpath")
+        return str(label)

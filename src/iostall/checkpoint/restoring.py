@@ -1,0 +1,158 @@
+"""A restore: the newest checkpoint that is whole, on all ranks together."""
+
+import logging
+from collections.abc import MutableMapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from iostall.checkpoint.applying import Application, Stored
+from iostall.checkpoint.buffers import Threads
+from iostall.checkpoint.finding import Candidate, Finder, IncompleteError
+from iostall.checkpoint.flatten import is_sharded, plain_name, unwrapped
+from iostall.checkpoint.layout import items_in
+from iostall.checkpoint.peers import Peers
+from iostall.checkpoint.snapshot import Snapshot, shard_of
+from iostall.checkpoint.store.local import READY, LocalStore
+from iostall.checkpoint.store.manifest import DCP, Manifest, serial_of, step_of
+from iostall.errors import CheckpointError, DamageError
+
+log = logging.getLogger("iostall")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wish:
+    state: MutableMapping[Any, Any]
+    step: int | None = None
+    label: str | None = None  # then the state is filled with everything, and every rank gets that of rank 0
+
+
+class Restorer:
+    def __init__(
+        self,
+        store: LocalStore,
+        destination: Path,
+        peers: Peers,
+        threads: Threads,
+        snapshot: Snapshot,
+        timeout_seconds: float,
+    ) -> None:
+        self._store, self._destination, self._peers, self._threads = store, destination, peers, threads
+        self._snapshot, self._timeout_seconds = snapshot, timeout_seconds
+        self._finder = Finder(store, destination, peers, threads, timeout_seconds)
+        self.newest_serial = 0
+
+    def restore(self, wish: Wish) -> str | None:
+        """The name of what was restored."""
+        nodes = self._peers.together(lambda: self._store.node_id)
+        candidates, survey = self._finder.candidates(nodes.index(nodes[self._peers.rank]) == self._peers.rank)
+        self.newest_serial, damaged = max((serial_of(one.name) for one in candidates), default=0), []
+        for candidate in candidates:
+            if wish.step in (None, step := step_of(candidate.name)):
+                try:
+                    manifest = self._finder.manifest(candidate)
+                    if wish.label in (None, manifest.label):
+                        self._restore(candidate, manifest, wish, len(set(nodes)))
+                        for note in self._finder.notes:
+                            self._warn(f"{note}, so another copy was used")
+                        if survey.problem:
+                            self._warn(f"step {step} was restored from the local disks, because {survey.problem}")
+                        return candidate.name
+                except IncompleteError as error:
+                    self._warn(f"step {step} is passed over: {error}")
+                except DamageError as error:
+                    damaged.append(f"step {step} is damaged: {error}")
+                    self._warn(damaged[-1])
+        if survey.problem or damaged:
+            raise CheckpointError(
+                f"no checkpoint can be restored: {'; '.join(filter(None, [survey.problem, *damaged[:3]]))}"
+            )
+        if wish.step is not None or wish.label:
+            steps = ", ".join(map(str, sorted({step_of(one.name) for one in candidates}))) or "none"
+            raise CheckpointError(f"{self._destination} has no {wish.label or f'step {wish.step}'}; its steps: {steps}")
+        if survey.foreign:
+            found = self._destination / survey.foreign[0]
+            raise CheckpointError(
+                f"{found} is a checkpoint that iostall did not write; read it with dcp.load, or name another folder"
+            )
+        return None
+
+    def _restore(self, candidate: Candidate, manifest: Manifest, wish: Wish, nodes: int) -> None:
+        peers, own = self._peers, 0 if wish.label else self._peers.rank
+        is_same = manifest.kind != DCP and (len(manifest.ranks) == peers.size or bool(wish.label))
+        per_rank: set[str] = set()
+        if is_same:
+            names = manifest.ranks[own]
+            peers.together(lambda: len(self._snapshot.lend([manifest.files[name].size_bytes for name in names])))
+            blocks = self._snapshot.blocks
+            self._finder.fetch(candidate, manifest, names, blocks)
+            stored = [Stored(item, partial(item.read, blocks)) for item in items_in(blocks[0])]
+        else:
+            stored, per_rank = self._inspect(candidate, manifest, nodes)
+        applications: list[Application] = []
+        direct: list[tuple[Stored, Any]] = []
+        moved: list[tuple[Stored, Any]] = []
+
+        def plan() -> bool:
+            wanted = {str(key) for key in wish.state}
+            keys = [one.item.key for one in stored if one.item.key in per_rank and str(one.item.path[0]) in wanted]
+            if odd := _beyond_buffers(keys, wish.state):
+                raise CheckpointError(
+                    f"{odd[0]} cannot be restored: each of the {len(manifest.ranks)} ranks that saved it had its own; "
+                    f"leave it out of the state to load on {peers.size}"
+                )
+            applications.append(Application(wish.state, stored, everything=bool(wish.label)))
+            for pair in applications[0].fills:
+                (direct if is_same and _fits(*pair) else moved).append(pair)
+            return bool(moved)
+
+        if any(peers.together(plan)) and is_same:
+            self._inspect(candidate, manifest, nodes)
+
+        def apply() -> None:
+            with torch.no_grad():
+                for one, target in direct:
+                    (target.to_local() if is_sharded(target) else target).copy_(one.read())
+            if moved:
+                from iostall.checkpoint import resharding
+
+                resharding.fill(self._folder(candidate, manifest, nodes), moved, self._threads, self._timeout_seconds)
+            applications[0].finish()
+            local = self._store.checkpoint(candidate.name)
+            if peers.rank in candidate.holders and len(candidate.holders) == manifest.nodes and not local.has(READY):
+                local.mark(READY)  # its trainer died just before it could say so
+
+        peers.together(apply)
+
+    def _inspect(self, candidate: Candidate, manifest: Manifest, nodes: int) -> tuple[list[Stored], set[str]]:
+        from iostall.checkpoint import resharding  # DCP takes a second to import
+
+        return resharding.inspect(self._folder(candidate, manifest, nodes), manifest, self._finder, self._peers)
+
+    def _folder(self, candidate: Candidate, manifest: Manifest, nodes: int) -> Path:
+        """One that holds all files, and that all ranks see."""
+        if candidate.is_shared:
+            return self._destination / candidate.name
+        if manifest.nodes == nodes == 1:
+            return self._store.checkpoint(candidate.name).data
+        raise IncompleteError("it was not flushed, and only shared storage can serve another sharding")
+
+    def _warn(self, text: str) -> None:
+        if not self._peers.rank:
+            log.warning("iostall: %s", text)
+
+
+def _fits(stored: Stored, target: Any) -> bool:
+    if not is_sharded(target):
+        return stored.item.shape == tuple(target.shape)
+    return stored.item.shard == shard_of(target) and stored.item.shape == tuple(target.to_local().shape)
+
+
+def _beyond_buffers(keys: list[str], state: MutableMapping[Any, Any]) -> list[str]:
+    """DDP lets a module's buffers drift within a step, and then gives every rank those of rank 0. So does this."""
+    modules = {name: unwrapped(one) for name, one in state.items() if isinstance(one, torch.nn.Module)}
+    buffers = {f"{name}.{plain_name(own)}" for name, module in modules.items() for own, _ in module.named_buffers()}
+    return [key for key in keys if key not in buffers]

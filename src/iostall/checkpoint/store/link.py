@@ -1,0 +1,101 @@
+"""A thread that keeps one queue's agent alive and informed. Nothing that a trainer does waits for the agent."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from iostall.checkpoint.store.contact import Contact
+from iostall.checkpoint.store.local import LocalStore
+from iostall.checkpoint.store.manifest import MANIFEST, step_of
+from iostall.errors import CheckpointError
+from iostall.units import format_duration
+
+_INTERVAL_SECONDS, _POLL_SECONDS = 0.2, 0.01
+
+
+class Link:
+    def __init__(
+        self,
+        store: LocalStore,
+        take_steps: Callable[[], list[Any]] = list,
+        on_flush: Callable[[dict[str, Any]], None] = lambda _: None,
+    ) -> None:
+        self._store, self._take_steps, self._on_flush = store, take_steps, on_flush
+        self.status: dict[str, Any] = {}
+        self._hurries = 0
+        self._wake, self._closed = threading.Event(), False
+        self._thread = threading.Thread(target=self._run, name="iostall-link", daemon=True)
+        self._thread.start()
+
+    def nudge(self) -> None:
+        self._wake.set()
+
+    def close(self) -> None:
+        self._closed = True
+        self.nudge()
+        self._thread.join(1)
+
+    @contextlib.contextmanager
+    def hurried(self, hurry: bool = True) -> Iterator[None]:
+        """Meanwhile nothing trains, so the flush need not give way."""
+        self._hurries += hurry
+        self.nudge()
+        try:
+            yield
+        finally:
+            self._hurries -= hurry
+
+    def await_durable(
+        self, name: str, pinned: bool, timeout_seconds: float | None, patience_seconds: float | None = None
+    ) -> None:
+        """With ``patience_seconds``, it also gives up on a problem that has lasted so long."""
+        started = time.monotonic()
+        checkpoint, what = self._store.checkpoint(name), f"step {step_of(name)} is not on shared storage"
+        while not self._store.is_durable(name, pinned):
+            waited, status = time.monotonic() - started, self.status
+            if failure := checkpoint.failure:
+                raise CheckpointError(f"{what}: {failure}")
+            if not checkpoint.has(MANIFEST) and not self._store.sealed():
+                raise CheckpointError(f"{what}, and {checkpoint.path} has been removed")
+            # What was mended just now gets one more try, which a hurry brings forward.
+            if status.get("is_lasting") and status["problem_seen"] > started:
+                raise CheckpointError(f"{what}: {status['problem']}")
+            hopeless = patience_seconds and min(waited, status.get("stalled_seconds", waited)) > patience_seconds
+            if hopeless or (timeout_seconds is not None and waited > timeout_seconds):
+                why = status.get("problem") or status.get("activity") or "the agent has not answered"
+                raise CheckpointError(f"{what} after {format_duration(waited)}: {why}")
+            time.sleep(_POLL_SECONDS)
+
+    def await_all(
+        self, timeout_seconds: float, patience_seconds: float | None = None, newest: str | None = None
+    ) -> None:
+        """The pinned ones and the newest, and then the removals that waited for them."""
+        deadline, pending = time.monotonic() + timeout_seconds, self._store.pending()
+        pinned = [one.name for one in pending if one.manifest.pinned]
+        for name in dict.fromkeys([*pinned, *filter(None, [newest])]):
+            self.await_durable(name, name in pinned, deadline - time.monotonic(), patience_seconds)
+        while self._store.removals() and time.monotonic() < deadline and not self.status.get("problem"):
+            time.sleep(_POLL_SECONDS)
+
+    def _run(self) -> None:
+        contact, last = None, False
+        while not last:
+            last = self._closed  # one more exchange brings the last flush's record
+            try:
+                contact = contact or (None if last else Contact.starting_one())
+                if contact:
+                    self.status = contact.ask(
+                        root=str(self._store.root), steps=self._take_steps(), hurry=self._hurries > 0
+                    )
+                    for flush in self.status.pop("flushes", []):
+                        self._on_flush(flush)
+            except (OSError, ValueError, CheckpointError) as error:
+                if contact:
+                    contact.close()
+                contact, self.status = None, {"problem": f"the agent cannot be reached: {error}"}
+            self._wake.wait(0 if last else _INTERVAL_SECONDS)
+            self._wake.clear()
+        if contact:
+            contact.close()

@@ -1,0 +1,211 @@
+"""One destination's checkpoints on one node's disk. This folder is also the agent's queue.
+
+    LOCAL/iostall-<hash of the destination>/
+      settings.json  node-id  mount  durable.json  removals/
+      step-000000100-<serial>/
+        data/  node  iostall-manifest.json      the manifest comes last, once the data is synced
+        ready  claim  durable  failed  skipped
+
+Marks are files, so a trainer and an agent can each die at any moment.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import time
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from iostall.checkpoint.store import digest
+from iostall.checkpoint.store.manifest import MANIFEST, Manifest, is_name, read_manifest, serial_of
+from iostall.checkpoint.store.settings import Settings
+from iostall.durable import sync_path, write_atomically
+from iostall.errors import CheckpointError, DamageError
+
+READY = "ready"  # every node has its share
+DURABLE, FAILED, SKIPPED = "durable", "failed", "skipped"
+FLUSH, SKIP = "flush", "skip"
+
+
+@dataclass(frozen=True)
+class Durable:
+    """The newest checkpoint that is known to be on shared storage."""
+
+    name: str
+    saved_unix_seconds: float
+
+
+class LocalCheckpoint:
+    def __init__(self, path: Path) -> None:
+        self.path, self.name, self.data = path, path.name, path / "data"
+        self.serial = serial_of(self.name)
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        return read_manifest(self.path / MANIFEST)
+
+    @cached_property
+    def node(self) -> int:
+        """This node's number in it. Node 0 commits it."""
+        if not (text := _read(self.path / "node")).isdecimal():
+            raise DamageError(f"{self.path / 'node'} is damaged")
+        return int(text)
+
+    @cached_property
+    def saved_unix_seconds(self) -> float:
+        return (self.path / "node").stat().st_mtime
+
+    @property
+    def is_finished(self) -> bool:
+        return any(map(self.has, (DURABLE, FAILED, SKIPPED)))
+
+    @property
+    def failure(self) -> str | None:
+        return (_read(self.path / FAILED) or "its flush failed") if self.has(FAILED) else None
+
+    @property
+    def claimed_for(self) -> str | None:
+        try:
+            return os.readlink(self.path / "claim")
+        except FileNotFoundError:
+            return None
+
+    def claim(self, purpose: str) -> bool:
+        """The trainer that would skip it and the agent that would flush it race here, and the first wins for good."""
+        with contextlib.suppress(FileExistsError):
+            os.symlink(purpose, self.path / "claim")
+        return self.claimed_for == purpose
+
+    def has(self, mark: str) -> bool:
+        return (self.path / mark).exists()
+
+    def mark(self, mark: str, text: str = "") -> None:
+        write_atomically(self.path / mark, text.encode(errors="replace"), sync=False)
+
+    def begin(self, node: int) -> None:
+        self.data.mkdir(parents=True)
+        write_atomically(self.path / "node", b"%d" % node)
+
+    def seal(self, manifest: Manifest) -> None:
+        sync_path(self.data)
+        write_atomically(self.path / MANIFEST, manifest.encode())
+        sync_path(self.path.parent)
+
+    def drop_data(self) -> None:
+        shutil.rmtree(self.data, ignore_errors=True)
+
+    def remove(self) -> None:
+        (self.path / MANIFEST).unlink(missing_ok=True)
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+class LocalStore:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._known: dict[str, LocalCheckpoint] = {}
+
+    @classmethod
+    def create(cls, local: Path, settings: Settings) -> "LocalStore":
+        store = cls(local.absolute() / f"iostall-{digest.of_bytes(os.fsencode(settings.destination))[:12]}")
+        try:
+            store.root.mkdir(0o700, parents=True, exist_ok=True)
+            if store.root.stat().st_uid != os.geteuid():
+                raise CheckpointError(f"{store.root} belongs to another user; name a local folder of your own")
+            if _read(store.root / "settings.json") != (text := json.dumps(asdict(settings))):
+                write_atomically(store.root / "settings.json", text.encode())
+                sync_path(store.root.parent)
+            with contextlib.suppress(FileExistsError):
+                os.symlink(os.urandom(8).hex(), store.root / "node-id")
+        except OSError as error:
+            raise CheckpointError(f"cannot use {local} for local checkpoints: {error.strerror}") from error
+        return store
+
+    @property
+    def node_id(self) -> str:
+        """Ranks that see the same one share a disk, and so are one node."""
+        return os.readlink(self.root / "node-id")
+
+    def settings(self) -> Settings:
+        content = _read_json(self.root / "settings.json")
+        if "destination" not in content:
+            raise DamageError(f"{self.root / 'settings.json'} is missing or damaged")
+        return Settings(**{name: content.get(name) for name in Settings.__dataclass_fields__})  # type: ignore[arg-type]
+
+    @property
+    def mount(self) -> str | None:
+        """The mount point that held the destination when it was last seen."""
+        return _read(self.root / "mount") or None
+
+    def remember_mount(self, point: str) -> None:
+        if point != self.mount:
+            write_atomically(self.root / "mount", os.fsencode(point))
+
+    def checkpoint(self, name: str) -> LocalCheckpoint:
+        return self._known.get(name) or LocalCheckpoint(self.root / name)
+
+    def folders(self) -> list[LocalCheckpoint]:
+        """Oldest first, unfinished ones too."""
+        known = self._known = {name: self.checkpoint(name) for name in os.listdir(self.root) if is_name(name)}
+        return sorted(known.values(), key=lambda checkpoint: checkpoint.serial)
+
+    def sealed(self) -> list[LocalCheckpoint]:
+        return [checkpoint for checkpoint in self.folders() if checkpoint.has(MANIFEST)]
+
+    def pending(self) -> list[LocalCheckpoint]:
+        """Those that may still reach shared storage."""
+        found = []
+        for checkpoint in self.sealed():
+            if not checkpoint.is_finished and checkpoint.claimed_for != SKIP:
+                with contextlib.suppress(FileNotFoundError):  # removed meanwhile
+                    try:
+                        _ = checkpoint.manifest, checkpoint.node, checkpoint.saved_unix_seconds
+                        found.append(checkpoint)
+                    except DamageError as error:
+                        checkpoint.mark(FAILED, str(error))
+        return found
+
+    def durable(self) -> Durable | None:
+        content = _read_json(self.root / "durable.json")
+        return Durable(content["name"], content["saved_unix_seconds"]) if is_name(content.get("name", "")) else None
+
+    def mark_durable(self, checkpoint: LocalCheckpoint) -> None:
+        if checkpoint.serial > self.durable_serial():
+            record = json.dumps(asdict(Durable(checkpoint.name, checkpoint.saved_unix_seconds)))
+            with contextlib.suppress(OSError):  # a full disk has room for the mark, but not for this
+                write_atomically(self.root / "durable.json", record.encode(), sync=False)
+        checkpoint.mark(DURABLE)
+
+    def durable_serial(self) -> int:
+        return serial_of(durable.name) if (durable := self.durable()) else 0
+
+    def is_durable(self, name: str, pinned: bool) -> bool:
+        """Or, unless it is pinned, a newer one in its place. A pinned one is kept here until its fate is known."""
+        checkpoint = self.checkpoint(name)
+        if checkpoint.has(DURABLE):
+            return True
+        return not (pinned and checkpoint.has(MANIFEST)) and self.durable_serial() >= checkpoint.serial
+
+    def ask_removal(self, label: str) -> None:
+        (self.root / "removals").mkdir(exist_ok=True)
+        request = {"label": label, "before": max([time.time_ns() // 1000, *(c.serial + 1 for c in self.folders())])}
+        write_atomically(self.root / "removals" / os.urandom(8).hex(), json.dumps(request).encode())
+
+    def removals(self) -> dict[Path, dict[str, Any]]:
+        return {path: request for path in self.root.glob("removals/[0-9a-f]*") if (request := _read_json(path))}
+
+
+def _read(path: Path) -> str:
+    try:
+        return os.fsdecode(path.read_bytes())
+    except FileNotFoundError:
+        return ""
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(_read(path)))
+    except (ValueError, TypeError):
+        return {}

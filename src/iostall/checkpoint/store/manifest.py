@@ -1,0 +1,96 @@
+"""iostall-manifest.json, format 1: the files of one checkpoint, and which node flushes each."""
+
+import json
+import re
+import time
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+
+from iostall.checkpoint.store import digest
+from iostall.errors import CheckpointError, DamageError
+
+FORMAT, VERSION = "iostall-checkpoint", 1
+MANIFEST, METADATA = "iostall-manifest.json", ".metadata"
+STATE, DCP, FOLDER = "state", "dcp", "folder"  # from save, from the storage writer, and from push
+_NAME = re.compile(r"step-(\d+)-([0-9a-f]{13,})")
+
+
+@dataclass(frozen=True)
+class Entry:
+    size_bytes: int
+    digest: str
+    node: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    name: str  # of its folder
+    kind: str
+    run: str  # checkpoints of one run have the same nodes, in the same order
+    pinned: bool
+    label: str | None  # the name by which a framework knows it
+    nodes: int
+    files: dict[str, Entry]
+    ranks: list[list[str]]  # the files that hold each rank's state. Equal ones are stored once
+
+    @property
+    def step(self) -> int:
+        return step_of(self.name)
+
+    @property
+    def serial(self) -> int:
+        return serial_of(self.name)
+
+    def share_of(self, node: int) -> dict[str, Entry]:
+        return {name: entry for name, entry in self.files.items() if entry.node == node}
+
+    def check(self, name: str, data: bytes, folder: Path) -> None:
+        if digest.of_bytes(data) != self.files[name].digest:
+            raise DamageError(f"{folder / name} is damaged")
+
+    def encode(self) -> bytes:
+        content = {"format": FORMAT, "version": VERSION, "step": self.step, **asdict(self)}
+        return json.dumps({**content, "digest": _digest(content)}).encode() + b"\n"
+
+
+def new_name(step: int, after_serial: int = 0) -> str:
+    """No path is used twice. The serial orders checkpoints by when they were saved, also after a rollback."""
+    return f"step-{step:09}-{max(time.time_ns() // 1000, after_serial + 1):013x}"
+
+
+def is_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name))
+
+
+def step_of(name: str) -> int:
+    return int(name.split("-")[1])
+
+
+def serial_of(name: str) -> int:
+    return int(name.split("-")[2], 16)
+
+
+def read_manifest(path: Path) -> Manifest:
+    return decode(path.read_bytes(), path)
+
+
+def decode(data: bytes, source: object) -> Manifest:
+    try:
+        content = json.loads(data)
+        sound = content.pop("digest") == _digest(content) and content["format"] == FORMAT
+        if sound and content["version"] > VERSION:
+            raise CheckpointError(f"{source} has the newer format version {content['version']}; upgrade iostall")
+        content["files"] = {
+            name: Entry(*(entry[field.name] for field in fields(Entry))) for name, entry in content["files"].items()
+        }
+        manifest = Manifest(**{field.name: content[field.name] for field in fields(Manifest)})
+        # Retention deletes by these names.
+        if sound and is_name(manifest.name) and not any({"", ".."} & set(name.split("/")) for name in manifest.files):
+            return manifest
+    except (ValueError, KeyError, TypeError, AttributeError):
+        pass
+    raise DamageError(f"{source} is damaged")
+
+
+def _digest(content: dict[str, object]) -> str:
+    return digest.of_bytes(json.dumps(content, sort_keys=True).encode())

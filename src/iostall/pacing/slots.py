@@ -1,0 +1,115 @@
+"""Writer slots for one storage target, shared between jobs through Valkey or Redis.
+
+Nodes queue by when their checkpoint first asked, so one checkpoint is finished before the next begins, and none
+starves. A slot is a lease by the server's clock. Its holder counts it from before it asked, and so lets go first.
+"""
+
+import contextlib
+import os
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from iostall.errors import IostallError
+
+LEASE_SECONDS = 10.0
+_RENEWALS = 10  # in one lease
+_SCRIPT = """
+local holders, limits, queue, waiting, ticket, born = unpack(KEYS)
+local me, limit, lease, held = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3]), ARGV[4] == '1'
+local clock = redis.call('TIME')
+local now = clock[1] * 1000 + clock[2] / 1000
+for _, gone in ipairs(redis.call('ZRANGEBYSCORE', holders, '-inf', now)) do
+  redis.call('ZREM', holders, gone)
+  redis.call('HDEL', limits, gone)
+end
+for _, gone in ipairs(redis.call('ZRANGEBYSCORE', waiting, '-inf', now)) do
+  redis.call('ZREM', waiting, gone)
+  redis.call('ZREM', queue, gone)
+end
+redis.call('SET', ticket, now, 'NX')
+redis.call('SET', born, now, 'NX')
+local strictest = limit
+for _, other in ipairs(redis.call('HVALS', limits)) do strictest = math.min(strictest, tonumber(other)) end
+local free = strictest - redis.call('ZCARD', holders)
+-- A server that has restarted knows no holders. They get a moment to come back before anyone new is let in.
+local young = now - tonumber(redis.call('GET', born)) < lease / 4
+local place = -1
+if not redis.call('ZSCORE', holders, me) and not (held and free > 0) then
+  redis.call('ZADD', queue, redis.call('GET', ticket), me)
+  redis.call('ZADD', waiting, now + lease / 2, me)
+  place = redis.call('ZRANK', queue, me)
+  if place < free and not young then place = -1 end
+end
+if place < 0 then
+  redis.call('ZREM', queue, me)
+  redis.call('ZREM', waiting, me)
+  redis.call('ZADD', holders, now + lease, me)
+  redis.call('HSET', limits, me, limit)
+end
+for _, key in ipairs(KEYS) do redis.call('EXPIRE', key, 86400) end
+return place
+"""
+
+
+class ServerAwayError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Answer:
+    granted: bool
+    retry_seconds: float
+
+
+def connect(url: str) -> Any:
+    """Makes no connection yet."""
+    try:
+        import redis
+        from redis.backoff import NoBackoff
+        from redis.retry import Retry
+    except ImportError:
+        raise IostallError("a coordinator needs the package redis; install iostall with its extra, [redis]") from None
+    url = url.replace("valkey", "redis", 1) if url.startswith("valkey") else url
+    try:
+        return redis.Redis.from_url(url, socket_timeout=1, socket_connect_timeout=1, retry=Retry(NoBackoff(), 1))
+    except ValueError:
+        raise IostallError("the coordinator must be a URL such as redis://host:6379") from None
+
+
+class Slot:
+    """One node's claim, for one checkpoint."""
+
+    def __init__(
+        self, client: Any, target: str, checkpoint: str, limit: int, lease_seconds: float = LEASE_SECONDS
+    ) -> None:
+        names = ("holders", "limits", "queue", "waiting", f"ticket:{checkpoint}", "born")
+        self._client, self._keys = client, [f"iostall:1:{{{target}}}:{name}" for name in names]
+        self._script, self._id = client.register_script(_SCRIPT), os.urandom(8).hex()
+        self._limit, self._lease_seconds = limit, lease_seconds
+        self._asked = -float("inf")  # when the lease began
+
+    @property
+    def is_held(self) -> bool:
+        return time.monotonic() - self._asked < self._lease_seconds
+
+    def hold(self) -> Answer:
+        """Call it before every write. So a holder whose bytes do not advance loses its lease."""
+        from redis import RedisError
+
+        now, lease = time.monotonic(), self._lease_seconds
+        if now - self._asked < lease / _RENEWALS:
+            return Answer(True, 0)
+        try:
+            place = self._script(self._keys, [self._id, self._limit, round(lease * 1000), int(self.is_held)])
+        except RedisError as error:
+            raise ServerAwayError(str(error)) from None
+        self._asked = now if place < 0 else -float("inf")
+        return Answer(place < 0, min(lease / 5, lease / 200 * (1 + max(0, place) // self._limit)))
+
+    def release(self) -> None:
+        from redis import RedisError
+
+        self._asked, (holders, limits, queue, waiting) = -float("inf"), self._keys[:4]
+        with contextlib.suppress(RedisError), self._client.pipeline() as batch:  # else the lease runs out
+            batch.zrem(holders, self._id).hdel(limits, self._id).zrem(queue, self._id).zrem(waiting, self._id).execute()

@@ -1,0 +1,89 @@
+"""DDP whose compute is a sleep, as it is for a GPU's host: flushing.py HOW SHARED LOCAL [--options]
+
+It trains, saves, and trains on until the checkpoint is durable. Rank 0 prints the steps' times as JSON.
+"""
+
+import argparse
+import json
+import threading
+import time
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+
+import iostall
+from iostall.agent.status import read_status
+
+parser = argparse.ArgumentParser()
+parser.add_argument("how", choices=["iostall", "dcp", "async"])
+parser.add_argument("shared")
+parser.add_argument("local")
+parser.add_argument("--policy")
+parser.add_argument("--compute", type=float, default=0.1)
+parser.add_argument("--gradient-kib", type=int, default=2048)
+parser.add_argument("--state-mib", type=int, default=128, help="of each rank")
+parser.add_argument("--quiet-steps", type=int, default=30)
+parser.add_argument("--saves", type=int, default=1)
+parser.add_argument("--until", help="a state of the governor, in place of the flush's end")
+options = parser.parse_args()
+
+dist.init_process_group("gloo")
+rank, side = dist.get_rank(), dist.new_group()
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(options.gradient_kib, 256, bias=False))
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+state = {f"rank{rank}": list(torch.rand(8, options.state_mib << 15).unbind())}
+state = {key: [one.clone() for one in tensors] for key, tensors in state.items()}
+checkpointer = options.how == "iostall" and iostall.Checkpointer(
+    options.shared, f"{options.local}/{rank}", 1, options.policy
+)
+seen, done = [], threading.Event()
+
+
+def step():
+    """Also whether rank 0's checkpoint is done, which rides in the gradient."""
+    start = time.monotonic()
+    time.sleep(options.compute)
+    optimizer.zero_grad()
+    model(torch.full((1, options.gradient_kib), float(done.is_set() and not rank))).sum().backward()
+    optimizer.step()
+    return time.monotonic() - start, bool(model.module.weight.grad[0, 0])
+
+
+def await_flush(wait):
+    wait()
+    ended.append(time.monotonic())
+    done.set()
+
+
+def watch_governor():
+    while options.until not in seen:
+        seen.extend({one.governor for one in read_status().destinations} - {None, *seen[-1:]})
+        time.sleep(0.05)
+
+
+results, ended = [], []
+for number in range(options.saves):
+    done.clear()
+    quiet = [step()[0] for _ in range(options.quiet_steps + 3)][3:]
+    began, folder = time.monotonic(), f"{options.shared}/{options.how}-{number}"
+    if options.how == "iostall":
+        saved = checkpointer.save(number, state)
+        wait = watch_governor if options.until else saved.wait
+    elif options.how == "async":
+        wait = dcp.async_save(state, checkpoint_id=folder, process_group=side).result
+    else:
+        dcp.save(state, checkpoint_id=folder)
+        wait = done.set
+    pause, loaded = time.monotonic() - began, []
+    threading.Thread(target=await_flush, args=(wait,), daemon=True).start()
+    while not (last := step())[1]:
+        loaded.append(last[0])
+    quiet += [step()[0] for _ in range(options.quiet_steps // 3)]
+    results.append({"quiet": quiet, "loaded": loaded, "pause": pause, "flush": ended[-1] - began if not rank else 0})
+if not rank:
+    print(json.dumps({"saves": results, "states": seen}), flush=True)
+if checkpointer:
+    checkpointer.close()
+dist.barrier()
+dist.destroy_process_group()

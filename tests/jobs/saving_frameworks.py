@@ -1,0 +1,72 @@
+"""Trains with a framework, loses the local disk, and resumes: saving_frameworks.py lightning|trainer"""
+
+import os
+import shutil
+import sys
+
+import torch
+
+import iostall
+
+DATA = [{"x": torch.full((4,), float(n)), "labels": torch.ones(1)} for n in range(6)]
+
+
+def lightning():
+    import lightning as pl
+
+    class Model(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.layer = torch.nn.Linear(4, 1)
+
+        def training_step(self, batch):
+            return self.layer(batch["x"]).square().sum()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    def fit(folder, epochs, **options):
+        checkpointer, model = iostall.Checkpointer(folder, "local"), Model()
+        saver = pl.pytorch.callbacks.ModelCheckpoint(folder, save_last=True)
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        trainer = pl.Trainer(max_epochs=epochs, plugins=[checkpointer.lightning_io()], callbacks=[saver], **quiet)
+        trainer.fit(model, torch.utils.data.DataLoader(DATA, 2), **options)
+        checkpointer.close()
+        return model.layer.weight
+
+    fit("run", 2)
+    assert sorted(name for name in os.listdir("run") if name.endswith(".ckpt")) == ["epoch=1-step=6.ckpt", "last.ckpt"]
+    assert sum(name.startswith("step-") for name in os.listdir("run")) == 2
+    shutil.rmtree("local")
+    assert torch.equal(fit("run", 4, ckpt_path="last"), fit("straight", 4))
+
+
+def trainer():
+    import transformers
+    from transformers.trainer_utils import get_last_checkpoint
+
+    from examples.push_callback import PushCheckpoints
+
+    class Model(torch.nn.Linear):
+        def forward(self, x, labels):
+            return {"loss": (super().forward(x) - labels).square().sum()}
+
+    def fit(folder, steps, **options):
+        torch.manual_seed(0)
+        terms = {"max_steps": steps, "save_steps": 1, "save_total_limit": 1, "lr_scheduler_type": "constant"}
+        arguments = transformers.TrainingArguments(
+            "out", per_device_train_batch_size=2, report_to=[], use_cpu=True, **terms
+        )
+        model = Model(4, 1)
+        transformers.Trainer(model, arguments, train_dataset=DATA, callbacks=[PushCheckpoints(folder)]).train(**options)
+        shutil.rmtree("out")
+        return model.weight
+
+    os.environ["PATH"] = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+    fit("run", 2)
+    assert sorted(os.listdir("run")) == ["checkpoint-1", "checkpoint-2"]
+    assert torch.equal(fit("run", 4, resume_from_checkpoint=get_last_checkpoint("run")), fit("straight", 4))
+
+
+{"lightning": lightning, "trainer": trainer}[sys.argv[1]]()

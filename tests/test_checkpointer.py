@@ -1,0 +1,376 @@
+"""One process saves and restores, with a real agent."""
+
+import collections
+import contextlib
+import copy
+import json
+import os
+import shutil
+import subprocess
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from torch.distributed.checkpoint.state_dict import get_state_dict
+
+import iostall
+from iostall import CheckpointError
+from iostall.checkpoint import framing
+from iostall.checkpoint.store import shared
+from iostall.checkpoint.store.contact import address, state_folder
+from tests.running import iostall as command
+from tests.running import python, report, trace, wait_for
+from tests.services import kill_agent
+
+pytestmark = pytest.mark.usefixtures("own_agent")
+SLOW = 'format = "iostall-policy"\n[writes]\nmax_writers = 1\ncontinuous_rate = "1kB/s"\nfree_rate = "1GB/s"\n'
+
+
+@pytest.fixture
+def make(own_agent):
+    with contextlib.ExitStack() as stack:
+        yield lambda *more, destination="run", local="local", policy=None, **options: stack.enter_context(
+            contextlib.closing(
+                iostall.Checkpointer(destination, local, *more, policy=policy and written(policy), **options)
+            )
+        )
+
+
+def written(policy):
+    Path("policy.toml").write_text(policy)
+    return "policy.toml"
+
+
+def state_of(step):
+    return {"weights": torch.arange(400_000, dtype=torch.int32) + step, "step": step}
+
+
+def restored(checkpointer, **options):
+    step = checkpointer.load(state := state_of(0), **options)
+    torch.testing.assert_close(state, state_of(step or 0))
+    return step
+
+
+def steps_in(folder="run"):
+    return sorted(int(path.parent.name.split("-")[1]) for path in Path(folder).glob("step-*/.metadata"))
+
+
+def stock_load(state, folder):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        dcp.load(state, checkpoint_id=folder)
+    return state
+
+
+def trained(steps, dtype=torch.bfloat16):
+    torch.manual_seed(steps)
+    model = torch.nn.Sequential(torch.nn.Linear(600, 600), torch.nn.BatchNorm1d(600), torch.nn.Linear(600, 600)).to(
+        dtype
+    )
+    model[2].weight = model[0].weight
+    optimizer = torch.optim.AdamW(model.parameters(), 0.1 + steps)
+    for _ in range(steps):
+        model(torch.rand(4, 600, dtype=dtype)).sum().backward()
+        optimizer.step()
+    return {"model": model, "optimizer": optimizer}
+
+
+def assert_same(one, other):
+    torch.testing.assert_close(one["model"].state_dict(), other["model"].state_dict(), rtol=0, atol=0)
+    first, second = (state["optimizer"].state_dict() for state in (one, other))
+    torch.testing.assert_close(first["state"], second["state"], rtol=0, atol=0)
+    assert first["param_groups"] == second["param_groups"]
+
+
+@pytest.mark.parametrize("has_frames", [True, False])
+def test_a_fresh_optimizer_gets_its_whole_state_and_stock_dcp_reads_it(make, monkeypatch, has_frames):
+    assert framing.is_sound()
+    monkeypatch.setattr(framing, "is_sound", lambda: has_frames)
+    checkpointer, state, fresh = make(), trained(2), trained(0)
+    assert checkpointer.load(fresh) is None
+    expected, saved = copy.deepcopy(state), checkpointer.save(2, state)
+    state["optimizer"].step()  # the snapshot has been taken
+    saved.wait("shared")
+    assert checkpointer.load(fresh) == 2
+    assert_same(fresh, expected)
+    assert sum(path.stat().st_size for path in saved.path.iterdir()) < 3.3 * 600 * 600 * 2  # the tied weight only once
+    stock = stock_load(dict(zip(("model", "optimizer"), get_state_dict(*trained(0).values()), strict=True)), saved.path)
+    torch.testing.assert_close(stock["model"], dict(expected["model"].state_dict()), rtol=0, atol=0)
+    assert torch.equal(
+        stock["optimizer"]["state"]["0.bias"]["exp_avg"], expected["optimizer"].state_dict()["state"][1]["exp_avg"]
+    )
+
+
+DTYPES = [torch.bfloat16, torch.float64, torch.bool, torch.uint8, torch.complex64, torch.float8_e4m3fn]
+TENSORS = st.builds(
+    lambda shape, dtype, turned: (lambda one: one.mT if turned and one.ndim > 1 else one)(
+        (torch.rand(shape) * 9).to(dtype)
+    ),
+    st.lists(st.integers(0, 5), max_size=3),
+    st.sampled_from(DTYPES),
+    st.booleans(),
+)
+VALUES = st.none() | st.integers() | st.text() | st.binary(max_size=900) | st.tuples(st.floats(allow_nan=False))
+KEYS = st.text("ab", min_size=1, max_size=2) | st.integers(0, 3)
+TREES = st.recursive(
+    TENSORS | VALUES, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3), max_leaves=8
+)
+
+
+def comparable(tree):
+    if isinstance(tree, torch.Tensor):
+        return tree.dtype, tree.shape, tree.to(torch.complex128).tolist()
+    if isinstance(tree, dict):
+        return {key: comparable(inner) for key, inner in tree.items()}
+    return [comparable(inner) for inner in tree] if isinstance(tree, list) else tree
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=20)
+@given(st.lists(TREES, min_size=1, max_size=2))
+def test_any_nested_state_comes_back(make, trees):
+    checkpointer = make(1)
+    for tree in trees:
+        checkpointer.save(1, {"tree": tree})
+    checkpointer.load(state := {"tree": None})
+    checkpointer.close()
+    assert comparable(state["tree"]) == comparable(trees[-1])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"extra": 1}, "extra cannot be restored: it is not in the checkpoint"),
+        ({"weights": torch.zeros(3)}, r"weights cannot be restored: it is torch.float32 \[3\] here"),
+        ({"model": torch.nn.Linear(2, 2, bias=False)}, "model.bias cannot be restored: it is not in the module"),
+        ({"step": torch.zeros(())}, "step cannot be restored"),
+    ],
+)
+def test_a_key_that_cannot_be_restored_is_an_error_and_nothing_is_changed(make, change, message):
+    checkpointer, untouched = make(), torch.zeros(2)
+    checkpointer.save(1, {"first": torch.ones(2), **state_of(1), "model": torch.nn.Linear(2, 2)})
+    with pytest.raises(CheckpointError, match=message):
+        checkpointer.load({"first": untouched, **change})
+    assert not untouched.any()
+
+
+def test_an_objects_own_state_keeps_its_types(make):
+    def schedule(*milestones):
+        return torch.optim.lr_scheduler.MultiStepLR(torch.optim.SGD([torch.ones(1)], 1), milestones)
+
+    checkpointer, fresh = make(), schedule(9)
+    checkpointer.save(1, {"schedule": schedule(3, 3)})
+    checkpointer.load({"schedule": fresh})
+    assert (type(fresh.milestones), fresh.milestones) == (collections.Counter, {3: 2})
+
+
+def test_retention_spares_pinned_and_foreign_files(make):
+    checkpointer = make(2)
+    for step in range(1, 6):
+        (saved := checkpointer.save(step, state_of(step), pin=step == 1)).wait()
+        if step == 2:
+            (note := saved.path / "notes.txt").write_text("mine")
+    assert (steps_in(), note.read_text(), os.listdir(note.parent)) == ([1, 4, 5], "mine", ["notes.txt"])
+    assert Path("run/iostall-latest").read_text() == f"{saved.path.name}\n"
+    assert restored(checkpointer, step=1) == 1
+    with pytest.raises(CheckpointError, match="has no step 3; its steps: 1, 4, 5"):
+        restored(checkpointer, step=3)
+
+
+def test_after_a_rollback_the_latest_save_wins(make):
+    checkpointer = make(None)
+    for step in (1, 2, 3):
+        checkpointer.save(step, state_of(-step)).wait()
+    checkpointer.load(state_of(0), step=1)
+    checkpointer.save(2, state_of(2)).wait()
+    assert (restored(make(local="another")), steps_in()) == (2, [1, 2, 2, 3])
+
+
+def test_a_slow_flush_skips_the_superseded_but_finishes_what_it_began(make):
+    checkpointer = make(None, policy=SLOW + 'recovery_objective = "1d"')
+    checkpointer.save(1, state_of(1))
+    wait_for(lambda: list(Path("run").glob("*/.iostall-part-*")))
+    for step in range(2, 9):
+        checkpointer.save(step, state_of(step), pin=step == 3).wait("local")
+        assert len(list(Path("local").glob("*/step-*"))) <= 4
+    (found,) = json.loads(command("checkpoint", "status", "--json").stdout)["destinations"]
+    assert [one["step"] for one in found["queue"]] == [1, 3, 7, 8]
+    assert (found["durable_step"], found["governor"], found["mode"]) == (None, "normal", "continuous")
+    assert "flushing step 1 at the continuous rate" in command("checkpoint", "status").stdout
+    checkpointer.close()
+    kill_agent()
+    assert command("checkpoint", "drain").returncode == 0
+    assert steps_in() == [1, 3, 8]
+    assert "Durable   step 8, saved" in command("checkpoint", "status").stdout
+
+
+def test_the_deadline_overrides_the_governor_and_says_so(make):
+    checkpointer = make(policy=SLOW + 'recovery_objective = "6s"\n[overlaps]\nwrites = false')
+    checkpointer.save(1, state_of(1))
+    wait_for(lambda: steps_in() == [1])
+    assert "the deadline overrides the governor" in (state_folder() / "agent.log").read_text()
+
+
+def flip(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("name", ["__0_1.distcp", "iostall-manifest.json"])
+@pytest.mark.parametrize("harm", [flip, lambda path: os.truncate(path, 100), os.remove])
+def test_damage_is_reported_and_the_checkpoint_before_is_used(make, caplog, name, harm):
+    checkpointer = make()
+    checkpointer.save(1, state_of(1)).wait()
+    (saved := checkpointer.save(2, state_of(2))).wait()
+    harm(next(path for path in Path("local").glob(f"*/{saved.path.name}/**/{name}")))
+    assert restored(checkpointer) == 2
+    harm(saved.path / name)
+    assert restored(checkpointer) == 1
+    assert "step 2 is damaged" in caplog.text
+    verified = command("checkpoint", "verify", "run", "--json")
+    assert (verified.returncode, [bool(one["problems"]) for one in json.loads(verified.stdout)["checkpoints"]]) == (
+        1,
+        [False, True],
+    )
+
+
+def test_damage_to_the_only_checkpoint_is_no_fresh_start(make):
+    (saved := make().save(1, state_of(1))).wait()
+    flip(saved.path / "__0_1.distcp")
+    with pytest.raises(CheckpointError, match="step 1 is damaged"):
+        restored(make(local="another"))
+
+
+def test_local_damage_never_reaches_shared_storage_and_surfaces(make):
+    checkpointer = make(policy=SLOW + 'recovery_objective = "1d"')
+    checkpointer.save(1, state_of(1)).wait("local")
+    flip(next(Path("local").glob("*/*/data/__0_1.distcp")))
+    with pytest.raises(CheckpointError, match="has changed or is damaged"):
+        checkpointer.drain(60)
+    assert steps_in() == []
+
+
+def test_a_missing_mount_is_no_fresh_start(make, caplog, monkeypatch):
+    checkpointer = make(destination="absent/run")
+    with pytest.raises(CheckpointError, match="nor the folder above it exists"):
+        restored(checkpointer)
+    checkpointer.save(1, state_of(1))
+    with pytest.raises(CheckpointError, match="nor the folder above it exists"):
+        checkpointer.drain(60)
+    os.mkdir("absent")
+    checkpointer.drain(60)
+    os.rename("absent/run", "elsewhere")
+    assert restored(checkpointer) == 1
+    assert "restored from the local disks, because" in caplog.text
+    Path("fstab").write_text(f"# comment\nfiler:/x {os.path.realpath('absent')}/ nfs defaults 0 0\n")
+    monkeypatch.setattr(shared, "_FSTAB", Path("fstab"))
+    with pytest.raises(CheckpointError, match="is not mounted"):
+        shared.locate(Path("absent/run").absolute(), None)
+
+
+def test_another_tools_checkpoint_is_no_fresh_start(make):
+    Path("run/step_5").mkdir(parents=True)
+    Path("run/step_5/.metadata").touch()
+    with pytest.raises(CheckpointError, match="iostall did not write"):
+        restored(make())
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda make: make(0), "keep must be at least 1"),
+        (lambda make: make(policy="[writes]"), "not a policy"),
+        (lambda make: make(destination="s3://bucket"), "mounted file system"),
+        (lambda make: make(coordinator="host:1"), "redis://"),
+        (lambda make: make().save(state_of(1), 1), "step must be a whole number, not dict"),
+        (lambda make: make().save(1, torch.nn.Linear(1, 1)), "must be a dict"),
+        (lambda make: make().save(1, {"a.b": 1, "a": {"b": 2}}), "key a.b"),
+        (lambda make: make().save(1, {"sparse": torch.eye(2).to_sparse()}), "sparse cannot be saved"),
+        (lambda make: make().save(1, {}).wait("disk"), '"local" or "shared"'),
+    ],
+)
+def test_mistakes_are_named(make, call, message):
+    with pytest.raises(CheckpointError, match=message):
+        call(make)
+
+
+def test_the_flush_goes_on_without_the_coordinator_and_warns(make, redis_server):
+    checkpointer = make(coordinator=redis_server.url)
+    checkpointer.save(1, state_of(1)).wait()
+    redis_server.stop()
+    checkpointer.save(2, state_of(2)).wait()
+    redis_server.start()
+    checkpointer.save(3, state_of(3)).wait()
+    assert steps_in() == [1, 2, 3]
+    wait_for(lambda: "coordinator is away" in (state_folder() / "agent.log").read_text())
+
+
+@pytest.mark.parametrize("save", [dcp.save, lambda *args, **kwargs: dcp.async_save(*args, **kwargs).result()])
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_as_a_storage_writer(make, save):
+    checkpointer = make()
+    save(state_of(7), storage_writer=checkpointer.storage_writer(7))
+    assert restored(checkpointer) == 7
+    checkpointer.drain(60)
+    torch.testing.assert_close(stock_load(state_of(0), next(Path("run").glob("step-*"))), state_of(7))
+
+
+def test_exit_drains_and_the_flush_is_recorded():
+    Path("policy.toml").write_text(SLOW)
+    trace(
+        python("""
+import iostall, time, torch
+checkpointer = iostall.Checkpointer("run", "local", policy="policy.toml")
+for step in range(20):
+    time.sleep(0.01), iostall.step()
+    if step == 10: checkpointer.save(step, {"weights": torch.ones(1 << 18)})
+""")
+    )
+    (rank,) = report()["ranks"]
+    assert (steps_in(), rank["checkpoints"], rank["flushes"], rank["flush_bytes"] > 1 << 20) == ([10], 1, 1, True)
+
+
+def test_importing_everything_needs_no_pytorch():
+    subprocess.run(
+        python("import sys; sys.modules['torch'] = sys.modules['xxhash'] = None; from iostall import *"), check=True
+    )
+
+
+@pytest.mark.skipif(os.geteuid(), reason="it needs a second user")
+def test_only_its_owner_can_talk_to_the_agent(make):
+    make().save(1, state_of(1)).wait()
+    ask = "s = socket.socket(socket.AF_UNIX); s.connect(address); s.sendall(b'{}\\n'); print(s.recv(9))"
+    code = f"import os, socket, sys; address = {address()!r}; os.seteuid(int(sys.argv[1])); {ask}"
+    own, other = (subprocess.run([*python(code), user], capture_output=True, text=True) for user in ("0", "65534"))
+    assert ("pid" in own.stdout, "pid" in other.stdout) == (True, False)
+
+
+def test_push_copies_a_folder_whole_and_never_over_foreign_files():
+    for step, text in ((5, "first"), (5, "second"), (6, "")):
+        Path(f"out/checkpoint-{step}/deep").mkdir(parents=True, exist_ok=True)
+        Path(f"out/checkpoint-{step}/deep/a b.bin").write_text(text * 3001)
+        pushed = command("checkpoint", "push", f"out/checkpoint-{step}", "run/", "--no-wait")
+        shutil.rmtree(f"out/checkpoint-{step}")
+        assert pushed.stdout == f"{Path.cwd()}/run/checkpoint-{step}\n"
+    assert command("checkpoint", "drain").returncode == 0
+    assert (sorted(os.listdir("run")), Path("run/checkpoint-5/deep/a b.bin").read_text()) == (
+        ["checkpoint-5", "checkpoint-6"],
+        "second" * 3001,
+    )
+    assert command("checkpoint", "verify", "run").stdout.count("sound") == 2
+    Path("run/checkpoint-6/mine").touch()
+    shutil.copytree("run/checkpoint-5", "out/checkpoint-6")
+    refused = command("checkpoint", "push", "out/checkpoint-6", "run")
+    assert (refused.returncode, Path("run/checkpoint-6/mine").exists()) == (1, True)
+    assert "did not put there" in refused.stderr
+
+
+def test_the_drill_passes_and_leaves_nothing():
+    os.mkdir("shared")
+    run = command("checkpoint", "drill", "shared", "--local", "local", "--size", "4MiB", "--json")
+    assert (run.returncode, len(json.loads(run.stdout)["exercises"])) == (0, 8), run.stdout + run.stderr
+    assert os.listdir("shared") == os.listdir("local") == []
