@@ -136,9 +136,9 @@ def test_the_governor_gives_way_in_the_lab(make_lab, more, states):
         "--until",
         states[-1],
     ]
-    seen = json.loads(outcome(in_lab(lab, "flushing", "iostall", lab.shared / "run", "local", *options)[0]).stdout)[
-        "states"
-    ]
+    seen = json.loads(
+        outcome(in_lab(lab, "flushing", "iostall", lab.shared / "run", "local", *options)[0], 120).stdout
+    )["states"]
     assert [state for state in states if state in seen] == states
 
 

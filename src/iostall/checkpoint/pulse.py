@@ -1,13 +1,14 @@
 """Times the training's steps for the governor, with no marks in the user's loop. No fault here may reach the job."""
 
-import contextlib
 import functools
+import logging
 import weakref
 from collections import deque
 from time import monotonic_ns
 from typing import Any, cast
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from iostall.trace import collectives
 from iostall.trace.tracer import Tracer
@@ -26,11 +27,15 @@ class Pulse:
         self.listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
         self._last_ns = self._collective_ns = self._wait_ns = self._others_steps = 0
         self._leader: int | None = None
-        with contextlib.suppress(Exception):  # without steps, the governor keeps to the policy's rate
+        try:
             Compiler.watch()
-            torch.optim.optimizer.register_optimizer_step_post_hook(self._on_step)
+            register_optimizer_step_post_hook(self._on_step)
             replace(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", self._timing_waits)
             collectives.hook_backward(cast(Tracer, self), torch.autograd)
+        except Exception as error:
+            logging.getLogger("iostall").warning(
+                "iostall: the governor sees less, since PyTorch has changed: %r", error
+            )
 
     def skip_step(self) -> None:
         """The one in progress holds a save, so it says nothing about the network."""

@@ -1,0 +1,201 @@
+"""The Checkpointer beside PyTorch's DCP: its pause, its flush in the lab, its coordinator and its faults.
+
+    python -m benchmarks.checkpoints [speed] [flush] [agents] [kills]
+
+The flush needs root. Run nothing else meanwhile.
+"""
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.matrix import missed, show
+from iostall.units import format_duration, format_rate
+from lab import Lab
+from tests.running import ROOT, job, outcome
+from tests.services import RedisServer, kill_agent
+from tests.simulated_agents import simulate
+
+ROUNDS = 7
+POLICY = 'format = "iostall-policy"\n[writes]\nmax_writers = 2\ncontinuous_rate = "{}MB/s"\nfree_rate = "{}MB/s"\n'
+FREE_RATE, FIXED_RATES = 46, (8, 10, 12, 14, 17, 20, 24)  # MB/s. The first is what `matrix --tune` measures in the lab
+SAVES, STATE_MIB = 3, 96
+
+
+def speed(folder):
+    import torch
+
+    os.sync()
+    compare(folder, "1 GiB", {f"t{n}": torch.rand(4 << 20) for n in range(64)}, large=True)
+    compare(folder, "5,000 small tensors", {f"t{n}": torch.rand(32, 32) for n in range(5000)}, large=False)
+
+
+def compare(folder, name, state, large):
+    import torch
+    import torch.distributed.checkpoint as dcp
+
+    import iostall
+    from iostall.checkpoint.store.contact import Contact
+
+    warnings.simplefilter("ignore")
+    folder = Path(tempfile.mkdtemp(dir=folder))
+    checkpointer, times = iostall.Checkpointer(folder / "run", folder / "local", keep=1), defaultdict(list)
+    buffers = {key: one.clone() for key, one in state.items()}
+    Contact.starting_one().close()
+
+    def timed(what, work):
+        start, result = time.perf_counter(), work()
+        times[what].append(time.perf_counter() - start)
+        return result
+
+    def evict():
+        for path in folder.rglob("*.distcp"):
+            with open(path, "rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def ours(number):
+        timed("synced", lambda: timed("pause", lambda: checkpointer.save(number, state)).wait("local"))
+        checkpointer.drain()
+
+    def theirs(number):
+        shutil.rmtree(folder / "dcp", ignore_errors=True)
+        os.sync()
+        timed(
+            "dcp synced",
+            lambda: timed("dcp pause", lambda: dcp.async_save(state, checkpoint_id=folder / "dcp")).result(),
+        )
+
+    for number in range(ROUNDS + 1):
+        timed("copy", lambda: [buffers[key].copy_(one) for key, one in state.items()])
+        for save in (ours, theirs)[:: 1 if number % 2 else -1]:
+            os.sync()
+            save(number)
+    for _ in range(ROUNDS + 1):
+        for cache in ("cold", "warm"):
+            for what, load in (
+                ("restore", checkpointer.load),
+                ("dcp restore", lambda into: dcp.load(into, checkpoint_id=folder / "dcp")),
+            ):
+                evict() if cache == "cold" else load(buffers)
+                timed(f"{what} {cache}", lambda load=load: load(buffers))
+    assert all(map(torch.equal, buffers.values(), state.values()))
+    checkpointer.close()
+    shutil.rmtree(folder)
+    for label, own, peer, title, limit in (
+        ("pause", "pause", *(("copy", "a plain copy", 1.25) if large else ("dcp pause", "`async_save`", 1))),
+        ("until synced", "synced", "dcp synced", "`async_save`", 1 / 3 if large else 1),
+        ("restore, cold cache", "restore cold", "dcp restore cold", "`dcp.load`", 1),
+        ("restore, warm cache", "restore warm", "dcp restore warm", "`dcp.load`", 1),
+    ):
+        one, other = (statistics.median(times[key][1:]) for key in (own, peer))
+        measured = f"{format_duration(one)}, {one / other:.2f} of {title} ({format_duration(other)})"
+        measured += f"; the first {format_duration(times[own][0])}" * (own in ("pause", "synced"))
+        show(f"{name}: {label}", measured, f"{limit:.2f}", one / other <= limit)
+
+
+def flush(folder):
+    def run(what, how, rates=None, saves=SAVES, size=STATE_MIB):
+        (folder / "policy.toml").write_text(POLICY.format(*rates or (1, 1)))
+        options = [
+            how,
+            lab.shared / what.replace("/", ""),
+            tempfile.mkdtemp(dir=folder),
+            "--policy",
+            folder / "policy.toml",
+        ]
+        command = job("flushing", *options, "--saves", saves, "--state-mib", size)
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        ranks = [
+            node.start(*command, env=env, **pipes) for node, env in zip(lab.nodes, lab.rank_environments(), strict=True)
+        ]
+        first = next(iter([outcome(rank) for rank in ranks]))
+        assert first.stdout, first.stderr
+        saves = json.loads(first.stdout)["saves"]
+        quiet, loaded = (np.concatenate([one[key] for one in saves]) for key in ("quiet", "loaded"))
+        pause, seconds = (statistics.median(one[key] for one in saves) for key in ("pause", "flush"))
+        lost, tail = 1 - np.median(quiet) / np.median(loaded), np.quantile(loaded, 0.95) / np.quantile(quiet, 0.95) - 1
+        harm = "no steps meanwhile" if how == "dcp" else f"{lost:.1%} slower, p95 up {tail:.1%}"
+        rate = 2 * (size << 20) / seconds
+        return lost, tail, rate, f"pause {format_duration(pause)}; {harm}; {format_rate(rate)}"
+
+    with Lab() as lab:
+        show("`dcp.save`", run("dcp", "dcp", saves=1)[3], "", True)
+        show("`dcp.async_save`", run("async", "async")[3], "", True)
+        best = (FIXED_RATES[0], 0)
+        for fixed in FIXED_RATES:
+            lost, _, rate, measured = run(f"fixed {fixed}", "iostall", (fixed, fixed), saves=2, size=48)
+            show(f"A fixed {fixed} MB/s", measured, "", True)
+            if lost >= 0.05:
+                break
+            best = (fixed, rate)
+        lost, tail, rate, measured = run("gaps", "iostall", (best[0], FREE_RATE))
+        show("In the gaps", measured, "2% slower, p95 up 5%", lost <= 0.02 and tail <= 0.05)
+        show(
+            "Its rate",
+            f"{rate / (best[1] or np.nan):.2f} times the fastest fixed one that passes",
+            "2",
+            rate >= 2 * best[1] > 0,
+        )
+
+
+def agents(_):
+    lease = 10
+    with RedisServer() as server:
+        found = simulate(server.url, jobs=4, nodes=256, limit=16, write_seconds=0.4, lease_seconds=lease)
+    show(
+        "1,024 agents in four jobs, 16 slots",
+        f"at most {found['most_writers']} writers",
+        "16",
+        found["most_writers"] <= 16,
+    )
+    firsts, seconds = zip(*found["finished"].values(), strict=True)
+    measured = (
+        f"first checkpoints done after {', '.join(f'{one:.0f}' for one in sorted(firsts))} s, the second from "
+        f"{min(seconds):.0f} s on"
+    )
+    show("Their fairness", measured, "no job starved", max(firsts) < min(seconds))
+    (back,) = found["back_seconds"]
+    show(
+        "A dead holder's slot",
+        f"in use again after {back:.2f} s",
+        f"its lease, {lease} s, and one poll",
+        back <= 1.05 * lease,
+    )
+
+
+def kills(folder):
+    run = subprocess.run(job("kills", folder, 500, 7), env={**os.environ, "PYTHONPATH": ROOT}, stdout=subprocess.PIPE)
+    counts = json.loads(run.stdout or "{}").get("kills", {})
+    measured = (
+        f"{counts.get('trainer')} of trainers and {counts.get('agent')} of agents, each restore whole"
+        if counts
+        else "failed"
+    )
+    show("`kill -9` at random moments", measured, "500", not run.returncode)
+
+
+def main():
+    parts = {part.__name__: part for part in (speed, flush, agents, kills)}
+    if unknown := set(sys.argv[1:]) - set(parts):
+        sys.exit(f"no benchmark is called {unknown.pop()}\n{__doc__}")
+    os.environ["IOSTALL_AGENT"] = f"benchmark{os.getpid()}"
+    print("| | Measured | Target |\n|---|---|---|")
+    for name in sys.argv[1:] or parts:
+        with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:  # /tmp is often in memory
+            parts[name](Path(folder))
+            kill_agent()
+    sys.exit(bool(missed))
+
+
+if __name__ == "__main__":
+    main()
