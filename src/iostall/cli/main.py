@@ -47,7 +47,7 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Find out why a training job stalls, and prove whether a cluster carries training and storage traffic together."""
+    """Find, prove and fix storage stalls in training jobs."""
 
 
 def main() -> None:
