@@ -75,11 +75,18 @@ def compare(folder, name, state, large):
             lambda: timed("dcp pause", lambda: dcp.async_save(state, checkpoint_id=folder / "dcp")).result(),
         )
 
+    def bare_disk():
+        size = f"--size={sum(one.nbytes for one in state.values())}"
+        command = "fio --name=bare --rw=write --bs=4m --direct=1 --ioengine=libaio --iodepth=4 --end_fsync=1 --unlink=1"
+        result = subprocess.check_output([*command.split(), size, "--output-format=json"], cwd=folder)
+        times["fio"].append(json.loads(result)["jobs"][0]["write"]["runtime"] / 1000)
+
     for number in range(ROUNDS + 1):
         timed("copy", lambda: [buffers[key].copy_(one) for key, one in state.items()])
         for save in (ours, theirs)[:: 1 if number % 2 else -1]:
             os.sync()
             save(number)
+        os.sync(), bare_disk()
     for _ in range(ROUNDS + 1):
         for cache in ("cold", "warm"):
             for what, load in (
@@ -100,6 +107,7 @@ def compare(folder, name, state, large):
         one, other = (statistics.median(times[key][1:]) for key in (own, peer))
         measured = f"{format_duration(one)}, {one / other:.2f} of {title} ({format_duration(other)})"
         measured += f"; the first {format_duration(times[own][0])}" * (own in ("pause", "synced"))
+        measured += f"; fio takes {format_duration(statistics.median(times['fio']))}" * (large and own == "synced")
         show(f"{name}: {label}", measured, f"{limit:.2f}", one / other <= limit)
 
 
@@ -121,7 +129,7 @@ def flush(folder):
         first = next(iter([outcome(rank) for rank in ranks]))
         assert first.stdout, first.stderr
         saves = json.loads(first.stdout)["saves"]
-        quiet, loaded = (np.concatenate([one[key] for one in saves]) for key in ("quiet", "loaded"))
+        quiet, loaded = (np.concatenate([one[key] or one["quiet"] for one in saves]) for key in ("quiet", "loaded"))
         pause, seconds = (statistics.median(one[key] for one in saves) for key in ("pause", "flush"))
         lost, tail = 1 - np.median(quiet) / np.median(loaded), np.quantile(loaded, 0.95) / np.quantile(quiet, 0.95) - 1
         harm = "no steps meanwhile" if how == "dcp" else f"{lost:.1%} slower, p95 up {tail:.1%}"

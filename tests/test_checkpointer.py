@@ -180,6 +180,47 @@ def test_retention_spares_pinned_and_foreign_files(make):
         restored(checkpointer, step=3)
 
 
+def test_neither_a_reader_nor_a_run_that_went_back_removes_checkpoints(make):
+    checkpointer = make(None)
+    for step in (7, 8, 9):
+        checkpointer.save(step, state_of(step)).wait()
+        assert restored(make(1)) == step
+    make(1).save(1, state_of(1)).wait()
+    assert steps_in() == [1, 7, 8, 9]
+
+
+def test_a_pinned_checkpoint_that_failed_is_never_called_durable(make):
+    checkpointer = make(policy=SLOW + 'recovery_objective = "1d"')
+    (pinned := checkpointer.save(1, state_of(1), pin=True)).wait("local")
+    flip(next(Path("local").glob("*/*/data/__0_1.distcp")))
+    for step in (2, 3, 4):
+        with contextlib.suppress(CheckpointError):
+            checkpointer.save(step, state_of(step)).wait()
+    with pytest.raises(CheckpointError, match="damaged"):
+        pinned.wait()
+
+
+def test_entries_that_share_memory_but_differed_are_refused(make):
+    checkpointer, both = make(), torch.zeros(3)
+    with torch.inference_mode():
+        checkpointer.save(1, {"model": torch.ones(3), "best": torch.zeros(3)})
+    checkpointer.save(2, {"model": torch.ones(3), "best": torch.zeros(3)})
+    with pytest.raises(CheckpointError, match="best cannot be restored: it shares its memory with model"):
+        checkpointer.load({"model": both, "best": both})
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_child_process_saves_and_drains_for_itself(method):
+    code = f"""
+import iostall, multiprocessing
+checkpointer = iostall.Checkpointer("run", "local")
+child = multiprocessing.get_context({method!r}).Process(target=checkpointer.save, args=(3, {{"step": 3}}))
+child.start(), child.join()
+"""
+    subprocess.run(python(code), check=True, timeout=120)
+    assert steps_in() == [3]
+
+
 def test_after_a_rollback_the_latest_save_wins(make):
     checkpointer = make(None)
     for step in (1, 2, 3):
@@ -290,6 +331,7 @@ def test_another_tools_checkpoint_is_no_fresh_start(make):
         (lambda make: make().save(1, torch.nn.Linear(1, 1)), "must be a dict"),
         (lambda make: make().save(1, {"a.b": 1, "a": {"b": 2}}), "key a.b"),
         (lambda make: make().save(1, {"sparse": torch.eye(2).to_sparse()}), "sparse cannot be saved"),
+        (lambda make: make().save(1, {"nets": (torch.nn.Linear(1, 1),)}), "nets is a tuple"),
         (lambda make: make().save(1, {}).wait("disk"), '"local" or "shared"'),
     ],
 )
@@ -309,7 +351,7 @@ def test_the_flush_goes_on_without_the_coordinator_and_warns(make, redis_server)
     wait_for(lambda: "coordinator is away" in (state_folder() / "agent.log").read_text())
 
 
-@pytest.mark.parametrize("save", [dcp.save, lambda *args, **kwargs: dcp.async_save(*args, **kwargs).result()])
+@pytest.mark.parametrize("save", [dcp.save, dcp.async_save])
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_as_a_storage_writer(make, save):
     checkpointer = make()

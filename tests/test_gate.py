@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from iostall.bench.matrix.conductor import Pace
 from iostall.bench.matrix.evaluation import Evaluation
 from iostall.bench.matrix.measures import bus_factor
 from iostall.bench.matrix.stages import Stages
@@ -105,6 +106,15 @@ def test_a_floor_above_the_ceiling_proves_nothing():
     assert result.verdict == "inconclusive"
 
 
+def test_a_policy_hides_no_floor_and_a_time_limit_gives_no_pass():
+    paced = {"pace": Pace(2, 2e8)}
+    result = FakeMatrix(gate={"min_write_throughput": "20GB/s"}).run(C=paced, E=paced, F=paced)
+    assert (result.verdict, result.phases["C"].checks[-1].name) == ("inconclusive", "write_throughput")
+    cut = FakeMatrix("cut")
+    cut.note("stopped", reason="the time limit was reached", cause="time_limit")
+    assert cut.run().verdict == "inconclusive"
+
+
 def test_bandwidths_are_those_of_nccl_tests():
     assert [bus_factor(name, 8) for name in ("all_reduce", "all_gather", "reduce_scatter")] == [1.75, 0.875, 0.875]
     (call,) = FakeMatrix(nodes=4).run().phases["A"].training.collectives
@@ -119,6 +129,7 @@ ONE_SLOT = {"pcie_root_port": "0000:00:01.0", "pcie_bytes_per_second": 1e9}
     ("links", "terms", "code", "remedy"),
     [
         (None, {}, "link.saturated", "VLANs and QoS add no bandwidth"),
+        ({"eth0": {"bytes_per_second": None}}, {}, "path.unknown", "not ruled out"),
         (TWO_RAILS, {}, "link.hot", "idle interface"),
         (TWO_RAILS, {"link": "eth1"}, "path.tail", "QoS"),
         (TWO_RAILS, {"link": "eth1", "retransmits": 300}, "path.loss", "Stagger"),

@@ -12,6 +12,7 @@ import pytest
 from iostall.bench.probe import gpu
 from iostall.bench.probe.evaluation import find_knee
 from iostall.bench.probe.result import Point
+from iostall.bench.requests import is_engine_limited
 from iostall.errors import FormatError
 from iostall.formats import fio
 from iostall.recording.schema import State
@@ -65,6 +66,15 @@ def test_like_adds_the_jobs_own_point(disk_path):
     result = json.loads(iostall("probe", disk_path, *SMALL, "--like", "job").stdout)
     assert (16384, 3) in [(point["request_bytes"], point["depth"]) for point in result["points"]]
     assert any("keeps 3 reads of 16KiB in flight" in line for line in result["findings"])
+
+
+def test_busy_clients_are_called_the_limit():
+    busy, idle = ({"seconds": 1.0, "cpu_seconds": [share, share]} for share in (0.65, 0.2))
+    assert (is_engine_limited([busy], 64), is_engine_limited([idle], 2), is_engine_limited([idle] * 4, 2)) == (
+        True,
+        False,
+        True,
+    )
 
 
 def test_memory_is_not_storage():

@@ -22,6 +22,8 @@ from iostall.durable import sync_folder, write_atomically
 from iostall.errors import DamageError
 from iostall.units import plural
 
+_ORPHAN_SECONDS = 3600.0
+
 
 @dataclass
 class Progress:
@@ -49,6 +51,7 @@ class Flusher:
         self.progress = Progress()
         self._examined: set[str] = set()
         self._sizes_seen = 0
+        self._overtaken: dict[str, float] = {}
 
     def work(self, pending: list[LocalCheckpoint]) -> bool:
         """One pass over the queue. False if all that is left waits for other nodes."""
@@ -65,7 +68,9 @@ class Flusher:
                 elif checkpoint.name in names or checkpoint.claimed_for == FLUSH or self._choose(checkpoint, pending):
                     if self._advance(checkpoint, names):
                         return True
-                    if checkpoint.manifest.run == pending[-1].manifest.run:  # an earlier run's nodes may be gone
+                    if self._store.durable_serial() > checkpoint.serial:
+                        self._outwait(checkpoint)
+                    elif checkpoint.manifest.run == pending[-1].manifest.run:  # an earlier run's nodes may be gone
                         return False
             except DamageError as error:
                 self._give_up(checkpoint, str(error))
@@ -76,10 +81,15 @@ class Flusher:
         if pending:
             self.progress.activity = "waiting for the first node to begin"
             self._disown_lost(pending[-1], names)
-        for path, request in ({} if pending else self._store.removals()).items():  # once what replaces them is durable
-            shared.remove_labelled(self._destination, request["label"], request["before"])
+        for path, request in self._store.removals().items():
+            shared.remove_labelled(self._destination, request["label"], request["after"] + 1)
             path.unlink()
         return False
+
+    def _outwait(self, checkpoint: LocalCheckpoint) -> None:
+        """A pinned one of an earlier run, which the present run has overtaken."""
+        if time.monotonic() - self._overtaken.setdefault(checkpoint.name, time.monotonic()) > _ORPHAN_SECONDS:
+            raise DamageError("some of its nodes never flushed their share")
 
     def _is_superseded(self, checkpoint: LocalCheckpoint, names: list[str]) -> bool:
         manifest, overtaken = checkpoint.manifest, self._store.durable_serial() > checkpoint.serial
@@ -134,7 +144,7 @@ class Flusher:
             shared.publish(self._destination, manifest)
             shared.tidy(folder)
             with contextlib.suppress(PermissionError):
-                shared.retain(self._destination, manifest, self._site.settings.keep)
+                shared.retain(self._destination, manifest, manifest.keep)
         elif METADATA not in found or shared.INTENT in found:  # which goes once all is synced
             return False
         self._store.mark_durable(checkpoint)
@@ -147,6 +157,8 @@ class Flusher:
         if not earlier or earlier.name != manifest.name:  # else a rename has happened that was reported as failed
             if os.path.lexists(target) and not _holds_only(target, [MANIFEST, *earlier.files] if earlier else []):
                 raise DamageError(f"{target} exists, and holds files that iostall did not put there")
+            if earlier and (earlier.step != manifest.step or not earlier.files.keys() <= manifest.files.keys()):
+                raise DamageError(f"{target} is another checkpoint; to push into a folder, end DEST with a slash")
             folder.mkdir(exist_ok=True)
             self._copy(
                 checkpoint, {name: e for name, e in manifest.files.items() if not (folder / name).exists()}, True

@@ -60,7 +60,7 @@ class Queue:
         return self.is_draining or any(list(self.clients.values()))
 
     def hear(self, client: object, steps: list[list[Any]], hurry: bool) -> dict[str, Any]:
-        if client not in self.clients and (settings := self.store.settings()) != self.site.settings:
+        if (settings := self.store.settings()) != self.site.settings:
             self.site = Site(settings)
             self._start_worker()
         began_to_hurry, self.clients[client] = hurry and not self.clients.get(client), hurry

@@ -9,7 +9,7 @@ from typing import Any
 from iostall.agent.registry import registered
 from iostall.checkpoint.store.contact import Contact
 from iostall.checkpoint.store.link import Link
-from iostall.checkpoint.store.local import LocalStore
+from iostall.checkpoint.store.local import REPORTED, LocalStore
 from iostall.checkpoint.store.manifest import step_of
 from iostall.errors import CheckpointError
 
@@ -59,20 +59,27 @@ def drain_node(timeout_seconds: float) -> None:
     """Every queue's pinned checkpoints, and its newest."""
     deadline = time.monotonic() + timeout_seconds
     with contextlib.ExitStack() as stack:
-        links = {}
-        for one in read_status().destinations:
-            store = LocalStore(Path(one.local))
-            if unflushed := [c for c in store.sealed()[-1:] if c.failure] + store.pending():
-                links[link := stack.enter_context(contextlib.closing(Link(store)))] = max(
-                    unflushed, key=lambda c: c.serial
-                )
+        stores, links, problems = [LocalStore(Path(one.local)) for one in read_status().destinations], {}, []
+        for store in stores:
+            if pending := store.pending():
+                links[link := stack.enter_context(contextlib.closing(Link(store)))] = pending[-1]
                 stack.enter_context(link.hurried())
-        problems = []
         for link, newest in links.items():
             try:
                 link.await_all(deadline - time.monotonic(), newest=newest.name)
             except CheckpointError as error:
                 problems.append(str(error))
+    for store in stores:
+        for one in store.sealed():
+            if (
+                (failure := one.failure)
+                and not one.has(REPORTED)
+                and not store.is_durable(one.name, one.is_broken_promise)
+            ):
+                problems += [f"step {step_of(one.name)} was not flushed: {failure}"] * (
+                    failure not in "".join(problems)
+                )
+                one.mark(REPORTED)
     if problems:
         raise CheckpointError("; ".join(problems))
 

@@ -1,5 +1,6 @@
 """Uncertainty of statistics over steps. Neighbouring steps are alike, so whole blocks of them are resampled."""
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -19,12 +20,12 @@ def resamples(steps: int, rounds: int, seed: int) -> Iterator[Indices]:
     return (_blocks(generator, steps) for _ in range(rounds))
 
 
-def grouped_resamples(sizes: list[int], rounds: int, seed: int) -> Iterator[Indices]:
+@functools.lru_cache(maxsize=16)  # each figure of a phase asks for the same ones
+def grouped_resamples(sizes: tuple[int, ...], rounds: int, seed: int) -> list[Indices]:
     """Of groups laid end to end: first whole groups are drawn, then blocks in each. So drift between them counts."""
     generator, starts = np.random.default_rng(seed), np.cumsum([0, *sizes])
-    for _ in range(rounds):
-        groups = generator.integers(len(sizes), size=len(sizes))
-        yield np.concatenate([starts[group] + _blocks(generator, sizes[group]) for group in groups])
+    draws = (generator.integers(len(sizes), size=len(sizes)) for _ in range(rounds))
+    return [np.concatenate([starts[group] + _blocks(generator, sizes[group]) for group in groups]) for groups in draws]
 
 
 def _blocks(generator: np.random.Generator, steps: int) -> Indices:

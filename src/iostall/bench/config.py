@@ -260,7 +260,7 @@ QUICK: Table = {
     "checkpoint": {"interval": "2min"},
     "safety": {"timeout": "30s", "start_timeout": "90s"},
 }
-QUICK_TUNE: Table = {"run": {"time_limit": "8min"}}
+QUICK_TUNE: Table = {"run": {"time_limit": "470s"}}
 PRESETS: dict[str, Table] = {
     "large-samples": {"dataset": {"file_size": "128MiB", "request_size": "4MiB", "clients": 4, "queue_depth": 2}},
     "small-files": {

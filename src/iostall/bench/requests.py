@@ -12,7 +12,8 @@ from iostall.recording.schema import BUCKETS_PER_OCTAVE, LOAD_WINDOW_NS
 WINDOW_SECONDS = LOAD_WINDOW_NS / 1e9
 MOST_CACHED = 0.2  # of the reads. With more from the page cache, a measurement does not count
 _FIRST_BUCKET, _BUCKETS = 9 * BUCKETS_PER_OCTAVE, 32 * BUCKETS_PER_OCTAVE  # from 0.5 µs to 36 minutes
-_BUSY_PROCESS = 0.85  # of a core, which is all that the threads of one Python process get
+# Of a core, which is all that the threads of one Python process get. Above this, fio is measurably faster.
+_BUSY_PROCESS = 0.45
 
 
 @dataclass(frozen=True)
@@ -80,11 +81,11 @@ def cached_fraction(loads: list[tuple[Record, Record]]) -> float:
 
 
 def is_engine_limited(loads: list[Record], cpus: int) -> bool:
-    """Whether the clients of one node had no CPU time left, so that the storage may do more than they show."""
+    """Whether the clients of one node were short of CPU time, so that the storage may do more than they show."""
     shares = [
         seconds / load["seconds"] for load in loads if load["seconds"] > 0.2 for seconds in load.get("cpu_seconds", [])
     ]
-    return max(shares, default=0) > _BUSY_PROCESS or sum(shares) > 0.75 * cpus
+    return max(shares, default=0) > _BUSY_PROCESS or sum(shares) > 0.6 * cpus
 
 
 def _seconds(column: float) -> float:

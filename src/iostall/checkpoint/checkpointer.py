@@ -77,8 +77,6 @@ class Checkpointer:
         grace: float = 120,
         timeout: float = 600,
     ) -> None:
-        from iostall.checkpoint.engine import Engine
-        from iostall.checkpoint.store.local import LocalStore
         from iostall.checkpoint.store.settings import settings_for
 
         if keep is not None and _whole("keep", keep) < 1:
@@ -87,7 +85,7 @@ class Checkpointer:
             if not isinstance(seconds, (int, float)) or not 0 < seconds < 1e8:
                 raise CheckpointError(f"{name} must be a number of seconds above zero, not {seconds!r}")
         try:
-            settings = settings_for(destination, keep and int(keep), policy, coordinator)
+            settings = settings_for(destination, policy, coordinator)
         except IostallError as error:
             raise CheckpointError(str(error)) from None
         self._grace, self._timeout, self._signal = grace, timeout, signal
@@ -95,11 +93,19 @@ class Checkpointer:
         self._vote: Callable[[], bool] = lambda: False
         if signal is not None:
             self._handler_before = signals.signal(signal, self._on_signal)
-        self._open: Engine | None = Engine(
-            LocalStore.create(Path(local), settings), Path(settings.destination), timeout
-        )
-        # Unlike atexit, this also runs in a process that multiprocessing has forked, and never in its children.
-        self._at_exit = multiprocessing.util.Finalize(None, self._open.at_exit, exitpriority=10)
+        self._terms = (Path(local).absolute(), settings, keep and int(keep), timeout)
+        self._engines: dict[int, Engine] | None = {}
+        _ = self._engine
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy in another process, as under Lightning's ddp_spawn, starts afresh there."""
+        return {
+            "_terms": self._terms,
+            "_grace": self._grace,
+            "_timeout": self._timeout,
+            "_signal": None,
+            "_engines": {},
+        }
 
     def save(self, step: int, state: Mapping[str, Any], pin: bool = False) -> Saved:
         """Returns once ``state`` may change again. A pinned checkpoint is never skipped or removed."""
@@ -157,22 +163,29 @@ class Checkpointer:
         """For ``Trainer(plugins=[...])``, with ``ModelCheckpoint(dirpath=destination)``."""
         from iostall.checkpoint.lightning_io import make_plugin
 
-        return make_plugin(self._engine)
+        return make_plugin(self)
 
     def close(self) -> None:
         """Frees the buffers and the threads. It does not drain: the agent goes on flushing."""
-        if self._open:
+        if self._engines and (engine := self._engines.get(os.getpid())):
             self._at_exit.cancel()
-            self._open.close()
-            self._open = None
+            engine.close()
             if self._signal is not None:
                 signals.signal(self._signal, self._handler_before)
+            self._engines = None
 
     @property
     def _engine(self) -> Engine:
-        if not self._open:
+        """A forked child has none of its parent's threads or buffers, so it gets its own."""
+        from iostall.checkpoint.engine import Engine
+
+        if self._engines is None:
             raise CheckpointError("this Checkpointer is closed")
-        return self._open
+        if os.getpid() not in self._engines:
+            self._engines[os.getpid()] = engine = Engine(*self._terms)
+            # Unlike atexit, this also runs in a process that multiprocessing has forked, and never in its children.
+            self._at_exit = multiprocessing.util.Finalize(None, engine.at_exit, exitpriority=10)
+        return self._engines[os.getpid()]
 
     def _on_signal(self, *_: object) -> None:
         self._signalled = self._signalled or time.monotonic()

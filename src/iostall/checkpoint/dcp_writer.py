@@ -16,11 +16,15 @@ from iostall.errors import CheckpointError
 class Writer(StorageWriter):  # type: ignore[misc]
     def __init__(self, engine: Engine, step: int, pin: bool) -> None:
         self._engine, self._step, self._pin = engine, step, pin
+        engine.open_writers.add(self)
         engine.persister()  # the ranks connect now, and not in the thread of async_save
 
     def write_data(self, plan: Any, planner: Any) -> Any:
         """Its future is done once all nodes have the checkpoint on their disks."""
-        _, writing = self._engine.save(self._step, lambda: _leaves(plan, planner), pin=self._pin, kind=DCP)
+        try:
+            _, writing = self._engine.save(self._step, lambda: _leaves(plan, planner), pin=self._pin, kind=DCP)
+        finally:
+            self._engine.open_writers.discard(self)
         writing.result()
         done = torch.futures.Future()
         done.set_result([])

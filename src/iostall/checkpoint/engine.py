@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from concurrent.futures import TimeoutError as HangError
@@ -18,7 +19,8 @@ from iostall.checkpoint.restoring import Restorer, Wish
 from iostall.checkpoint.snapshot import Snapshot
 from iostall.checkpoint.store.link import Link
 from iostall.checkpoint.store.local import LocalStore
-from iostall.checkpoint.store.manifest import STATE, new_name, serial_of, step_of
+from iostall.checkpoint.store.manifest import DCP, STATE, new_name, serial_of, step_of
+from iostall.checkpoint.store.settings import Settings
 from iostall.errors import CheckpointError
 from iostall.trace import api
 from iostall.units import format_duration
@@ -30,8 +32,11 @@ _EXIT_PATIENCE_SECONDS = 30.0
 
 
 class Engine:
-    def __init__(self, store: LocalStore, destination: Path, timeout_seconds: float) -> None:
-        self.store, self.destination, self.timeout_seconds = store, destination, timeout_seconds
+    def __init__(self, local: Path, settings: Settings, keep: int | None, timeout_seconds: float) -> None:
+        self.store = store = LocalStore.create(local, settings)
+        self.destination, self.timeout_seconds = Path(settings.destination), timeout_seconds
+        self._settings, self._keep = settings, keep
+        self.open_writers: weakref.WeakSet[object] = weakref.WeakSet()  # that DCP has yet to call
         self._snapshot, self._threads, self._background = Snapshot(), Threads(_THREADS), Threads(1)
         self._started_ns = time.monotonic_ns()
         self._listener = Listener()
@@ -65,17 +70,24 @@ class Engine:
 
         def take() -> tuple[int, str, str | None]:
             earlier.extend(self._finish_writing(self.timeout_seconds))
+            self.store.configure(self._settings)
             self._make_room(pin)
             self._snapshot.take(leaves(), persister.nodes)
             return step, new_name(step, self._serial), next(iter(earlier + self._flush_failures()), None)
 
         with api.span("checkpoint"):
+            if kind != DCP:
+                self._await_writers()
             persister = self.persister(alone=bool(label))
             outcomes = peers.together(take)
             if len({step for step, _, _ in outcomes}) > 1:
                 raise CheckpointError(f"the ranks save different steps: {sorted({step for step, _, _ in outcomes})}")
             order = Order(
-                name=max((name for _, name, _ in outcomes), key=serial_of), kind=kind, pinned=pin, label=label
+                name=max((name for _, name, _ in outcomes), key=serial_of),
+                kind=kind,
+                pinned=pin,
+                keep=self._keep,
+                label=label,
             )
             self._serial, layout, blocks = serial_of(order.name), self._snapshot.layout, self._snapshot.blocks
             assert layout
@@ -97,13 +109,19 @@ class Engine:
         return order.name, self._writing[1]
 
     def load(self, wish: Wish) -> int | None:
+        self._await_writers()
         peers = self.peers()
         for failure in peers.together(lambda: self._finish_writing(self.timeout_seconds))[peers.rank]:
             log.warning("iostall: %s", failure)
         threads = Threads(_THREADS)  # not those that write, since a hung mount may keep them
         try:
-            restorer = Restorer(self.store, self.destination, peers, threads, self._snapshot, self.timeout_seconds)
+            restorer = Restorer(
+                self.store, self.destination, peers, threads, self._snapshot, self.link, self.timeout_seconds
+            )
             name = restorer.restore(wish)
+        except BaseException:
+            self._snapshot.lend([])  # a read that hangs may yet land in these buffers
+            raise
         finally:
             threads.close()
         self._serial = max(self._serial, restorer.newest_serial)
@@ -119,16 +137,11 @@ class Engine:
 
     def remove(self, label: str) -> None:
         """Once the save that replaces it is durable."""
-        writing = self._writing
-
-        def ask() -> None:
-            if not (writing and writing[1].exception()):
-                self.store.ask_removal(label)
-
-        self._background.submit(ask)
+        self.store.ask_removal(label, self._serial)
 
     def drain(self, timeout_seconds: float) -> None:
         with api.span("checkpoint"):
+            self._await_writers()
             self.peers().together(lambda: self.drain_alone(timeout_seconds))
         pulse().skip_step()
 
@@ -137,7 +150,6 @@ class Engine:
         with self.link.hurried():
             if failures := self._finish_writing(timeout_seconds):
                 raise CheckpointError(failures[0])
-            self._background.submit(lambda: None).result(timeout_seconds)
             self.link.await_all(deadline - time.monotonic(), patience_seconds, self._newest)
         if failures := self._flush_failures():
             raise CheckpointError(failures[0])
@@ -160,6 +172,14 @@ class Engine:
         self._snapshot.lend([])
         self._groups, self._persisters = {}, {}
 
+    def _await_writers(self) -> None:
+        """dcp.async_save calls its writer from a thread, whose talk with the other ranks must not cross ours."""
+        deadline = time.monotonic() + self.timeout_seconds
+        while self.open_writers:
+            if time.monotonic() > deadline:
+                raise CheckpointError("a storage_writer has been made and not used")
+            time.sleep(0.01)
+
     def _finish_writing(self, timeout_seconds: float) -> list[str]:
         """The buffers are free after this. Returns the failure of the last save, once."""
         if not self._writing:
@@ -175,7 +195,8 @@ class Engine:
 
     def _make_room(self, pin: bool) -> None:
         """Pinned checkpoints are never skipped, so only waiting can bound their backlog."""
-        waiting = [one for one in self.store.pending() if one.manifest.pinned] if pin else []
+        pending = self.store.pending() if pin else []
+        waiting = [one for one in pending if one.manifest.pinned and one.manifest.run == pending[-1].manifest.run]
         if len(waiting) >= _MOST_PINNED_WAITING:
             with self.link.hurried():
                 self.link.await_durable(waiting[0].name, True, self.timeout_seconds)

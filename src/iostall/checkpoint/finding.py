@@ -1,6 +1,7 @@
 """Finds the checkpoints that exist anywhere, and gets each rank its files: from its disk, a peer, or shared storage."""
 
 import contextlib
+from collections.abc import Callable
 from concurrent.futures import TimeoutError as HangError
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +10,7 @@ from pathlib import Path
 from iostall.checkpoint.buffers import Block, Threads
 from iostall.checkpoint.peers import Peers
 from iostall.checkpoint.store.local import LocalStore
-from iostall.checkpoint.store.manifest import FOLDER, MANIFEST, Manifest, decode, serial_of
+from iostall.checkpoint.store.manifest import FOLDER, MANIFEST, STATE, Manifest, decode, serial_of
 from iostall.checkpoint.store.survey import Survey, survey
 from iostall.errors import CheckpointError, DamageError
 from iostall.units import format_duration
@@ -36,17 +37,20 @@ class Finder:
     ) -> None:
         self._store, self._destination, self._peers, self._threads = store, destination, peers, threads
         self._timeout_seconds = timeout_seconds
+        self._in_memory: set[tuple[str, int]] = set()  # by checkpoint and block
         self.notes: list[str] = []  # on damage that another copy made up for
 
-    def candidates(self, leads_node: bool) -> tuple[list[Candidate], Survey]:
-        """Newest first."""
+    def candidates(self, leads_node: bool, meanwhile: Callable[[], None]) -> tuple[list[Candidate], Survey]:
+        """Newest first. ``meanwhile`` runs while shared storage is asked."""
         store, peers = self._store, self._peers
         local = peers.together(lambda: ([one.name for one in store.sealed()] * leads_node, store.mount))
         seconds = (
             min(self._timeout_seconds, _PATIENCE_SECONDS) if any(names for names, _ in local) else self._timeout_seconds
         )
         mount = next(filter(None, (mount for _, mount in local)), None)
-        found = peers.from_rank(0, lambda: survey(self._destination, mount, seconds))
+        asking = self._threads.submit(lambda: None if peers.rank else survey(self._destination, mount, seconds))
+        peers.together(meanwhile)
+        found: Survey = peers.from_rank(0, asking.result)
         if found.mount and leads_node:
             with contextlib.suppress(OSError):
                 store.remember_mount(found.mount)
@@ -70,10 +74,21 @@ class Finder:
             problem = f"its {MANIFEST} is missing or damaged"
         raise DamageError(problem)
 
+    def read_ahead(self, lend: Callable[[list[int]], list[Block]]) -> None:
+        """This rank's files of the newest local checkpoint, which is most often the one to restore."""
+        for checkpoint in self._store.sealed()[-1:]:
+            with contextlib.suppress(DamageError, OSError):
+                if (manifest := checkpoint.manifest).kind == STATE and len(manifest.ranks) == self._peers.size:
+                    names = manifest.ranks[self._peers.rank]
+                    for number, block in enumerate(lend([manifest.files[name].size_bytes for name in names])):
+                        if self.read_file(checkpoint.data / names[number], manifest, block, []):
+                            self._in_memory.add((checkpoint.name, number))
+
     def fetch(self, candidate: Candidate, manifest: Manifest, names: list[str], blocks: list[Block]) -> None:
         """Each is checked against its checksum."""
         peers, local, damage = self._peers, self._store.checkpoint(candidate.name).data, list[str]()
-        wanted = dict(enumerate(names))
+        wanted = {number: name for number, name in enumerate(names) if (candidate.name, number) not in self._in_memory}
+        self._in_memory.clear()
 
         def try_folder(folder: Path) -> None:
             for number, name in list(wanted.items()):

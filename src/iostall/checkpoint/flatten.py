@@ -73,6 +73,8 @@ def flatten(state: Mapping[Any, Any]) -> list[Leaf]:
         elif is_branch(value):
             for index, inner in enumerate(value):
                 visit(f"{key}.{index}", (*path, [index]), inner)
+        elif _hides_objects(value):
+            raise CheckpointError(f"{key} is a tuple of things that must be restored in place; make it a list")
         else:
             leaves.append(Leaf(key, path, value))
 
@@ -94,6 +96,13 @@ def is_branch(value: Any) -> bool:
 def has_parameter_state(value: Any) -> bool:
     """Wrappers that shard or nest an optimizer have a state of another form, and are treated like any Stateful."""
     return isinstance(value, torch.optim.Optimizer) and type(value).state_dict is torch.optim.Optimizer.state_dict
+
+
+def _hides_objects(value: Any) -> bool:
+    """To DCP a tuple is one value, which comes back as a copy."""
+    return isinstance(value, (tuple, list)) and any(
+        is_stateful(one) or isinstance(one, torch.nn.Parameter) or _hides_objects(one) for one in value
+    )
 
 
 def _contents(value: Any, names: Names) -> Any:

@@ -4,7 +4,7 @@ import importlib
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from iostall.checkpoint.engine import Engine
 from iostall.checkpoint.flatten import flatten
@@ -12,19 +12,26 @@ from iostall.checkpoint.restoring import Wish
 from iostall.errors import CheckpointError
 
 
-def make_plugin(engine: Engine) -> Any:
+def make_plugin(checkpointer: Any) -> Any:
     """Lightning comes under two names, each with a base class of its own."""
     package = (
         "lightning_fabric"
         if "pytorch_lightning" in sys.modules and "lightning" not in sys.modules
         else "lightning.fabric"
     )
-    return type("CheckpointIO", (_Plugin, importlib.import_module(f"{package}.plugins").CheckpointIO), {})(engine)
+    return type("CheckpointIO", (_Plugin, importlib.import_module(f"{package}.plugins").CheckpointIO), {})(checkpointer)
 
 
 class _Plugin:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, checkpointer: Any) -> None:
+        self._checkpointer = checkpointer
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return make_plugin, (self._checkpointer,)
+
+    @property
+    def _engine(self) -> Engine:
+        return cast(Engine, self._checkpointer._engine)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: object = None) -> None:
         if storage_options is not None:

@@ -21,6 +21,7 @@ class Order:
     name: str
     kind: str
     pinned: bool
+    keep: int | None
     label: str | None
 
 
@@ -98,7 +99,9 @@ class Persister:
         # Node 0 knows nothing of what an earlier run, with its nodes in another order, has left here.
         owed = {one.name for one in self._store.pending() if one.manifest.pinned or one.claimed_for == FLUSH}
         for one in self._store.folders():
-            if one.name not in kept | owed or not one.has(MANIFEST):
+            if one.is_broken_promise:
+                one.drop_data()
+            elif one.name not in kept | owed or not one.has(MANIFEST):
                 one.remove()
         checkpoint.begin(self._node)
 

@@ -16,7 +16,8 @@ from iostall.checkpoint.flatten import is_sharded, plain_name, unwrapped
 from iostall.checkpoint.layout import items_in
 from iostall.checkpoint.peers import Peers
 from iostall.checkpoint.snapshot import Snapshot, shard_of
-from iostall.checkpoint.store.local import READY, LocalStore
+from iostall.checkpoint.store.link import Link
+from iostall.checkpoint.store.local import DURABLE, READY, LocalStore
 from iostall.checkpoint.store.manifest import DCP, Manifest, serial_of, step_of
 from iostall.errors import CheckpointError, DamageError
 
@@ -38,17 +39,21 @@ class Restorer:
         peers: Peers,
         threads: Threads,
         snapshot: Snapshot,
+        link: Link,
         timeout_seconds: float,
     ) -> None:
         self._store, self._destination, self._peers, self._threads = store, destination, peers, threads
-        self._snapshot, self._timeout_seconds = snapshot, timeout_seconds
+        self._snapshot, self._link, self._timeout_seconds = snapshot, link, timeout_seconds
         self._finder = Finder(store, destination, peers, threads, timeout_seconds)
         self.newest_serial = 0
 
     def restore(self, wish: Wish) -> str | None:
         """The name of what was restored."""
         nodes = self._peers.together(lambda: self._store.node_id)
-        candidates, survey = self._finder.candidates(nodes.index(nodes[self._peers.rank]) == self._peers.rank)
+        candidates, survey = self._finder.candidates(
+            nodes.index(nodes[self._peers.rank]) == self._peers.rank,
+            lambda: self._finder.read_ahead(self._snapshot.lend) if wish.step is None and not wish.label else None,
+        )
         self.newest_serial, damaged = max((serial_of(one.name) for one in candidates), default=0), []
         for candidate in candidates:
             if wish.step in (None, step := step_of(candidate.name)):
@@ -60,6 +65,13 @@ class Restorer:
                             self._warn(f"{note}, so another copy was used")
                         if survey.problem:
                             self._warn(f"step {step} was restored from the local disks, because {survey.problem}")
+                        elif not candidate.is_shared and self._store.checkpoint(candidate.name).has(DURABLE):
+                            self._warn(
+                                f"step {step} has been removed from {self._destination}, and was restored from "
+                                f"{self._store.root}"
+                            )
+                        if wish.step is None and (highest := max(step_of(one.name) for one in candidates)) > step:
+                            self._warn(f"step {step} was restored, although there is a step {highest}")
                         return candidate.name
                 except IncompleteError as error:
                     self._warn(f"step {step} is passed over: {error}")
@@ -107,6 +119,7 @@ class Restorer:
             applications.append(Application(wish.state, stored, everything=bool(wish.label)))
             for pair in applications[0].fills:
                 (direct if is_same and _fits(*pair) else moved).append(pair)
+            _refuse_aliases(direct)
             return bool(moved)
 
         if any(peers.together(plan)) and is_same:
@@ -130,15 +143,23 @@ class Restorer:
     def _inspect(self, candidate: Candidate, manifest: Manifest, nodes: int) -> tuple[list[Stored], set[str]]:
         from iostall.checkpoint import resharding  # DCP takes a second to import
 
+        if not candidate.is_shared and not manifest.nodes == nodes == 1:
+            if len(candidate.holders) < manifest.nodes:
+                raise IncompleteError("it was not flushed, and some of its nodes are gone")
+            self._peers.on(self._peers.rank in candidate.holders, partial(self._flush, manifest))
         return resharding.inspect(self._folder(candidate, manifest, nodes), manifest, self._finder, self._peers)
 
     def _folder(self, candidate: Candidate, manifest: Manifest, nodes: int) -> Path:
         """One that holds all files, and that all ranks see."""
-        if candidate.is_shared:
-            return self._destination / candidate.name
-        if manifest.nodes == nodes == 1:
+        if not candidate.is_shared and manifest.nodes == nodes == 1:
             return self._store.checkpoint(candidate.name).data
-        raise IncompleteError("it was not flushed, and only shared storage can serve another sharding")
+        return self._destination / candidate.name
+
+    def _flush(self, manifest: Manifest) -> None:
+        """Only shared storage can serve another sharding."""
+        self._store.checkpoint(manifest.name).mark(READY)
+        with self._link.hurried():
+            self._link.await_durable(manifest.name, manifest.pinned, self._timeout_seconds)
 
     def _warn(self, text: str) -> None:
         if not self._peers.rank:
@@ -149,6 +170,19 @@ def _fits(stored: Stored, target: Any) -> bool:
     if not is_sharded(target):
         return stored.item.shape == tuple(target.shape)
     return stored.item.shard == shard_of(target) and stored.item.shape == tuple(target.to_local().shape)
+
+
+def _refuse_aliases(fills: list[tuple[Stored, Any]]) -> None:
+    first_of: dict[object, Stored] = {}
+    for one, target in fills:
+        if not is_sharded(target) and target.numel():
+            first = first_of.setdefault((target.data_ptr(), target.shape, target.stride(), target.dtype), one)
+            if (first.item.block, first.item.offset) != (one.item.block, one.item.offset) and not torch.equal(
+                *(stored.read().reshape(-1).view(torch.uint8) for stored in (first, one))
+            ):
+                raise CheckpointError(
+                    f"{one.item.key} cannot be restored: it shares its memory with {first.item.key}, and they differed"
+                )
 
 
 def _beyond_buffers(keys: list[str], state: MutableMapping[Any, Any]) -> list[str]:

@@ -22,7 +22,7 @@ class Snapshot:
         tensors: list[Any] = [None] * len(leaves)
         signature, blobs, twins, first_of = list[Any](), dict[int, bytes](), list[int](), dict[Any, int]()
         has_frames, devices = framing.is_sound(), set[Any]()
-        with torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():
             for number, (key, _, value, shard) in enumerate(leaves):
                 twin, form = number, None
                 if isinstance(value, torch.Tensor):
@@ -62,7 +62,8 @@ class Snapshot:
     def lend(self, sizes: list[int]) -> list[Block]:
         """To a restore, which so needs no memory of its own, and leaves the pages warm for the first save."""
         self.layout, self._views = None, []
-        self.blocks = refit(self.blocks, sizes)
+        with torch.inference_mode(False):  # or they could be written only inside it
+            self.blocks = refit(self.blocks, sizes)
         return self.blocks
 
     def _arrange(

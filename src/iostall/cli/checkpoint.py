@@ -38,6 +38,7 @@ def push(
     """
     from iostall.checkpoint.store.contact import Contact
     from iostall.checkpoint.store.link import Link
+    from iostall.checkpoint.store.local import REPORTED
     from iostall.checkpoint.store.push import queue_folder
 
     seconds = parse_duration(timeout)
@@ -47,7 +48,11 @@ def push(
     print(target, flush=True)
     if wait:
         with contextlib.closing(Link(store)) as link:
-            link.await_durable(checkpoint.name, True, seconds)
+            try:
+                link.await_durable(checkpoint.name, True, seconds)
+            finally:
+                if checkpoint.failure:
+                    checkpoint.mark(REPORTED)
 
 
 @app.command()

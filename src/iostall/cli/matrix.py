@@ -89,7 +89,10 @@ def matrix(
     if not directory:
         raise IostallError("the folder to test is missing; for example: iostall matrix /shared/scratch --quick")
     found = find_policy(policy) if policy or not tune else None
-    request = Request(config=settings, policy=found, tune=tune, command=tuple(command or ()))
+    sets_interval = any("interval" in table.get("checkpoint", {}) for name, table in layers if name != "--quick")
+    request = Request(
+        config=settings, policy=found, tune=tune, command=tuple(command or ()), sets_interval=sets_interval
+    )
     setup = Setup(
         kind="matrix",
         directory=directory,

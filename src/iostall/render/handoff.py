@@ -74,6 +74,8 @@ def _of_matrix(matrix: Matrix) -> list[str]:
         "and step_p95_increase the rise of their p95. node_throughput_share is what each node of a group keeps of "
         "one node's throughput alone. Brackets hold 90% intervals."
         if failed
+        else _literal(f"Breach: {matrix.stopped or matrix.summary}")
+        if matrix.verdict == FAIL
         else "No limit was broken."
     )
     if evidence := [line for constraint in matrix.constraints for line in constraint.evidence]:

@@ -13,7 +13,7 @@ from iostall.durable import sync_folder, write_fully
 from iostall.recording.schema import Operation
 
 _UNSYNCED_BYTES = 64 << 20
-_SMALL_FILES_KEPT, _CYCLES_PER_LISTING = 16, 16
+SMALL_FILES_KEPT, _CYCLES_PER_LISTING = 16, 16
 
 
 class Writer:
@@ -86,7 +86,7 @@ def churn_small_files(folder: str, name: str, size_bytes: int, lane: Lane) -> No
             (os.stat, living[0]),
             (read, living[0]),
         ]
-        steps += [(os.unlink, living.popleft())] if len(living) > _SMALL_FILES_KEPT else []
+        steps += [(os.unlink, living.popleft())] if len(living) > SMALL_FILES_KEPT else []
         steps += [(os.listdir, folder)] * (cycle % _CYCLES_PER_LISTING == 1)
         for step, path in steps:
             if not lane.may_go(size_bytes):

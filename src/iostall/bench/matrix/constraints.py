@@ -43,12 +43,17 @@ REMEDIES = {
         "ask the provider for QoS (`iostall handoff`). "
     )
     + _CLASSES,
+    "path.unknown": (
+        "The links' use could not be measured, so a full one is not ruled out. `iostall probe` under the launcher "
+        "measures what they carry. Add capacity if one is full, and else pace the storage traffic{pacing}."
+    ),
     "uplink.saturated": (
         "The nodes share a narrower link, or the storage takes no more. Add capacity there, or let fewer nodes write "
         "at once{pacing}. VLANs and QoS add no bandwidth. `iostall handoff` packs the evidence."
     ),
     "storage.limit": (
-        "No host link is full. `iostall probe` tells too little concurrency from slow storage and from the network; "
+        "No full host link was seen. `iostall probe` tells too little concurrency from slow storage and from the "
+        "network; "
         "`iostall handoff` packs the evidence for the provider."
     ),
     "pace.too_slow": (
@@ -147,7 +152,9 @@ def _of_phase(name: str, phases: dict[str, Phase], topologies: list[dict[str, An
             else "no link of known speed was in use"
         )
         is_tail = on_training or any(one.endswith(("p99", "increase", "over_1s", "retries")) for one in broken)
-        main = _Finding("path.tail" if is_tail else "storage.limit", evidence)
+        main = _Finding(
+            "path.unknown" if is_tail and not busiest else "path.tail" if is_tail else "storage.limit", evidence
+        )
     yield from filter(None, [main, loss])
 
 

@@ -28,7 +28,7 @@ from iostall.bench.recorded import Recorded, member
 from iostall.errors import RecordingError
 from iostall.formats import settings
 from iostall.pacing.policy import Fingerprint, fingerprint_of
-from iostall.units import format_share, format_size, plural
+from iostall.units import format_rate, format_share, format_size, plural
 
 _MOST_STOLEN = 0.03
 
@@ -53,7 +53,9 @@ class Evaluation:
         return self._measures[stage, phase]
 
     def phase(self, stage: str, name: str) -> Phase:
-        phase = judge_phase(name, lambda other: self.measures(stage, other), self.config, self._own_command)
+        phase = judge_phase(
+            name, lambda other: self.measures(stage, other), self.measures(MAIN, "C"), self.config, self._own_command
+        )
         stop = self.recorded.last("stopped")
         if stop.get("cause") == "latency" and (stop.get("stage"), stop.get("phase")) == (stage, name):
             return replace(phase, verdict=FAIL, reason=stop["reason"], checks=[*phase.checks, self._abort_check()])
@@ -88,11 +90,13 @@ class Evaluation:
         }
         ramp, tuning, storage = self.ramp(), self._tuning(), self._storage()
         verdicts = [*(phases[name].verdict for name in asked), *(group.verdict for group in ramp)]
-        if stop.get("cause") == "latency" or (tuning and not tuning.confirmed and not stop):
+        if stop.get("cause") == "latency":
             verdicts.append(FAIL)
+        elif tuning and not tuning.confirmed:
+            verdicts.append(INCONCLUSIVE if stop or self.recorded.last("tuning").get("undecided") else FAIL)
         finished = self.recorded.parts[0].finished
         stopped = stop.get("reason") or (None if finished else "the recording ends before the run did")
-        verdict = worst(verdicts + [INCONCLUSIVE] * bool(stopped and stop.get("cause") != "time_limit"))
+        verdict = worst(verdicts + [INCONCLUSIVE] * bool(stopped))
         disqualified = ", and ".join(self._disqualifications(phases, storage))
         first, words = self.recorded.parts[0], [str(word) for word in self.recorded.parts[0].manifest["command"]]
         return Matrix(
@@ -189,6 +193,9 @@ class Evaluation:
         hosts = [host for phase in phases.values() for host in phase.hosts]
         if (stolen := max((host.cpu_stolen_fraction or 0 for host in hosts), default=0)) > _MOST_STOLEN:
             yield f"the hypervisor took up to {format_share(stolen)} of the CPU time, which makes the steps noisy"
+        if paced := next((p.checkpoint for p in phases.values() if p.checkpoint and p.checkpoint.max_writers), None):
+            rate = format_rate(paced.paced_bytes_per_second or 0)
+            yield f"a policy held the writes to {plural(paced.max_writers or 0, 'node')} at once and {rate}"
         safety = self.config.safety
         if safety.max_read_bytes_per_second or safety.max_write_bytes_per_second or safety.max_iops:
             yield "the load was held under the safety ceilings, and nothing is proved above them"
@@ -211,7 +218,7 @@ def _summary(verdict: str, phases: dict[str, Phase], ramp: list[RampGroup], stop
         return "the run was cut short"
     if verdict == FAIL:
         return "no policy passes"
-    return f"{_listed(names)} could not be decided" if names else "the ramp could not be decided"
+    return f"{_listed(names)} could not be decided" if names else "the ramp or the tuning could not be decided"
 
 
 def _listed(names: list[str]) -> str:

@@ -42,7 +42,10 @@ def check(name: str, drawn: Drawn | None, limit: float, unit: str, *, is_floor: 
     )
 
 
-def judge_phase(name: str, measures_of: Callable[[str], Measures], config: Config, own_command: bool) -> Phase:
+def judge_phase(
+    name: str, measures_of: Callable[[str], Measures], unpaced: Measures, config: Config, own_command: bool
+) -> Phase:
+    """``unpaced`` is phase C without a policy, if the run has that."""
     traffic, own = PHASES[name], measures_of(name)
     if not own.trials:
         return Phase(str(traffic), INCONCLUSIVE, "not measured")
@@ -52,6 +55,8 @@ def judge_phase(name: str, measures_of: Callable[[str], Measures], config: Confi
         *_storage_checks(own, config),
         *_floors(own, config),
     ]
+    if name == "C" and _is_paced(own):
+        checks += _paced_floors(unpaced, config)
     for key in ("storage_degradation", "storage_p99_increase"):
         if traffic.is_mixed and (limit := getattr(config.gate, key)) is not None:
             checks.append(check(key, ratios.get(key), limit, "fraction"))
@@ -151,7 +156,7 @@ def _training_checks(
     if traffic.training and gate.gpu_idle is not None:
         yield check("gpu_idle", own.gpu_idle() if own.step_count else None, gate.gpu_idle, "fraction")
     if gate.waits_over_1s is not None and own_command and traffic.training:
-        yield check("waits_over_1s", own.waits_over_1s() if own.step_count else None, gate.waits_over_1s, "fraction")
+        yield check("waits_over_1s", own.waits_over_1s(), gate.waits_over_1s, "fraction")
     elif gate.waits_over_1s is not None and traffic.reads:
         yield check("waits_over_1s", own.reads_over_1s(), gate.waits_over_1s, "fraction")
 
@@ -183,14 +188,29 @@ def _floors(own: Measures, config: Config) -> Iterator[Check]:
         ("writes", "write_iops", gate.write_iops, own.iops, "per_second"),
         ("metadata", "metadata_iops", gate.metadata_iops, own.iops, "per_second"),
     ):
-        paced = kind == "writes" and own.checkpoint and own.checkpoint.paced_bytes_per_second
-        if floor is not None and kind in own.loads and not paced:
+        if floor is not None and kind in own.loads and not (kind == "writes" and _is_paced(own)):
             result = check(name, figure(kind), floor, unit, is_floor=True)
             excuse = "the load generator was the limit; add clients, or measure with fio"
             if is_held := (result.value or 0) > _AT_CEILING * _ceiling(name, config, own.ranks):
                 excuse = "the configuration holds the load below the floor"
             excused = result.verdict == FAIL and (is_held or own.loads[kind].engine_limited)
             yield replace(result, verdict=INCONCLUSIVE, note=excuse) if excused else result
+
+
+def _is_paced(own: Measures) -> bool:
+    return bool(own.checkpoint and own.checkpoint.paced_bytes_per_second)
+
+
+def _paced_floors(unpaced: Measures, config: Config) -> list[Check]:
+    """Paced writes say nothing about what the storage can take."""
+    if unpaced.checkpoint and not _is_paced(unpaced):
+        return list(_floors(unpaced, config))
+    floors = (
+        ("write_throughput", config.gate.write_bytes_per_second, "bytes_per_second"),
+        ("write_iops", config.gate.write_iops, "per_second"),
+    )
+    note = "the policy paced the writes; test this floor without one"
+    return [replace(check(name, None, floor, unit, is_floor=True), note=note) for name, floor, unit in floors if floor]
 
 
 def _ceiling(floor: str, config: Config, ranks: int) -> float:

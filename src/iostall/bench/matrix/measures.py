@@ -72,8 +72,9 @@ class Measures:
             lambda s: np.column_stack([s.idle, s.seconds]), lambda both: both[:, 0].sum() / both[:, 1].sum()
         )
 
-    def waits_over_1s(self) -> Drawn:
-        return self._over_steps(lambda steps: steps.waits > 1, np.mean)
+    def waits_over_1s(self) -> Drawn | None:
+        groups = [trial.long_waits for trial in self.trials if trial.long_waits is not None]
+        return self._draw(groups, np.mean) if groups else None
 
     def reads_over_1s(self) -> Drawn | None:
         return self._over_requests(
@@ -266,7 +267,7 @@ class Measures:
 
     def _draw(self, groups: list[NDArray[Any]], statistic: Callable[[Any], Any]) -> Drawn:
         values = np.concatenate(groups)
-        resamples = grouped_resamples([len(group) for group in groups], _ROUNDS, self._seed)
+        resamples = grouped_resamples(tuple(map(len, groups)), _ROUNDS, self._seed)
         return np.array([statistic(values), *(statistic(values[chosen]) for chosen in resamples)], np.float64)
 
 

@@ -10,7 +10,7 @@ from iostall.bench.crew.post import Setup
 from iostall.bench.load import scratch
 from iostall.bench.matrix.phases import PHASES, with_baselines
 from iostall.bench.matrix.run import Request
-from iostall.bench.matrix.sizing import fixed_bytes_per_node, needs, per_node
+from iostall.bench.matrix.sizing import fixed_bytes_per_node, needs, per_node, small_files_bytes
 from iostall.collect.topology import describe_topology
 from iostall.formats import settings
 
@@ -37,7 +37,9 @@ def rehearse(setup: Setup, request: Request, nodes: int) -> Rehearsal:
     found = run_errand(partial(scratch.inspect, setup.directory), setup.directory, setup.timeout_seconds)
     topology = describe_topology(Path("/proc"), Path("/sys"), found["path"])
     needed = fixed_bytes_per_node(per_node(config, nodes)) * (nodes if topology["remote"] else 1)
-    scratch.check_space(setup.directory, needed, found["free_bytes"], 1)
+    scratch.check_space(
+        setup.directory, needed + small_files_bytes(config) * setup.placement.ranks, found["free_bytes"], 1
+    )
     names, traffic = with_baselines(config.run.phases), needs(config)
     open_sizes = {
         "dataset": traffic.reads and not config.dataset.bytes_per_node,

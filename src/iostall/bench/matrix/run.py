@@ -29,6 +29,7 @@ class Request:
     policy: Policy | None = None
     tune: bool = False
     command: tuple[str, ...] = ()
+    sets_interval: bool = False  # then the interval is the recovery objective, and not that of the policy
 
     def __post_init__(self) -> None:
         if self.tune and self.policy:
@@ -61,7 +62,8 @@ class Request:
             checkpoint = replace(checkpoint, bytes_per_node=then.checkpoint_bytes_per_node)
         if not (training.collective_bytes or training.collective_seconds):
             training = replace(training, collective_bytes=then.collective_bytes)
-        objective = config.gate.recovery_objective_seconds or self.policy.writes.recovery_objective_seconds
+        tuned_for = None if self.sets_interval else self.policy.writes.recovery_objective_seconds
+        objective = config.gate.recovery_objective_seconds or tuned_for
         return replace(
             config,
             checkpoint=checkpoint,
@@ -90,7 +92,8 @@ def run_matrix(
         stop, (stage, phase) = error, conductor.current or (None, None)
         crew.note("stopped", reason=str(error), cause=error.cause, stage=stage, phase=phase)
     progress("cleaning up")
-    crew.finish(in_haste=stop is not None)
+    left = conductor.seconds_left
+    crew.finish(in_haste=stop is not None or (left is not None and left < crew.setup.timeout_seconds))
     result = stages.evaluate().result()
     output = crew.save()
     if policy:
@@ -112,6 +115,8 @@ def _conduct(request: Request, sizer: Sizer, stages: Stages) -> Policy | None:
     if request.policy and (
         reasons := request.policy.stale_reasons(stages.evaluate().fingerprint(), datetime.date.today())
     ):
+        # The policy's storage is not named: a handoff could not know that name to mask it.
+        reasons = ["the storage is another" if one.startswith("storage ") else one for one in reasons]
         conductor.crew.note("caveat", text=f"the policy must be measured again: {'; '.join(reasons)}")
     stages.run_phases(MAIN, with_baselines(conductor.config.run.phases), request.pace)
     return None

@@ -8,6 +8,7 @@ from iostall.bench.config import Config
 from iostall.bench.crew.channel import Message, StoppedError
 from iostall.bench.load.client import aligned
 from iostall.bench.load.scratch import USABLE_UNASKED, check_space
+from iostall.bench.load.writing import SMALL_FILES_KEPT
 from iostall.bench.matrix.conductor import Conductor
 from iostall.bench.matrix.phases import PHASES, Traffic, with_baselines
 from iostall.formats.settings import as_table
@@ -46,6 +47,12 @@ def fixed_bytes_per_node(config: Config) -> int:
     )
 
 
+def small_files_bytes(config: Config) -> int:
+    """Of one rank."""
+    shape = config.metadata
+    return needs(config).metadata * (SMALL_FILES_KEPT + 1) * shape.clients * shape.queue_depth * shape.file_bytes
+
+
 class Sizer:
     """It changes the conductor's configuration, and records the result."""
 
@@ -54,14 +61,15 @@ class Sizer:
         crew, nodes = self._crew, len(self._crew.nodes)
         conductor.config = per_node(conductor.config, nodes)
         # A directory may be cached for a minute, so a remote mount is taken to be shared.
-        shared = crew.ranks[0].about["topology"]["remote"] or crew.ask("count_ranks", crew.ranks[:1])[0][
-            "ranks"
-        ] == len(crew.ranks)
+        shared = all(rank.about["topology"]["remote"] for rank in crew.ranks)
+        shared = shared or crew.ask("count_ranks", crew.ranks[:1])[0]["ranks"] == len(crew.ranks)
         sharers = nodes if shared else 1
         free = min(
             (rank.about["free_bytes"] for rank in crew.ranks if rank.about["free_bytes"] is not None), default=None
         )
-        fixed = fixed_bytes_per_node(conductor.config) * sharers
+        fixed = (
+            fixed_bytes_per_node(conductor.config) + small_files_bytes(conductor.config) * crew.ranks[0].local_ranks
+        ) * sharers
         check_space(crew.setup.directory, fixed, free, sharers * crew.ranks[0].local_ranks)
         self._spare_bytes_per_node = math.inf if free is None else USABLE_UNASKED * (free - fixed) / sharers
         self._found: Message = {"shared": shared, "direct": all(rank.about["direct"] for rank in crew.ranks)}

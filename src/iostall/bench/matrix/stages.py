@@ -58,6 +58,9 @@ def _needs_more(phase: Phase) -> bool:
     noisy = [
         one
         for one in phase.checks
-        if one.verdict == INCONCLUSIVE and one.name != "recovery_objective" and one.value is not None
+        if one.verdict == INCONCLUSIVE
+        and one.name != "recovery_objective"
+        and one.value is not None
+        and not (one.is_floor and one.note)
     ]
     return phase.verdict == INCONCLUSIVE and not phase.reason and bool(noisy)

@@ -23,7 +23,6 @@ class Steps:
 
     seconds: Floats
     idle: Floats
-    waits: Floats
     calls: dict[str, Floats]  # the collectives' times, by name
     call_bytes: dict[str, int]
 
@@ -34,6 +33,7 @@ class Trial:
     judged: Intervals  # the writes, where there are any. Else all of it
     steps: Steps | None = None  # of the rank whose median step is longest, which sets the job's pace
     own_seconds: dict[int, float] = field(default_factory=dict)  # by rank: its median step without collectives
+    long_waits: Mask | None = None  # the steps that waited 1 s for the loader, on the rank with the most of them
     items_per_step: float = 0.0
     queued_seconds: float = 0.0
     requests: dict[int, Requests] = field(default_factory=dict)  # by operation
@@ -114,6 +114,8 @@ def _add_steps(trial: Trial, rank: int, timeline: Timeline, start: float) -> Non
     seconds, batches = steps.seconds[chosen], timeline.waits
     trial.own_seconds[rank] = float(np.median(seconds - collectives))
     trial.items_per_step += float(timeline.per_step(batches)(batches.column("count") * batches.is_batch)[chosen].mean())
+    if batches.is_batch.any() and (trial.long_waits is None or (waits > 1).mean() > trial.long_waits.mean()):
+        trial.long_waits = waits > 1
     if trial.steps is None or np.median(seconds) > np.median(trial.steps.seconds):
         spans = timeline.collectives
         inside = (
@@ -126,7 +128,7 @@ def _add_steps(trial: Trial, rank: int, timeline: Timeline, start: float) -> Non
         }
         sizes = {name: Counter(spans.rows["bytes"][mask].tolist()).most_common(1)[0][0] for name, mask in masks.items()}
         calls = {name: spans.cost[mask] for name, mask in masks.items()}
-        trial.steps = Steps(seconds, np.minimum(collectives + waits + saves, seconds), waits, calls, sizes)
+        trial.steps = Steps(seconds, np.minimum(collectives + waits + saves, seconds), calls, sizes)
 
 
 def _add_requests(trial: Trial, pieces: list[tuple[Rows, int]]) -> None:

@@ -25,12 +25,13 @@ class Tuner:
         self._stages, self._conductor, self._config = stages, stages.conductor, stages.conductor.config
         self._nodes = len(self._conductor.crew.nodes)
         self._attempts: list[Attempt] = []
-        self._stage = MAIN
+        self._stage, self._is_undecided = MAIN, False
 
     def tune(self) -> Policy | None:
         self._stages.run_phases(MAIN, with_baselines(self._config.run.phases), None, label="unpaced, ", rounds=1)
         self._record("the search has not finished")
         if reason := self._stages.evaluate().phase(MAIN, "E").reason:
+            self._is_undecided = True
             self._record(f"phase E does not count: {reason}")
             return None
         writers = self._nodes
@@ -41,6 +42,9 @@ class Tuner:
                     return policy
             writers //= 2
         self._stage = MAIN
+        if self._is_undecided:
+            self._record("a rate was found, but noise or the time limit left its confirmation undecided")
+            return None
         size, objective = self._slowest_rate(self._nodes), format_duration(self._config.recovery_objective_seconds)
         self._record(
             f"no rate both spares the training and meets the recovery objective, which needs {format_rate(size)} for "
@@ -112,6 +116,7 @@ class Tuner:
                     policy,
                 )
                 return policy
+            self._is_undecided = phase.verdict == INCONCLUSIVE
             self._attempts.append(Attempt(writers, rate, phase.training_degradation, phase.step_p95_increase, False))
             if (rate := _rounded(rate * _STEP_DOWN)) < self._slowest_rate(writers):
                 break
@@ -152,7 +157,13 @@ class Tuner:
         }
         attempts = [asdict(attempt) for attempt in self._attempts]
         self._conductor.crew.note(
-            "tuning", confirmed=bool(policy), stage=self._stage, summary=summary, attempts=attempts, policy=table
+            "tuning",
+            confirmed=bool(policy),
+            undecided=self._is_undecided,
+            stage=self._stage,
+            summary=summary,
+            attempts=attempts,
+            policy=table,
         )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from iostall.checkpoint.store.contact import Contact
-from iostall.checkpoint.store.local import LocalStore
+from iostall.checkpoint.store.local import SKIPPED, LocalStore
 from iostall.checkpoint.store.manifest import MANIFEST, step_of
 from iostall.errors import CheckpointError
 from iostall.units import format_duration
@@ -57,6 +57,8 @@ class Link:
             waited, status = time.monotonic() - started, self.status
             if failure := checkpoint.failure:
                 raise CheckpointError(f"{what}: {failure}")
+            if pinned and checkpoint.has(SKIPPED):
+                raise CheckpointError(f"{what}: not every node had its share")
             if not checkpoint.has(MANIFEST) and not self._store.sealed():
                 raise CheckpointError(f"{what}, and {checkpoint.path} has been removed")
             # What was mended just now gets one more try, which a hurry brings forward.
@@ -73,7 +75,8 @@ class Link:
     ) -> None:
         """The pinned ones and the newest, and then the removals that waited for them."""
         deadline, pending = time.monotonic() + timeout_seconds, self._store.pending()
-        pinned = [one.name for one in pending if one.manifest.pinned]
+        # Those of an earlier run may wait for nodes that are gone. They go first, if they can go at all.
+        pinned = [one.name for one in pending if one.manifest.pinned and one.manifest.run == pending[-1].manifest.run]
         for name in dict.fromkeys([*pinned, *filter(None, [newest])]):
             self.await_durable(name, name in pinned, deadline - time.monotonic(), patience_seconds)
         while self._store.removals() and time.monotonic() < deadline and not self.status.get("problem"):

@@ -13,7 +13,6 @@ import contextlib
 import json
 import os
 import shutil
-import time
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -27,6 +26,7 @@ from iostall.errors import CheckpointError, DamageError
 
 READY = "ready"  # every node has its share
 DURABLE, FAILED, SKIPPED = "durable", "failed", "skipped"
+REPORTED = "reported"  # a command has told its user of the failure
 FLUSH, SKIP = "flush", "skip"
 
 
@@ -65,6 +65,14 @@ class LocalCheckpoint:
     @property
     def failure(self) -> str | None:
         return (_read(self.path / FAILED) or "its flush failed") if self.has(FAILED) else None
+
+    @property
+    def is_broken_promise(self) -> bool:
+        """It is pinned, and will never be durable. Its marks stay, so that nobody takes it for one that was."""
+        try:
+            return (self.has(FAILED) or self.has(SKIPPED)) and self.manifest.pinned
+        except (OSError, DamageError):
+            return False
 
     @property
     def claimed_for(self) -> str | None:
@@ -114,8 +122,8 @@ class LocalStore:
             store.root.mkdir(0o700, parents=True, exist_ok=True)
             if store.root.stat().st_uid != os.geteuid():
                 raise CheckpointError(f"{store.root} belongs to another user; name a local folder of your own")
-            if _read(store.root / "settings.json") != (text := json.dumps(asdict(settings))):
-                write_atomically(store.root / "settings.json", text.encode())
+            if not _read_json(store.root / "settings.json"):
+                store.configure(settings)
                 sync_path(store.root.parent)
             with contextlib.suppress(FileExistsError):
                 os.symlink(os.urandom(8).hex(), store.root / "node-id")
@@ -127,6 +135,11 @@ class LocalStore:
     def node_id(self) -> str:
         """Ranks that see the same one share a disk, and so are one node."""
         return os.readlink(self.root / "node-id")
+
+    def configure(self, settings: Settings) -> None:
+        """For whoever saves. One who only loads must not change how a running job's checkpoints are flushed."""
+        if _read(self.root / "settings.json") != (text := json.dumps(asdict(settings))):
+            write_atomically(self.root / "settings.json", text.encode())
 
     def settings(self) -> Settings:
         content = _read_json(self.root / "settings.json")
@@ -188,13 +201,15 @@ class LocalStore:
             return True
         return not (pinned and checkpoint.has(MANIFEST)) and self.durable_serial() >= checkpoint.serial
 
-    def ask_removal(self, label: str) -> None:
+    def ask_removal(self, label: str, after_serial: int) -> None:
         (self.root / "removals").mkdir(exist_ok=True)
-        request = {"label": label, "before": max([time.time_ns() // 1000, *(c.serial + 1 for c in self.folders())])}
-        write_atomically(self.root / "removals" / os.urandom(8).hex(), json.dumps(request).encode())
+        request = json.dumps({"label": label, "after": after_serial})
+        write_atomically(self.root / "removals" / os.urandom(8).hex(), request.encode())
 
     def removals(self) -> dict[Path, dict[str, Any]]:
-        return {path: request for path in self.root.glob("removals/[0-9a-f]*") if (request := _read_json(path))}
+        """Those that are due, since what replaces them is durable."""
+        requests = {path: _read_json(path) for path in self.root.glob("removals/[0-9a-f]*")}
+        return {path: one for path, one in requests.items() if one and one["after"] <= self.durable_serial()}
 
 
 def _read(path: Path) -> str:

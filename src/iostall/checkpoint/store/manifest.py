@@ -28,6 +28,7 @@ class Manifest:
     kind: str
     run: str  # checkpoints of one run have the same nodes, in the same order
     pinned: bool
+    keep: int | None  # how many its run keeps
     label: str | None  # the name by which a framework knows it
     nodes: int
     files: dict[str, Entry]

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from iostall.checkpoint.store import digest
-from iostall.checkpoint.store.local import READY, LocalCheckpoint, LocalStore
+from iostall.checkpoint.store.local import DURABLE, READY, REPORTED, LocalCheckpoint, LocalStore
 from iostall.checkpoint.store.manifest import FOLDER, MANIFEST, Entry, Manifest, new_name
 from iostall.checkpoint.store.settings import settings_for
 from iostall.checkpoint.store.survey import survey
@@ -22,20 +22,21 @@ def queue_folder(
     source = Path(os.path.abspath(source))
     files = _files_in(source)
     target = _target(source, named)
-    settings = settings_for(target.parent, None, policy, coordinator)
+    settings = settings_for(target.parent, policy, coordinator)
     store = LocalStore.create(source.parent / ".iostall", settings)
+    store.configure(settings)
     number = source.name.rpartition("-")[2]
     step = int(number) if number.isascii() and number.isdecimal() else 0
     checkpoint = store.checkpoint(new_name(step, max((one.serial for one in store.folders()), default=0)))
     for old in store.sealed():
-        if old.is_finished:
+        if old.has(DURABLE) or old.has(REPORTED):
             old.remove()
     try:
         checkpoint.begin(0)
         entries = {str(name): _take(source / name, checkpoint.data / name) for name in files}
         for folder in {(checkpoint.data / name).parent for name in files}:
             sync_path(folder)
-        terms = {"kind": FOLDER, "run": "push", "pinned": True, "label": target.name, "nodes": 1}
+        terms = {"kind": FOLDER, "run": "push", "pinned": True, "keep": None, "label": target.name, "nodes": 1}
         checkpoint.seal(Manifest(name=checkpoint.name, files=entries, ranks=[], **terms))  # type: ignore[arg-type]
         checkpoint.mark(READY)
     except BaseException as error:

@@ -12,16 +12,12 @@ from iostall.pacing.policy import find_policy
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     destination: str
-    keep: int | None
     policy: str | None  # its text, since the file may lie on the storage that hangs
     coordinator: str | None
 
 
 def settings_for(
-    destination: str | os.PathLike[str],
-    keep: int | None,
-    policy: str | os.PathLike[str] | None,
-    coordinator: str | None,
+    destination: str | os.PathLike[str], policy: str | os.PathLike[str] | None, coordinator: str | None
 ) -> Settings:
     """Checked now, so that a mistake shows at the start and not in the agent's log. The destination is not touched."""
     if not os.fspath(destination) or "://" in os.fspath(destination):
@@ -30,8 +26,5 @@ def settings_for(
     if coordinator := coordinator or os.environ.get("IOSTALL_COORDINATOR") or None:
         slots.connect(coordinator)
     return Settings(
-        destination=os.path.abspath(destination),
-        keep=keep,
-        policy=as_text(found) if found else None,
-        coordinator=coordinator,
+        destination=os.path.abspath(destination), policy=as_text(found) if found else None, coordinator=coordinator
     )

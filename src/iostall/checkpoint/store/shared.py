@@ -97,7 +97,7 @@ def retain(destination: Path, newest: Manifest, keep: int | None) -> None:
         elif not complete:
             if not manifest.pinned:
                 remove(destination / name, manifest)
-        elif keep is not None:
+        elif keep is not None and (manifest.step <= newest.step or newest.label):  # else a run has gone back
             kept += not manifest.pinned
             if (kept > keep + newest.pinned and not manifest.pinned) or (
                 newest.label and manifest.label == newest.label
