@@ -28,7 +28,8 @@ from tests.simulated_agents import simulate
 
 ROUNDS = 7
 POLICY = 'format = "iostall-policy"\n[writes]\nmax_writers = 2\ncontinuous_rate = "{}MB/s"\nfree_rate = "{}MB/s"\n'
-FREE_RATE, FIXED_RATES = 46, (8, 10, 12, 14, 17, 20, 24)  # MB/s. The first is what `matrix --tune` measures in the lab
+FREE_RATE, FIXED_RATES = 46, (10, 12, 14, 17, 20, 24)  # MB/s. The first is what `matrix --tune` measures in the lab
+UNGOVERNED = '[governor]\nwarning_increase = "10000%"\nstop_increase = "10000%"\n'
 SAVES, STATE_MIB = 3, 96
 
 
@@ -113,7 +114,7 @@ def compare(folder, name, state, large):
 
 def flush(folder):
     def run(what, how, rates=None, saves=SAVES, size=STATE_MIB):
-        (folder / "policy.toml").write_text(POLICY.format(*rates or (1, 1)))
+        (folder / "policy.toml").write_text(POLICY.format(*rates or (1, 1)) + UNGOVERNED * ("fixed" in what))
         options = [
             how,
             lab.shared / what.replace("/", ""),

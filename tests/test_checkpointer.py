@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import subprocess
+import threading
 import warnings
 from pathlib import Path
 
@@ -19,9 +20,11 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import iostall
 from iostall import CheckpointError
+from iostall.agent import copying, queue
 from iostall.checkpoint import framing
 from iostall.checkpoint.store import shared
 from iostall.checkpoint.store.contact import address, state_folder
+from iostall.checkpoint.store.push import queue_folder
 from tests.running import iostall as command
 from tests.running import python, report, trace, wait_for
 from tests.services import kill_agent
@@ -253,6 +256,26 @@ def test_the_deadline_overrides_the_governor_and_says_so(make):
     checkpointer.save(1, state_of(1))
     wait_for(lambda: steps_in() == [1])
     assert "the deadline overrides the governor" in (state_folder() / "agent.log").read_text()
+
+
+def test_a_stuck_write_is_left_behind_and_begun_in_a_new_file(monkeypatch):
+    release, stuck, write = threading.Event(), [], copying.write_fully
+
+    def stick_once(descriptor, *more):
+        if not stuck:
+            stuck.append(descriptor)
+            release.wait()
+        write(descriptor, *more)
+
+    monkeypatch.setattr(copying, "write_fully", stick_once)
+    monkeypatch.setattr(queue, "_STUCK_SECONDS", 2)
+    Path("out").mkdir()
+    Path("out/file").write_text("whole")
+    store, checkpoint, target = queue_folder(Path("out"), "run/", None, None)
+    with contextlib.closing(queue.Queue(store.root)) as served, contextlib.ExitStack() as stack:
+        stack.callback(release.set)
+        wait_for(lambda: served.supervise() or checkpoint.is_finished)
+        assert (len(stuck), os.listdir("run"), (target / "file").read_text()) == (1, ["out"], "whole")
 
 
 def flip(path):

@@ -5,11 +5,12 @@ import os
 import shutil
 import socket
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
-from tests.running import IOSTALL, ROOT, job, outcome, wait_for
+from tests.running import IOSTALL, ROOT, job, outcome, python, wait_for
 from tests.services import kill_agent
 
 pytestmark = pytest.mark.usefixtures("own_agent")
@@ -53,6 +54,23 @@ def test_a_resumed_job_continues_bit_identically(how):
         )
         newest = max(Path("run").glob("step-*"))
         assert sum(path.stat().st_size for path in newest.iterdir()) < 1.1 * 3 * 4 * (301 + 512) * 513  # one replica
+
+
+def test_nodes_take_turns_without_a_server(monkeypatch):
+    Path("policy.toml").write_text('format = "iostall-policy"\n[writes]\nmax_writers = 1\ncontinuous_rate = "4MB/s"')
+    monkeypatch.setenv("IOSTALL_POLICY", "policy.toml")
+    ranks, seen = start("fsdp", "run", "local/{rank}", 2), set()
+    while all(rank.poll() is None for rank in ranks):
+        for folder in Path("run").glob("step-*"):
+            names = os.listdir(folder)
+            seen.add(
+                (any(name.startswith("__1_") for name in names), {".iostall-done-0", ".metadata"} & set(names) != set())
+            )
+            assert sum(name.startswith(".iostall-part") for name in names) <= 1
+        time.sleep(0.01)
+    said(ranks)
+    assert (True, True) in seen
+    assert (True, False) not in seen
 
 
 def test_a_save_fails_on_all_ranks_together():
@@ -101,6 +119,23 @@ def test_the_nodes_restart_from_each_others_disks_while_the_uplink_is_cut(lab):
     assert complete(lab) == [2]
     lab.switch.run("ip", "link", "set", "storage-0", "up")
     wait_for(lambda: complete(lab) == [2, 4], 120)  # the agents have outlived the trainers
+
+
+def test_training_outlives_a_hung_mount(lab):
+    code = f"""
+import iostall, pytest
+checkpointer = iostall.Checkpointer({str(lab.shared / "run")!r}, "local")
+for step in (1, 2, 3):
+    checkpointer.save(step, {{"step": step}}).wait("local")
+with pytest.raises(iostall.CheckpointError, match="step 3 is not on shared storage after"):
+    checkpointer.drain(1)
+print(flush=True)
+checkpointer.drain(60)
+"""
+    with lab.hung_storage():
+        trainer = lab.nodes[0].start(*python(code), **PIPES)
+        assert trainer.stdout.readline()
+    assert (outcome(trainer).returncode, complete(lab)[-1]) == (0, 3)
 
 
 def test_nothing_is_committed_while_a_leaf_is_cut_off(make_lab):

@@ -36,6 +36,7 @@ class Queue:
         self.store = LocalStore(root)
         self.site = Site(self.store.settings())
         self.clients: dict[object, bool] = {}  # in the order of their coming, and whether each is in a hurry
+        self._speaker: object = None  # ranks step together, so the governor listens to one
         self.is_draining = self.has_work = False
         self._wake, self._lock = threading.Event(), os.open(root, os.O_RDONLY)
         self._workers: list[threading.Thread] = []
@@ -67,7 +68,8 @@ class Queue:
         newest = max(os.listdir(self.store.root), key=lambda name: (name.startswith("step-"), name[-13:]))
         if began_to_hurry or newest != self._newest or not self._problem:
             self._wake.set()
-        self._newest, speaks = newest, client is next(iter(self.clients))  # ranks step together, so one is enough
+        self._newest, self._speaker = newest, self._speaker or (client if steps else None)
+        speaks = client is (self._speaker or next(iter(self.clients)))
         status = self.status()
         for step in steps * speaks:
             self.site.governor.observe(Step(*step), self.has_work and not status["problem"])
@@ -75,7 +77,8 @@ class Queue:
 
     def forget(self, client: object) -> None:
         self.clients.pop(client, None)
-        if not self.clients:
+        if client is self._speaker:
+            self._speaker = None
             self.site.reset_governor()
 
     def status(self) -> dict[str, Any]:
@@ -127,6 +130,7 @@ class Queue:
         os.close(self._lock)
 
     def _start_worker(self) -> None:
+        self._touched = time.monotonic()
         self._workers.append(threading.Thread(target=self._work, name="flush", daemon=True))
         self._workers[-1].start()
 

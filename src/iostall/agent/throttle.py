@@ -50,7 +50,7 @@ class Throttle:
 
     def admit(self, size_bytes: int, keep_alive: Callable[[], None]) -> None:
         """Returns when the piece may go."""
-        due, last = None, time.monotonic()
+        due, booked_rate, last = None, 0.0, time.monotonic()
         while True:
             keep_alive()
             self.pace = pace = self._choose()
@@ -61,8 +61,9 @@ class Throttle:
                 time.sleep(_HELD_SECONDS)
             elif seconds := self._wait_for_slot():
                 time.sleep(seconds)
-            elif due is None:
-                self._pacer.set_rate(pace.bytes_per_second)
+            elif due is None or (now < due and pace.bytes_per_second > 2 * booked_rate):  # as when a drain begins
+                self._pacer = self._pacer if due is None else Pacer(None)
+                self._pacer.set_rate(booked_rate := pace.bytes_per_second)
                 due = now + self._pacer.delay_seconds(size_bytes)
             elif now < due:
                 time.sleep(min(due - now, _HELD_SECONDS))
