@@ -4,6 +4,7 @@ The trainers are forks of this process, which spares each the import of PyTorch.
 """
 
 import json
+import logging
 import os
 import random
 import select
@@ -12,6 +13,7 @@ import signal
 import sys
 import time
 import traceback
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -26,6 +28,8 @@ from tests.services import kill_agent
 folder, kills, seed = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
 shared, local, chance = folder / "run", folder / "local", random.Random(seed)
 torch.set_num_threads(1)
+logging.getLogger("iostall").setLevel(logging.ERROR)  # each kill of the agent is worth a warning
+warnings.simplefilter("ignore")
 
 
 def state_of(step):

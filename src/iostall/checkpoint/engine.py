@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import time
 import weakref
 from collections.abc import Callable
@@ -28,7 +29,7 @@ from iostall.units import format_duration
 log = logging.getLogger("iostall")
 _THREADS = 4
 _MOST_PINNED_WAITING = 4
-_EXIT_PATIENCE_SECONDS = 30.0
+_EXIT_PATIENCE_SECONDS, _WARN_AGAIN_SECONDS = 30.0, 600.0
 
 
 class Engine:
@@ -47,7 +48,7 @@ class Engine:
         self._newest: str | None = None  # of those that this run has saved or restored
         self._serial = max((one.serial for one in store.folders()), default=0)
         self._reported = {one.name for one in store.sealed() if one.failure}
-        self._warned: set[str] = set()
+        self._warned: dict[str, float] = {}  # when each was last given
 
     def peers(self, purpose: str = "foreground") -> Peers:
         """Made at the first need, since the process group may be started after the Checkpointer."""
@@ -218,6 +219,6 @@ class Engine:
         status = self.link.status
         requalify = status.get("governor_reason") if status.get("governor") == "requalify" else None
         for warning in filter(None, [status.get("problem"), requalify, *status.get("warnings", [])]):
-            if not rank and (warning not in self._warned or warning == status.get("problem")):
+            if not rank and time.monotonic() - self._warned.get(warning, -math.inf) > _WARN_AGAIN_SECONDS:
                 log.warning("iostall: %s", warning)
-            self._warned.add(warning)
+                self._warned[warning] = time.monotonic()

@@ -50,6 +50,7 @@ class Restorer:
     def restore(self, wish: Wish) -> str | None:
         """The name of what was restored."""
         nodes = self._peers.together(lambda: self._store.node_id)
+        were_durable = {one.name for one in self._store.sealed() if one.has(DURABLE)}  # before the survey begins
         candidates, survey = self._finder.candidates(
             nodes.index(nodes[self._peers.rank]) == self._peers.rank,
             lambda: self._finder.read_ahead(self._snapshot.lend) if wish.step is None and not wish.label else None,
@@ -65,7 +66,7 @@ class Restorer:
                             self._warn(f"{note}, so another copy was used")
                         if survey.problem:
                             self._warn(f"step {step} was restored from the local disks, because {survey.problem}")
-                        elif not candidate.is_shared and self._store.checkpoint(candidate.name).has(DURABLE):
+                        elif not candidate.is_shared and candidate.name in were_durable:
                             self._warn(
                                 f"step {step} has been removed from {self._destination}, and was restored from "
                                 f"{self._store.root}"

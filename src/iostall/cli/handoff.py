@@ -30,15 +30,17 @@ def handoff(
         raise IostallError(f"cannot write {output}: the folder {output.parent} does not exist")
     try:
         with tempfile.TemporaryDirectory(prefix="iostall-handoff-") as folder:
-            summary = _fill(Path(folder), directory, redact)
+            summary, hosts = _fill(Path(folder), directory, redact)
             pack(Path(folder), output)
     except OSError as error:
         raise IostallError(f"cannot make {output}: {error}") from error
     print(summary, end="")
-    say(f"wrote {output}" + "; host-N is the Nth host of `iostall report --json`. Read it before you send it" * redact)
+    if hosts:
+        say("keep this key, which the archive lacks: " + ", ".join(f"{mask} is {host}" for mask, host in hosts.items()))
+    say(f"wrote {output}")
 
 
-def _fill(folder: Path, directory: Path, redact: bool) -> str:
+def _fill(folder: Path, directory: Path, redact: bool) -> tuple[str, dict[str, str]]:
     from iostall.bench.handoff.contents import copy_recording, write_counters, write_logs
     from iostall.bench.matrix.evaluation import Evaluation
     from iostall.bench.matrix.result import Matrix
@@ -55,7 +57,7 @@ def _fill(folder: Path, directory: Path, redact: bool) -> str:
 
     copy, benchmark = folder / "recording", find_benchmark([directory])
     latest = benchmark or group_attempts(open_parts([directory])[0])[-1]
-    copy_recording(latest.parts, copy, redact=redact)
+    hosts = copy_recording(latest.parts, copy, redact=redact)
     result: Matrix | Probe | Report
     if not (benchmark := find_benchmark([copy])):
         result = diagnose([copy]).report
@@ -71,4 +73,4 @@ def _fill(folder: Path, directory: Path, redact: bool) -> str:
     write_counters(parts, folder / "counters")
     summary = summarize(result, os.listdir(folder), redacted=redact)
     (folder / "SUMMARY.md").write_text(summary, "utf-8")
-    return summary
+    return summary, hosts

@@ -14,8 +14,8 @@ from iostall.units import format_moment, printable
 _COUNTER_TABLES = ("interfaces", "tcp", "nics", "rdma", "nfs", "disks", "cpu")
 
 
-def copy_recording(parts: list[Part], folder: Path, *, redact: bool) -> None:
-    """Only the recording's own files, whatever else lies among them."""
+def copy_recording(parts: list[Part], folder: Path, *, redact: bool) -> dict[str, str]:
+    """Only the recording's own files, whatever else lies among them. Returns the hosts by their masks."""
     masks = Masks(parts) if redact else None
     for part in parts:
         target = folder / (masks.folder_name(part) if masks else part.path.name)
@@ -29,6 +29,7 @@ def copy_recording(parts: list[Part], folder: Path, *, redact: bool) -> None:
             names += [name for name in (schema.MANIFEST, schema.JOURNAL) if (part.path / name).exists()]
         for name in names:
             shutil.copyfile(part.path / name, target / name)
+    return masks.hosts if masks else {}
 
 
 def write_logs(parts: list[Part], folder: Path) -> None:

@@ -36,6 +36,7 @@ class Masks:
         for part in parts:
             self._masks.setdefault(part.host.partition(".")[0], self._mask(part.host, "host"))
             self._in_prose |= {part.host, part.host.partition(".")[0]}
+        self.hosts = {self._masks[part.host]: part.host for part in parts}
         for record in (record for part in parts for record in part.all_records()):
             for key, value in _texts(record):
                 if key in ("path", "point", "mount", "source", "export", "address") and value != "/":
