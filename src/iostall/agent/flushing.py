@@ -145,7 +145,7 @@ class Flusher:
             shared.tidy(folder)
             with contextlib.suppress(PermissionError):
                 shared.retain(self._destination, manifest, manifest.keep)
-        elif METADATA not in found or shared.INTENT in found:  # which goes once all is synced
+        elif shared.INTENT in found:  # which goes once all is synced
             return False
         self._store.mark_durable(checkpoint)
         return True
@@ -180,8 +180,8 @@ class Flusher:
             return False
         self._site.inspect(checkpoint.manifest)
         folder, size_bytes = self._folder(checkpoint), sum(entry.size_bytes for entry in files.values())
-        throttle, started = Throttle(self._site, checkpoint, size_bytes, self._is_hurried), time.monotonic_ns()
-        throttle.is_in_turn, copier = in_turn, Copier(throttle, folder, self._moved)
+        throttle = Throttle(self._site, checkpoint, size_bytes, in_turn, self._is_hurried)
+        started, copier = time.monotonic_ns(), Copier(throttle, folder, self._moved)
         self.progress.throttle, self.progress.activity = throttle, f"flushing step {checkpoint.manifest.step}"
         try:
             for name, entry in files.items():

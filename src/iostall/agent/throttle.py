@@ -30,10 +30,10 @@ class Pace:
 
 class Throttle:
     def __init__(
-        self, site: Site, checkpoint: LocalCheckpoint, left_bytes: int, is_hurried: Callable[[], bool]
+        self, site: Site, checkpoint: LocalCheckpoint, left_bytes: int, is_in_turn: bool, is_hurried: Callable[[], bool]
     ) -> None:
         self._site, self._checkpoint, self._is_hurried = site, checkpoint, is_hurried
-        self.left_bytes, self.is_in_turn = left_bytes, False  # by the order within the job
+        self.left_bytes, self._is_in_turn = left_bytes, is_in_turn  # by the order within the job
         self.pace, self.seconds_by_mode = Pace(HELD, 0), dict[str, float]()
         self.warning: str | None = None
         self._pacer, self._is_late, self._away_until = Pacer(None), False, 0.0
@@ -87,7 +87,7 @@ class Throttle:
             except ServerAwayError as error:
                 self._away_until = time.monotonic() + _AWAY_SECONDS
                 self.warning = f"the coordinator is away, so the flush goes on at a cautious rate: {error}"
-        if not (self.is_in_turn or self._has_written):
+        if not (self._is_in_turn or self._has_written):
             raise NotMyTurnError
         return 0
 

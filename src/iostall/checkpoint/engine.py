@@ -196,11 +196,10 @@ class Engine:
 
     def _make_room(self, pin: bool) -> None:
         """Pinned checkpoints are never skipped, so only waiting can bound their backlog."""
-        pending = self.store.pending() if pin else []
-        waiting = [one for one in pending if one.manifest.pinned and one.manifest.run == pending[-1].manifest.run]
+        waiting = self.store.pinned_of_latest_run() if pin else []
         if len(waiting) >= _MOST_PINNED_WAITING:
             with self.link.hurried():
-                self.link.await_durable(waiting[0].name, True, self.timeout_seconds)
+                self.link.await_durable(waiting[0], True, self.timeout_seconds)
 
     def _flush_failures(self) -> list[str]:
         failed = {

@@ -48,7 +48,7 @@ class Link:
             self._hurries -= hurry
 
     def await_durable(
-        self, name: str, pinned: bool, timeout_seconds: float | None, patience_seconds: float | None = None
+        self, name: str, pinned: bool, timeout_seconds: float, patience_seconds: float | None = None
     ) -> None:
         """With ``patience_seconds``, it also gives up on a problem that has lasted so long."""
         started = time.monotonic()
@@ -65,7 +65,7 @@ class Link:
             if status.get("is_lasting") and status["problem_seen"] > started:
                 raise CheckpointError(f"{what}: {status['problem']}")
             hopeless = patience_seconds and min(waited, status.get("stalled_seconds", waited)) > patience_seconds
-            if hopeless or (timeout_seconds is not None and waited > timeout_seconds):
+            if hopeless or waited > timeout_seconds:
                 why = status.get("problem") or status.get("activity") or "the agent has not answered"
                 raise CheckpointError(f"{what} after {format_duration(waited)}: {why}")
             time.sleep(_POLL_SECONDS)
@@ -74,9 +74,7 @@ class Link:
         self, timeout_seconds: float, patience_seconds: float | None = None, newest: str | None = None
     ) -> None:
         """The pinned ones and the newest, and then the removals that waited for them."""
-        deadline, pending = time.monotonic() + timeout_seconds, self._store.pending()
-        # Those of an earlier run may wait for nodes that are gone. They go first, if they can go at all.
-        pinned = [one.name for one in pending if one.manifest.pinned and one.manifest.run == pending[-1].manifest.run]
+        deadline, pinned = time.monotonic() + timeout_seconds, self._store.pinned_of_latest_run()
         for name in dict.fromkeys([*pinned, *filter(None, [newest])]):
             self.await_durable(name, name in pinned, deadline - time.monotonic(), patience_seconds)
         while self._store.removals() and time.monotonic() < deadline and not self.status.get("problem"):

@@ -180,6 +180,11 @@ class LocalStore:
                         checkpoint.mark(FAILED, str(error))
         return found
 
+    def pinned_of_latest_run(self) -> list[str]:
+        """Of those pending, oldest first. An earlier run's are left out, since their nodes may be gone."""
+        pending = self.pending()
+        return [one.name for one in pending if one.manifest.pinned and one.manifest.run == pending[-1].manifest.run]
+
     def durable(self) -> Durable | None:
         content = _read_json(self.root / "durable.json")
         return Durable(content["name"], content["saved_unix_seconds"]) if is_name(content.get("name", "")) else None

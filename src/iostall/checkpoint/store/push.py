@@ -12,8 +12,6 @@ from iostall.checkpoint.store.survey import survey
 from iostall.durable import sync_path
 from iostall.errors import IostallError
 
-_SURVEY_SECONDS = 30.0
-
 
 def queue_folder(
     source: Path, named: str, policy: str | None, coordinator: str | None
@@ -67,8 +65,8 @@ def _target(source: Path, named: str) -> Path:
     if named.endswith("/"):
         target /= source.name
     elif target.name != source.name:
-        found = survey(target, None, _SURVEY_SECONDS)
-        if found.problem and "has not answered" in found.problem:
+        found = survey(target, None)
+        if found.is_hung:
             raise IostallError(f"{found.problem}; end DEST with a slash to queue the folder for inside it anyway")
         target /= source.name if found.mount and not found.is_pushed else ""
     if target.is_relative_to(source) or source.is_relative_to(target):

@@ -21,9 +21,10 @@ class Survey:
     complete: list[str] = field(default_factory=list)  # or damaged: all that were once committed
     foreign: list[str] = field(default_factory=list)  # DCP checkpoints that iostall did not write
     is_pushed: bool = False  # the folder is itself a checkpoint
+    is_hung: bool = False
 
 
-def survey(destination: Path, last_mount: str | None, timeout_seconds: float) -> Survey:
+def survey(destination: Path, last_mount: str | None, timeout_seconds: float = 30.0) -> Survey:
     command = [sys.executable, "-m", "iostall.checkpoint.store.survey", str(destination), last_mount or ""]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     process = subprocess.Popen(command, env=environment_for_iostall(), cwd="/", **pipes)  # type: ignore[call-overload]
@@ -31,7 +32,7 @@ def survey(destination: Path, last_mount: str | None, timeout_seconds: float) ->
         last = process.communicate(timeout=timeout_seconds)[0].decode(errors="replace").strip().rpartition("\n")[2]
     except subprocess.TimeoutExpired:
         process.kill()  # and no wait
-        return Survey(f"{destination} has not answered for {format_duration(timeout_seconds)}")
+        return Survey(f"{destination} has not answered for {format_duration(timeout_seconds)}", is_hung=True)
     return Survey(f"cannot look at {destination}: {last}") if process.returncode else Survey(**json.loads(last))
 
 

@@ -8,8 +8,6 @@ from iostall.checkpoint.store.manifest import MANIFEST, is_name, read_manifest, 
 from iostall.checkpoint.store.survey import survey
 from iostall.errors import DamageError, IostallError, NotMeasurableError
 
-_SURVEY_SECONDS = 30.0
-
 
 @dataclass(frozen=True)
 class Verified:
@@ -28,8 +26,8 @@ class Verification:
 def verify(path: Path) -> Verification:
     """One checkpoint, or all in a run's folder."""
     path = path.absolute()
-    found = survey(path, None, _SURVEY_SECONDS)
-    if found.problem and "has not answered" in found.problem:
+    found = survey(path, None)
+    if found.is_hung:
         raise NotMeasurableError(found.problem)
     if not found.mount:
         raise IostallError(f"{path} is not a folder that can be read")
