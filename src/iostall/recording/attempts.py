@@ -19,9 +19,9 @@ class Attempt:
 
 
 def group_attempts(parts: list[Part]) -> list[Attempt]:
-    """Oldest first."""
+    """Oldest first. Imported parts belong to none."""
     attempts: list[Attempt] = []
-    for part in sorted(parts, key=lambda part: part.extent[0]):
+    for part in sorted((part for part in parts if not part.imported), key=lambda part: part.extent[0]):
         ranks = {record["rank"] for record in part.records("rank") if record.get("world_size", 0) > 1}
         possible = [attempt for attempt in attempts if not ranks & attempt.ranks and _same_job(attempt, part)]
         # Clocks can be far apart, so ranks that complete a job join it even where the times do not meet.

@@ -21,6 +21,7 @@ Rows = NDArray[np.void]
 
 _READ_AHEAD_BYTES = 1 << 29
 _MANIFEST_KEYS = {"host": str, "node": str, "monotonic_ns": int, "wall_ns": int, "job": dict, "command": list}
+_IMPORTED_KEYS = {"file": str, "format": str, "duration_ns": int, "written_ns": int}
 # What each journal record must hold. One that does not is counted as damaged.
 _RECORD_KEYS: dict[str, dict[str, type]] = {
     "table": {"name": str, "columns": list},
@@ -51,16 +52,19 @@ _RECORD_KEYS: dict[str, dict[str, type]] = {
     "stopped": {"reason": str},
     "tuning": {"confirmed": bool, "stage": str},
     "probe": {"section": str, "result": dict},
+    "series": {"id": int, "name": str, "host": str, "labels": dict},
+    "event": {"kind": str, "name": str, "host": str, "duration_ns": int, "details": dict},
 }
 
 
 class Part:
-    """One `iostall run` on one host."""
+    """One `iostall run` on one host, or one imported file."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.manifest = _read_manifest(path / schema.MANIFEST)
         self.host: str = self.manifest["host"]
+        self.imported = "imported" in self.manifest
         self.damage: set[str] = set()
         self._journal = self._read_journal()
         self._owned: dict[str, dict[int, list[Record]]] = {}
@@ -90,14 +94,21 @@ class Part:
     def finished(self) -> bool:
         return bool(self.records("end"))
 
+    @property
+    def imported_from(self) -> str:
+        """The file's name, or the server's address."""
+        return str(self.manifest["imported"]["file"]) if self.imported else ""
+
     @cached_property
     def extent(self) -> tuple[float, float]:
         """Unix times of the start and of the last sign of life."""
+        start = self.manifest["wall_ns"] / 1e9
+        if self.imported:
+            return start, start + self.manifest["imported"]["duration_ns"] / 1e9
         last = max((records[-1]["time_ns"] for records in self._journal.values()), default=0)
         ticks = self.rows("ticks")
         if len(ticks):
             last = max(last, int(ticks["time_ns"][-1]))
-        start = self.manifest["wall_ns"] / 1e9
         return start, max(start, self.seconds_since(0, last))
 
     def rows(self, table: str, owner: int | None = None, columns: tuple[tuple[str, str], ...] = ()) -> Rows:
@@ -180,7 +191,7 @@ def open_parts(directories: Iterable[Path]) -> tuple[list[Part], list[str]]:
         problems += unreadable
         for part in found:
             key = (part.manifest["node"], part.manifest["monotonic_ns"])
-            if key not in parts or part.extent[1] > parts[key].extent[1]:
+            if key not in parts or _freshness(part) > _freshness(parts[key]):
                 parts[key] = part
     return list(parts.values()), problems
 
@@ -194,6 +205,11 @@ def manifests(directories: Iterable[Path]) -> Iterator[Record]:
 
 class _NewerError(RecordingError):
     """Never skipped like a damaged part: the remedy is an upgrade."""
+
+
+def _freshness(part: Part) -> float:
+    """Of two copies of a run, the longer counts. Of two imports of a file, the later: it may correct the zone."""
+    return float(part.manifest["imported"]["written_ns"]) if part.imported else part.extent[1]
 
 
 def _part_paths(directory: Path) -> list[Path]:
@@ -234,6 +250,8 @@ def _read_manifest(path: Path) -> Record:
     for key, kind in {"version": int, **_MANIFEST_KEYS}.items():
         if not isinstance(manifest.get(key), kind):
             raise RecordingError(f"{path} is damaged: {key!r} is missing or has the wrong type")
+    if "imported" in manifest and not _holds(manifest["imported"], _IMPORTED_KEYS):
+        raise RecordingError(f"{path} is damaged: 'imported' is incomplete")
     return manifest
 
 
@@ -241,9 +259,13 @@ def _parse_record(line: bytes) -> Record | None:
     try:
         record = json.loads(line)
         keys = {"type": str, "time_ns": int, **_RECORD_KEYS.get(record["type"], {})}
-        return record if all(isinstance(record[key], kind) for key, kind in keys.items()) else None
+        return record if _holds(record, keys) else None
     except (ValueError, KeyError, TypeError):
         return None
+
+
+def _holds(record: object, keys: dict[str, type]) -> bool:
+    return isinstance(record, dict) and all(isinstance(record.get(key), kind) for key, kind in keys.items())
 
 
 def _dtype(columns: Iterable[Iterable[str]]) -> np.dtype[np.void]:

@@ -124,6 +124,9 @@ REQUESTS = (
     ("state", "u1"),
 )
 
+# An imported series' level over one interval.
+LEVELS = (("time_ns", "i8"), ("duration_ns", "i8"), ("value", "f8"), ("series", "u4"))
+
 
 def struct_format(columns: tuple[tuple[str, str], ...]) -> str:
     return "<" + "".join(TYPES[code] for _, code in columns)

@@ -1,0 +1,1 @@
+"""Parsers of what other tools print, as people save it."""

@@ -1,0 +1,1 @@
+"""Puts saved files and Prometheus queries on a recording's timeline."""
