@@ -62,6 +62,13 @@ class Curve:
         return cls(np.column_stack([start, end]).ravel(), np.column_stack([totals[:-1], totals[1:]]).ravel())
 
     @classmethod
+    def spread(cls, intervals: Intervals, amounts: Floats) -> "Curve":
+        """An amount in each of some ordered intervals."""
+        totals = running_total(amounts)
+        times = np.maximum.accumulate(np.column_stack([intervals.start, intervals.end]).ravel())
+        return cls(times, np.column_stack([totals[:-1], totals[1:]]).ravel())
+
+    @classmethod
     def sum_of(cls, curves: Iterable["Curve"]) -> "Curve":
         curves = [curve for curve in curves if len(curve.times) and curve.totals[-1]]
         times = np.unique(np.concatenate([np.empty(0), *(curve.times for curve in curves)]))

@@ -24,6 +24,7 @@ class Cause(Enum):
     CPU_STARVED = ("host.cpu_starved", False, "the job is runnable but gets no CPU")
     GC = ("host.gc", False, "Python collects garbage")
     TRANSFER = ("host.transfer", False, "the GPU waits for copies from the host")
+    THROTTLED = ("gpu.throttled", False, "a GPU's clock is held down by heat or power")
     STRAGGLER = ("rank.straggler", False, "one rank computes more slowly")
     UNKNOWN = ("unknown", None, "the evidence does not say why")
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from iostall.analysis.arrays import Floats, Indices, Mask, share, summed
+from iostall.analysis.arrays import Floats, Indices, Intervals, Mask, share, summed
 from iostall.analysis.ledger import Ledger
 from iostall.analysis.reasons import Why
 from iostall.diagnose.causes import Cause, Charge
@@ -34,6 +34,7 @@ class Account:
 class Series:
     """The job, step by step."""
 
+    steps: Intervals  # on the clock of the first rank that took each
     seconds: Floats
     is_step: Mask
     wait: Floats
@@ -50,12 +51,14 @@ class _ByStep(dict[object, Floats]):
     length = 0
 
     def fold(self, key: object, operation: np.ufunc, numbers: Indices, values: Floats | Mask | float) -> None:
-        self.length = max(self.length, int(numbers[-1]) + 1)
-        array = self[key] = self.padded(key)
+        array = self[key] = self.padded(key, numbers)
         index = slice(numbers[0], numbers[-1] + 1) if numbers[-1] - numbers[0] + 1 == len(numbers) else numbers
         array[index] = operation(array[index], values)
 
-    def padded(self, key: object) -> Floats:
+    def padded(self, key: object, numbers: Indices | None = None) -> Floats:
+        """Long enough for every step so far, and for ``numbers``."""
+        if numbers is not None:
+            self.length = max(self.length, int(numbers[-1]) + 1)
         start = np.inf if key == "collective" else 0.0  # the only minimum
         array = self.get(key, np.empty(0))
         return array if len(array) == self.length else np.append(array, np.full(self.length - len(array), start))
@@ -80,10 +83,13 @@ class Cohort:
 
     def add(self, ledger: Ledger, charges: list[Charge], sharing: fabric.Sharing | None) -> None:
         timeline, numbers, steps = ledger.timeline, ledger.timeline.numbers, self._steps
+        unseen = steps.padded("ranks", numbers)[numbers] == 0
         lost = summed((charge.seconds for charge in charges), len(numbers))
         self._synchronous |= bool(ledger.collective.any())
         for key, operation, values in (
             ("ranks", np.add, 1.0),
+            ("start", np.add, ledger.steps.start * unseen),
+            ("end", np.add, ledger.steps.end * unseen),
             ("seconds", np.add, ledger.seconds),
             ("items", np.add, ledger.items),
             ("handover", np.add, ledger.lost(Why.HANDOVER)),
@@ -137,9 +143,8 @@ class Cohort:
             accounts += filter(None, [slowed, self._straggler(is_step)])
             collective = collective - (slowed.seconds if slowed else 0)
         lost = summed((account.seconds for account in accounts), len(seconds))
-        return Series(
-            seconds, is_step, column("wait"), column("items"), lost, collective, column("handover") / ranks, accounts
-        )
+        steps, handover = Intervals(column("start"), column("end")), column("handover") / ranks
+        return Series(steps, seconds, is_step, column("wait"), column("items"), lost, collective, handover, accounts)
 
     def _book(self, ledger: Ledger, charge: Charge) -> None:
         key, total = (charge.cause, charge.mount), float(charge.seconds.sum())

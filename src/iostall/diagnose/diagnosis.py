@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from iostall.analysis.arrays import Floats, ratio
+from iostall.analysis.arrays import Curve, Floats, Intervals, ratio
 from iostall.analysis.period import find_period
 from iostall.analysis.timeline import FEWEST_STEPS
 from iostall.diagnose import gaps
@@ -20,7 +20,7 @@ from iostall.diagnose.rules import hangs
 from iostall.diagnose.survey import Survey
 from iostall.errors import IostallError, RecordingError
 from iostall.recording.attempts import Attempt, group_attempts
-from iostall.recording.reader import open_parts
+from iostall.recording.reader import Part, open_parts
 from iostall.units import format_duration, format_ranges, plural
 
 _HEALTHY = 0.05
@@ -36,6 +36,9 @@ Moment = float | datetime | None  # a number is seconds after the start
 class Diagnosis:
     report: Report
     series: Series | None
+    parts: list[Part]  # the attempt's, then the imported ones that meet its time span
+    origin: float  # the Unix time from which all other times count
+    lost: dict[str, Curve]  # by a finding's cause: when its seconds were lost
 
 
 def diagnose(
@@ -115,7 +118,17 @@ def diagnose_attempt(
     if series and len(survey.hosts) > 1 and len(offsets) < len(survey.hosts):
         missing.append("the hosts' clocks could not all be aligned, which takes steps joined by collectives")
     mounts = sorted(survey.mounts, key=lambda mount: -mount.blocked_seconds)
-    return Diagnosis(Report(verdict, steps, waits, findings, hung, missing, run, mounts, ranks, survey.hosts), series)
+    report = Report(verdict, steps, waits, findings, hung, missing, run, mounts, ranks, survey.hosts)
+    lost = {
+        finding.cause: Curve.sum_of(
+            Curve.spread(series.steps, account.seconds)
+            for account in series.accounts
+            if account.cause.code == finding.cause
+        )
+        for finding in findings
+        if series
+    }
+    return Diagnosis(report, series, parts, origin, lost)
 
 
 def _verdict(
@@ -238,9 +251,9 @@ def _concatenate(cohorts: list[Series]) -> Series | None:
         accounts += [replace(account, seconds=np.pad(account.seconds, padding)) for account in series.accounts]
         before += len(series.seconds)
     names = ("seconds", "is_step", "wait", "items", "lost", "collective", "handover")
-    return Series(
-        **{name: np.concatenate([getattr(series, name) for series in cohorts]) for name in names}, accounts=accounts
-    )
+    columns = {name: np.concatenate([getattr(series, name) for series in cohorts]) for name in names}
+    steps = Intervals(*np.hstack([(series.steps.start, series.steps.end) for series in cohorts]))
+    return Series(steps, **columns, accounts=accounts)
 
 
 def _merge_ranks(summaries: list[RankSummary]) -> list[RankSummary]:

@@ -1,6 +1,6 @@
 """The result of a diagnosis, as plain data. Field names are the keys of `report --json`, and so are public."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from iostall.analysis.period import Period
 
@@ -28,6 +28,16 @@ class Finding:
     evidence: list[str]
     remedy: str
     period: Period | None = None
+
+
+@dataclass(frozen=True)
+class Note:
+    """A counter that was bad, but is not shown to have cost the job time."""
+
+    check: str
+    hosts: list[str]  # the worst first, which the evidence is about
+    evidence: str
+    remedy: str
 
 
 @dataclass(frozen=True)
@@ -159,3 +169,4 @@ class Report:
     mounts: list[MountSummary]
     ranks: list[RankSummary]
     hosts: list[HostSummary]
+    notes: list[Note] = field(default_factory=list, kw_only=True)
