@@ -122,6 +122,7 @@ def list_of(unit: Unit, *, empty: bool = False) -> Unit:
 SIZE = Unit(_quantity(units.parse_size), units.spell_size)
 RATE = Unit(_quantity(units.parse_rate), _spell_rate)
 DURATION = Unit(_quantity(units.parse_duration), _spell_duration)
+OFFSET = Unit(_quantity(units.parse_duration, zero=True), _spell_duration)
 SHARE = Unit(_quantity(units.parse_share, zero=True), lambda value: f"{_decimal(value * 100)}%")
 NUMBER = Unit(_read_number)
 TEXT = _typed(str, "text in quotes")

@@ -73,10 +73,14 @@ class Fingerprint:
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    format: str = setting(
-        FORMAT, TEXT, "Written by `iostall matrix --tune`. Check a change with `iostall matrix --policy`."
-    )
+    format: str = setting(FORMAT, TEXT, "Check a change with `iostall matrix --policy`.")
     version: int = setting(VERSION, count(), "")
+    unmeasured: bool | None = setting(
+        None,
+        FLAG,
+        "Worked out on paper by `iostall plan`, so the agent warns and keeps to half the continuous rate. "
+        "Replace this file with one from `iostall matrix --tune`.",
+    )
     measured: datetime.date | None = setting(None, DATE, "")
     expires: datetime.date | None = setting(
         None, DATE, "Providers change their networks unannounced. Measure again after this day."
@@ -86,6 +90,10 @@ class Policy:
     governor: Governor = dataclasses.field(default_factory=Governor)
     fingerprint: Fingerprint = dataclasses.field(default_factory=Fingerprint)
 
+    def __post_init__(self) -> None:
+        if self.unmeasured and self.measured:
+            raise IostallError("unmeasured and measured are both set; keep one")
+
     def stale_reasons(self, now: Fingerprint, today: datetime.date) -> list[str]:
         """Why it must be measured again. What either side does not know is not compared."""
         before, after = settings.as_table(self.fingerprint), settings.as_table(now)
@@ -94,7 +102,8 @@ class Policy:
             for key in before
             if after.get(key, before[key]) != before[key]
         ]
-        return [f"it expired on {self.expires}"] * bool(self.expires and today > self.expires) + reasons
+        expired = [f"it expired on {self.expires}"] * bool(self.expires and today > self.expires)
+        return ["it was only worked out on paper"] * bool(self.unmeasured) + expired + reasons
 
 
 def fingerprint_of(topologies: list[dict[str, Any]]) -> Fingerprint:

@@ -1,0 +1,1 @@
+"""Desk checks: what a cluster can carry on paper, and what would help."""
