@@ -2,9 +2,11 @@
 
 import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from iostall.collect import programs
 from iostall.collect.procfs import KernelFile
 from iostall.errors import FormatError
 from iostall.formats import keyed, proc_stat
@@ -22,13 +24,18 @@ class Process:
 
 
 class ProcessTree:
-    """The descendants of ``root``, parents first. Other threads may read ``job`` and ``others`` by copy."""
+    """The descendants of ``root``, parents first. Other threads may read ``job`` and ``others`` by copy.
 
-    def __init__(self, proc: Path, root: int) -> None:
+    A job that runs already has no such root. ``adopts`` picks its processes, by their id and their parent's.
+    """
+
+    def __init__(
+        self, proc: Path, root: int | None, adopts: Callable[[int, int], bool] = lambda pid, parent: False
+    ) -> None:
         self.job: dict[int, Process] = {}
         self.others: dict[int, None] = {}  # in order of arrival
-        self._proc, self._root = proc, root
-        self._ignored = {root}
+        self._proc, self._root, self._adopts = proc, root, adopts
+        self._ignored = set() if root is None else {root}
         self._kernel_parent = -1
         self._loadavg = KernelFile(proc / "loadavg")
         self._newest_id = 0
@@ -39,6 +46,9 @@ class ProcessTree:
 
     def refresh(self) -> None:
         """Ids are handed out in order, so only the new ones need a look. A rare full scan catches the rest."""
+        for pid in programs.running.copy():  # children of this process too, but no part of the job
+            self.job.pop(pid, None)
+            self._ignored.add(pid)
         before, self._newest_id = self._newest_id, int(self._loadavg.head().split()[-1])
         if time.monotonic() >= self._next_scan:
             self._scan()
@@ -92,7 +102,7 @@ class ProcessTree:
             self._kernel_parent = pid
         if self._kernel_parent in (pid, parent):
             self._ignored.add(pid)
-        elif parent == self._root or parent in self.job:
+        elif parent == self._root or parent in self.job or self._adopts(pid, parent):
             self.job[pid] = Process(pid, self.job.get(parent), {pid})
         else:
             self.others[pid] = None

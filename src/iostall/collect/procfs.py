@@ -39,3 +39,17 @@ def read_optional(path: Path | str) -> str:
         return KernelFile(path).head(4096).strip()
     except OSError:
         return ""
+
+
+def read_number(path: Path | str) -> int | None:
+    """None if the file is absent, or says something like -1 or N/A."""
+    text = read_optional(path)
+    return int(text) if text.isdecimal() else None
+
+
+def listed(folder: Path | str) -> list[str]:
+    """The names in a folder, in order, or none if there is no such folder."""
+    try:
+        return sorted(os.listdir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return []

@@ -24,7 +24,9 @@ COLUMNS = (
     "rtt_ms",
     "execute_ms",
 )
+TRANSPORT_COLUMNS = ("connections", "connects", "sends", "receives", "bad_replies", "backlog_sum")
 
+_TRANSPORT = re.compile(r"^\s*xprt:\s+(\w+)(.*)", re.M)
 _ENTRY = re.compile(r"^device (\S+) mounted on (\S+) with fstype nfs4? statvers=.*((?:\n[ \t].*)*)", re.M)
 _OPERATION = re.compile(r"^\s*(\w+):\s+([1-9].*)", re.M)
 
@@ -34,16 +36,30 @@ class NfsMount:
     export: str
     point: str
     operations: dict[str, tuple[int, ...]]  # those that have been used
+    transport: str | None  # tcp, udp or rdma
+    transport_counters: tuple[int, ...]  # summed over the connections that nconnect gives
 
 
 def parse(text: str) -> list[NfsMount]:
     mounts = []
     for export, point, body in _ENTRY.findall(text):
         operations = {}
-        for name, numbers in _OPERATION.findall(body.partition("per-op statistics")[2]):
+        head, _, table = body.partition("per-op statistics")
+        for name, numbers in _OPERATION.findall(table):
             fields = numbers.split()[: len(COLUMNS)]  # Linux 5.3 added a column without a new statvers
             if len(fields) < len(COLUMNS) or not "".join(fields).isdecimal():
                 raise FormatError(f"not an NFS operation's counters: {name}: {numbers!r}")
             operations[name] = tuple(map(int, fields))
-        mounts.append(NfsMount(unescape(export), unescape(point), operations))
+        lines = _TRANSPORT.findall(head)
+        totals = tuple(map(sum, zip(*(_connection(*line) for line in lines), strict=True)))
+        mounts.append(NfsMount(unescape(export), unescape(point), operations, lines[0][0] if lines else None, totals))
     return mounts
+
+
+def _connection(transport: str, numbers: str) -> tuple[int, ...]:
+    """TCP and RDMA agree in their first ten numbers. UDP lacks the three that are about connecting."""
+    fields = numbers.split()
+    fields = ([*fields[:2], "0", "0", "0", *fields[2:]] if transport == "udp" else fields)[:10]
+    if len(fields) < 10 or not "".join(fields).isdecimal():
+        raise FormatError(f"not an NFS transport's counters: {transport}{numbers!r}")
+    return 1, *(int(fields[position]) for position in (2, 5, 6, 7, 9))

@@ -1,5 +1,6 @@
 """The process that starts the job, stays its ancestor, and writes down what it does."""
 
+import contextlib
 import os
 import random
 import resource
@@ -97,6 +98,7 @@ class Recorder:
         while not self._stop.wait(self._window_seconds()):
             self._host.sample()
         self._host.sample()
+        self._host.close()
 
     def _start(self, loop: Callable[[], None], name: str) -> threading.Thread:
         def run() -> None:
@@ -133,5 +135,6 @@ def _exit_code(job: int) -> int | None:
     while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
         if ended.si_pid == job:
             return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
-        os.waitpid(ended.si_pid, 0)
+        with contextlib.suppress(ChildProcessError):  # a source has reaped the program that it ran
+            os.waitpid(ended.si_pid, 0)
     return None

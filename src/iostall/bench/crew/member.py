@@ -15,8 +15,6 @@ from iostall.bench.crew.post import Interrupts, OverruledError, Post, Setup
 from iostall.bench.load.loads import Loads
 from iostall.bench.probe.orders import ProbeOrders
 from iostall.bench.training.driver import Training
-from iostall.collect.host.nics import Nics
-from iostall.collect.host.rdma import Rdma
 from iostall.collect.host.sampler import HostSampler, host_sources
 from iostall.collect.topology import describe_topology
 from iostall.errors import IostallError
@@ -108,7 +106,7 @@ class Member:
         post.writer.declare("ticks", (("time_ns", "i8"),))
         self._training.place(node, local_rank, local_ranks)
         if local_rank == 0:
-            self._host = HostSampler(post.writer, [*host_sources(_PROC, _SYS), Nics(_SYS), Rdma(_SYS)])
+            self._host = HostSampler(post.writer, host_sources(_PROC, _SYS, link_period_seconds=0))
             post.watchers.append(self._sample_now_and_then)
         return {**found, "topology": topology}
 
@@ -139,6 +137,8 @@ class Member:
         self._finished = True
         post.stand_down()
         self._training.close()
+        if self._host:
+            self._host.close()
         post.writer.note("end", exit_code=0)
         post.janitor.sweep()
         deadline = time.monotonic() + (_HASTE_SECONDS if in_haste else post.setup.timeout_seconds)

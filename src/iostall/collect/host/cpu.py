@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
+from iostall.collect.host.source import Source
 from iostall.collect.procfs import KernelFile
 from iostall.formats import proc_stat
 
 
-class Cpu:
+class Cpu(Source):
     table = "cpu"
     columns = tuple(f"{name}_ticks" for name in proc_stat.COLUMNS)
 

@@ -2,13 +2,16 @@
 
 from pathlib import Path
 
+from iostall.collect.host.source import Source
 from iostall.collect.procfs import KernelFile, read_optional
 from iostall.formats import diskstats
 
 
-class Disks:
+class Disks(Source):
     table = "disks"
     columns = diskstats.COLUMNS
+    gauges = ("in_flight",)
+    is_sparse = True
 
     def __init__(self, proc: Path, sys: Path) -> None:
         self._file, self._sys = KernelFile(proc / "diskstats"), sys
@@ -25,4 +28,9 @@ class Disks:
         folder = self._sys / "dev/block" / device
         partition = bool(read_optional(folder / "partition"))
         rotational = read_optional(folder / (".." if partition else "") / "queue/rotational")
-        return {"name": name, "device": device, "rotational": rotational == "1" if rotational else None}
+        return {
+            "name": name,
+            "device": device,
+            "rotational": rotational == "1" if rotational else None,
+            "partition": partition,  # its disk counts the same requests
+        }

@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
+from iostall.collect.host.source import Source
 from iostall.collect.procfs import KernelFile
 from iostall.formats import keyed
 
 
-class Memory:
+class Memory(Source):
     table = "memory"
-    columns = ("dirty_kib", "writeback_kib", "cached_kib", "available_kib")
+    columns = gauges = ("dirty_kib", "writeback_kib", "cached_kib", "available_kib")
 
     def __init__(self, proc: Path) -> None:
         self._file = KernelFile(proc / "meminfo")

@@ -1,47 +1,70 @@
-"""Pauses and discards of each NIC, by the ioctl behind `ethtool -S` (linux/ethtool.h). It needs no privilege.
+"""Pauses, discards and traffic by priority, by the ioctl behind `ethtool -S` (linux/ethtool.h). It needs no privilege.
 
 Each counter is an entity of its own, so that a driver without it has no row, and not a row of zeros.
 """
 
 import array
+import contextlib
+import dataclasses
 import fcntl
 import os
 import socket
 import struct
+import time
 from pathlib import Path
 
+from iostall.collect.host.source import AbsentError, Source
+from iostall.collect.procfs import listed
 from iostall.formats import nic_counters
 
 _SIOCETHTOOL = 0x8946
 _GSTRINGS, _GSTATS, _GSSET_INFO = 0x1B, 0x1D, 0x37
 _STATISTICS, _NAME_BYTES = 1, 32
 _SPARE = 4096  # the kernel does not check the buffer's size, and new queues bring new statistics
+_NAMES_SECONDS = 30.0  # moving PFC to another priority changes the names, and not their number
+_Key = tuple[str, nic_counters.Meaning]
 
 
-class Nics:
+class Nics(Source):
+    """A driver asks its firmware for these, which takes milliseconds."""
+
     table = "nics"
     columns = ("value", "statistics")  # the sum, and of how many
 
-    def __init__(self, sys: Path) -> None:
-        self._folder = sys / "class/net"
-        self._positions: dict[tuple[str, int], dict[str, list[int]]] = {}
+    def __init__(self, sys: Path, period_seconds: float = 1.0) -> None:
+        self._folder, self.period_seconds = sys / "class/net", period_seconds
+        self._is_physical: dict[str, bool] = {}
+        self._positions: dict[str, tuple[int, dict[nic_counters.Meaning, list[int]]]] = {}
+        self._names_expire: dict[str, float] = {}
 
-    def read(self) -> dict[tuple[str, str], tuple[int, ...]]:
-        readings: dict[tuple[str, str], tuple[int, ...]] = {}
-        for nic in os.listdir(self._folder):
-            if (self._folder / nic / "device").exists() and (values := read_values(nic)):
-                if (nic, len(values)) not in self._positions:
-                    names = read_names(nic)
-                    self._positions[nic, len(values)] = {
-                        c: nic_counters.positions(names, c) for c in nic_counters.COLUMNS
-                    }
-                for column, positions in self._positions[nic, len(values)].items():
-                    if positions:
-                        readings[nic, column] = (sum(values[index] for index in positions), len(positions))
+    def read(self) -> dict[_Key, tuple[int, ...]]:
+        known = self._is_physical
+        self._is_physical = {
+            nic: known[nic] if nic in known else (self._folder / nic / "device").exists()
+            for nic in listed(self._folder)
+        }
+        readings: dict[_Key, tuple[int, ...]] = {}
+        for nic in filter(self._is_physical.get, self._is_physical):
+            with contextlib.suppress(OSError):  # it has just gone
+                readings |= self._read(nic)
+        if not readings:
+            raise AbsentError("no NIC's driver counts pauses or discards")
         return readings
 
-    def describe(self, key: tuple[str, str]) -> dict[str, object]:
-        return {"name": key[0], "counter": key[1]}
+    def describe(self, key: _Key) -> dict[str, object]:
+        return {"name": key[0], **dataclasses.asdict(key[1])}
+
+    def _read(self, nic: str) -> dict[_Key, tuple[int, ...]]:
+        values = read_values(nic)
+        count, positions = self._positions.get(nic, (0, {}))
+        if count != len(values) or time.monotonic() >= self._names_expire.get(nic, 0):
+            names = read_names(nic) if values else []
+            if len(names) != len(values):  # its queues changed between the two calls
+                return {}
+            positions = nic_counters.select(names)
+            self._positions[nic] = len(values), positions
+            self._names_expire[nic] = time.monotonic() + _NAMES_SECONDS
+        return {(nic, meaning): (sum(values[index] for index in at), len(at)) for meaning, at in positions.items()}
 
 
 def read_names(nic: str) -> list[str]:

@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
+from iostall.collect.host.source import Source
 from iostall.collect.procfs import KernelFile
 from iostall.formats import pressure
 
 
-class Pressure:
+class Pressure(Source):
     table = "pressure"
     columns = ("some_us", "full_us")
 

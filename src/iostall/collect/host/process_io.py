@@ -11,6 +11,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 from pathlib import Path
 
+from iostall.collect.host.source import Source
 from iostall.collect.mounts import Mounts
 from iostall.collect.processes import Process, ProcessTree
 from iostall.collect.procfs import KernelFile, read_optional
@@ -50,9 +51,10 @@ class _Counters:
         return self._values
 
 
-class ProcessIo:
+class ProcessIo(Source):
     table = "processes"
     columns = ("rchar", "wchar", "read_bytes", "write_bytes", "cpu_ticks")
+    is_sparse = True
 
     def __init__(
         self, proc: Path, tree: ProcessTree, owner_of: Callable[[Process], int], mounts: Mounts, writer: PartWriter

@@ -1,32 +1,49 @@
 """InfiniBand and RoCE ports, from /sys/class/infiniband (Linux ABI sysfs-class-infiniband).
 
-RDMA traffic bypasses /proc/net/dev. The data counters count words of four bytes.
+RDMA traffic bypasses /proc/net/dev. The data counters count words of four bytes. ``hw_counters`` has mlx5's names.
 """
 
-import os
 from pathlib import Path
 
-from iostall.collect.procfs import read_optional
+from iostall.collect.host.source import AbsentError, Source, Values, known_sum
+from iostall.collect.procfs import listed, read_number, read_optional
 
+_MARKED, _HANDLED = "hw_counters/np_ecn_marked_roce_packets", "hw_counters/rp_cnp_handled"
 _FILES = {
     "rx_bytes": ("counters/port_rcv_data",),
     "tx_bytes": ("counters/port_xmit_data",),
     "discards": ("counters/port_xmit_discards", "hw_counters/out_of_buffer"),
     "retries": ("hw_counters/local_ack_timeout_err", "hw_counters/packet_seq_err", "hw_counters/roce_adp_retrans"),
-    "ecn_marks": ("hw_counters/np_ecn_marked_roce_packets", "hw_counters/rp_cnp_handled"),
+    "ecn_marks": (_MARKED, _HANDLED),  # congestion in either direction
+    "marked_packets": (_MARKED,),
+    "cnps_sent": ("hw_counters/np_cnp_sent",),
+    "cnps_handled": (_HANDLED,),
+    "cnps_ignored": ("hw_counters/rp_cnp_ignored",),
+    "out_of_sequence": ("hw_counters/out_of_sequence",),
+    "errors": ("counters/port_rcv_errors", "counters/symbol_error"),
+    "transmit_waits": ("counters/port_xmit_wait",),  # in ticks of unknown length
+    "link_downs": ("counters/link_downed",),
 }
+_NAMES = {name for names in _FILES.values() for name in names}
+_WIDE = {f"counters/port_{way}_data": f"counters_ext/port_{way}_data_64" for way in ("rcv", "xmit")}  # of old mlx4
+_SATURATED = 2**32 - 1  # where a narrow counter stays
 
 
-class Rdma:
+class Rdma(Source):
+    """Each file is a query to the adapter's firmware."""
+
     table = "rdma"
-    columns = tuple(_FILES)
+    columns = (*_FILES, "active")
+    gauges = ("active",)
 
-    def __init__(self, sys: Path) -> None:
-        self._folder = sys / "class/infiniband"
+    def __init__(self, sys: Path, period_seconds: float = 1.0) -> None:
+        self._folder, self.period_seconds = sys / "class/infiniband", period_seconds
 
-    def read(self) -> dict[Path, tuple[int, ...]]:
-        ports = [port for device in os.listdir(self._folder) for port in (self._folder / device).glob("ports/*")]
-        return {port: tuple(_total(port, column) for column in _FILES) for port in ports}
+    def read(self) -> dict[Path, Values]:
+        devices = [self._folder / name / "ports" for name in listed(self._folder)]
+        if not devices:
+            raise AbsentError("no RDMA device")
+        return {ports / number: _read_port(ports / number) for ports in devices for number in listed(ports)}
 
     def describe(self, key: Path) -> dict[str, object]:
         gigabits = read_optional(key / "rate").partition(" ")[0]  # 400 Gb/sec (4X NDR)
@@ -34,10 +51,22 @@ class Rdma:
             "name": f"{key.parents[1].name}/{key.name}",
             "bytes_per_second": float(gigabits) * 125e6 if gigabits.replace(".", "", 1).isdecimal() else None,
             "interface": read_optional(key / "gid_attrs/ndevs/0") or None,  # with RoCE, the same wire
-            "counts_ecn": (key / _FILES["ecn_marks"][0]).exists(),
+            "counts_ecn": (key / _MARKED).exists(),
         }
 
 
-def _total(port: Path, column: str) -> int:
-    texts = (read_optional(port / name) for name in _FILES[column])
-    return sum(int(text) for text in texts if text.isdecimal()) * (4 if column.endswith("_bytes") else 1)
+def _read_port(port: Path) -> Values:
+    folder = str(port)
+    numbers = {name: _read_counter(folder, name) for name in _NAMES}
+    state = read_optional(f"{folder}/state")  # 4: ACTIVE
+    totals = (known_sum(numbers[name] for name in names) for names in _FILES.values())
+    return *totals, int("ACTIVE" in state) if state else None
+
+
+def _read_counter(port: str, name: str) -> int | None:
+    number = read_number(f"{port}/{_WIDE[name]}") if name in _WIDE else None
+    if number is None:
+        number = read_number(f"{port}/{name}")
+    if number is None or number == _SATURATED:
+        return None
+    return number * 4 if name in _WIDE else number

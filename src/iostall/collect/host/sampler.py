@@ -1,68 +1,125 @@
 """Reads every source and appends its raw counters. Rates are derived when the recording is read."""
 
-import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from iostall.collect.host.amd import AmdGpus
 from iostall.collect.host.cpu import Cpu
 from iostall.collect.host.disks import Disks
+from iostall.collect.host.gds import Cufile, Gds
 from iostall.collect.host.interfaces import Interfaces
+from iostall.collect.host.lustre import LustreCalls, LustreRequests, LustreTargets
 from iostall.collect.host.memory import Memory
-from iostall.collect.host.nfs import Nfs
+from iostall.collect.host.nfs import Nfs, NfsTransports
+from iostall.collect.host.nics import Nics
+from iostall.collect.host.nvidia import NvidiaGpus, NvidiaPcie
+from iostall.collect.host.nvme import Nvme, NvmeQueues, NvmeSmart
 from iostall.collect.host.pressure import Pressure
-from iostall.collect.host.source import Source
+from iostall.collect.host.rdma import Rdma
+from iostall.collect.host.reader import HostReader, Reading
+from iostall.collect.host.slingshot import Slingshot
+from iostall.collect.host.source import Source, Values
 from iostall.collect.host.tcp import Tcp
 from iostall.recording import schema
 from iostall.recording.writer import PartWriter
 
+_IDLE_ROW_NS = 60 * 10**9  # a recording that is cut off loses at most this much of what stood still
+_LARGEST = 2**64 - 1
 
-def host_sources(proc: Path, sys: Path) -> list[Source]:
-    return [Disks(proc, sys), Pressure(proc), Cpu(proc), Memory(proc), Interfaces(proc, sys), Tcp(proc), Nfs(proc)]
+
+def host_sources(proc: Path, sys: Path, *, link_period_seconds: float = 1.0) -> list[Source]:
+    """With a period of 0, NICs and RDMA ports are read in every sample, as a benchmark's short trials need."""
+    return [
+        *(Disks(proc, sys), Pressure(proc), Cpu(proc), Memory(proc), Interfaces(proc, sys), Tcp(proc)),
+        *(Nics(sys, link_period_seconds), Rdma(sys, link_period_seconds), Slingshot(sys)),
+        *(Nfs(proc), NfsTransports(proc)),
+        *(LustreRequests(proc, sys), LustreTargets(proc, sys), LustreCalls(proc, sys)),
+        *(Nvme(sys), NvmeQueues(sys), NvmeSmart(sys)),
+        *(NvidiaGpus(proc), NvidiaPcie(proc), AmdGpus(sys), Gds(proc), Cufile(proc)),
+    ]
 
 
 @dataclass
 class _Entity:
-    values: tuple[int, ...]
-    time_ns: int
+    values: Values
+    time_ns: int  # of the last reading
     id: int = 0
-    written: bool = False
+    written_ns: int = 0
 
 
 class HostSampler:
-    def __init__(self, writer: PartWriter, sources: list[Source]) -> None:
-        self._writer, self._sources = writer, sources
+    def __init__(self, writer: PartWriter, sources: Sequence[Source], reader: HostReader | None = None) -> None:
+        """``reader`` is one of the same sources, for a caller who wants other deadlines."""
+        self._writer, self._reader = writer, reader or HostReader(sources)
         self._entities: dict[str, dict[Any, _Entity]] = {source.table: {} for source in sources}
-        self._outcomes: dict[str, tuple[str, str]] = {}
+        self._last: dict[str, Reading] = {}
         for source in sources:
             writer.declare(source.table, schema.counter_columns(source.columns))
 
-    def sample(self) -> None:
-        for source in self._sources:
-            try:
-                self._sample(source)
-                outcome = ("collected", "")
-            except Exception as error:  # one source never stops the others
-                self._entities[source.table] = {}  # so that there is a gap, not a spike
-                absent = isinstance(error, (FileNotFoundError, PermissionError))
-                outcome = ("unavailable" if absent else "failed", str(error))
-            if self._outcomes.get(source.table) != outcome:
-                self._outcomes[source.table] = outcome
-                self._writer.note("source", name=source.table, status=outcome[0], reason=outcome[1])
+    def sample(self) -> list[Reading]:
+        """Returns what it has read, for a caller who also shows it."""
+        readings = self._reader.read()
+        for reading in readings:
+            table = reading.source.table
+            last, self._last[table] = self._last.get(table), reading
+            if reading is not last:
+                if last is None or (last.status, last.reason) != (reading.status, reading.reason):
+                    self._note_outcome(reading)
+                self._record(reading)
+        return readings
 
-    def _sample(self, source: Source) -> None:
-        """Of a run of equal readings only the first and the last are written, so what is idle costs nothing."""
-        readings, now_ns = source.read(), time.monotonic_ns()
-        before, current = self._entities[source.table], {}
-        for key, values in readings.items():
-            entity = current[key] = before.get(key) or _Entity(values, now_ns)
-            if values == entity.values and (entity.id or not any(values)):
-                entity.written = False
-            else:
-                entity.id = entity.id or self._writer.define("entity", table=source.table, **source.describe(key))
-                if not entity.written and entity.time_ns != now_ns:
-                    self._writer.add(source.table, entity.time_ns, entity.id, *entity.values)
-                self._writer.add(source.table, now_ns, entity.id, *values)
-                entity.values, entity.written = values, True
+    def close(self) -> None:
+        """Write the last reading of what has stood still, or a reader could not tell it from what has gone."""
+        for table, entities in self._entities.items():
+            for entity in entities.values():
+                self._write(table, entity)
+
+    def _note_outcome(self, reading: Reading) -> None:
+        """What a host lacks is a record of its own, since every reader takes a source not collected for a gap."""
+        name, status, reason = reading.source.table, reading.status, reading.reason
+        if status == "absent":
+            self._writer.note("absent", name=name, reason=reason)
+        elif status == "needs_root":
+            self._writer.note("source", name=name, status="unavailable", reason=reason, needs_root=True)
+        else:
+            self._writer.note("source", name=name, status=status, reason=reason)
+
+    def _record(self, reading: Reading) -> None:
+        """Of a run of equal readings only the first, the last and one a minute are written."""
+        table, now_ns = reading.source.table, reading.time_ns
+        before, current = self._entities[table], {}
+        for key, values in reading.values.items():
+            entity = before.pop(key, None) or _Entity(values, now_ns)
+            if values != entity.values and _known(values) != _known(entity.values):
+                self._write(table, entity)
+                entity = _Entity(values, now_ns)
+            current[key] = entity
+            if not entity.id and key in reading.about:
+                entity.id = self._define(reading, key)
+            if values != entity.values or not entity.written_ns or now_ns - entity.written_ns >= _IDLE_ROW_NS:
+                if values != entity.values:
+                    self._write(table, entity)
+                entity.values, entity.time_ns = values, now_ns
+                self._write(table, entity)
             entity.time_ns = now_ns
-        self._entities[source.table] = current
+        for gone in before.values():  # if it returns it is a new entity, so that there is a gap and no spike
+            self._write(table, gone)
+        self._entities[table] = current
+
+    def _define(self, reading: Reading, key: Any) -> int:
+        about, values = reading.about[key], reading.values[key]
+        if None in values:  # those are stored as 0
+            has = [name for name, value in zip(reading.source.columns, values, strict=True) if value is not None]
+            about = {**about, "columns": has}
+        return self._writer.define("entity", table=reading.source.table, **about)
+
+    def _write(self, table: str, entity: _Entity) -> None:
+        if entity.id and entity.written_ns != entity.time_ns:
+            entity.written_ns = entity.time_ns
+            self._writer.add(table, entity.time_ns, entity.id, *[(value or 0) & _LARGEST for value in entity.values])
+
+
+def _known(values: Values) -> list[bool] | None:
+    return [value is not None for value in values] if None in values else None

@@ -1,18 +1,67 @@
 """What a source of host counters looks like."""
 
-from collections.abc import Mapping
-from typing import Any, Protocol
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+Values = tuple[int | None, ...]  # one for each column; None where this thing has no such counter
+
+# By the end of a column's name: the base unit, and the factor to it.
+_UNITS = {
+    "ms": ("seconds", 1e-3),
+    "us": ("seconds", 1e-6),
+    "ns": ("seconds", 1e-9),
+    "ticks": ("seconds", 0.01),
+    "sectors": ("bytes", 512),
+    "kib": ("bytes", 1 << 10),
+    "mib": ("bytes", 1 << 20),
+    "percent": ("fraction", 0.01),
+    "mhz": ("hertz", 1e6),
+    "milliwatts": ("watts", 1e-3),
+}
+
+
+class AbsentError(Exception):
+    """This host has no such hardware or file system, so nothing is being missed."""
+
+
+class UnavailableError(Exception):
+    """It is there, but a program or a setting that is needed to read it is not."""
 
 
 class Source(Protocol):
-    @property
-    def table(self) -> str: ...
+    table: str
+    columns: tuple[str, ...]
+    gauges: tuple[str, ...] = ()  # the columns that are levels; the others only rise
+    period_seconds: float = 0.0  # above 0, it is read this often at most, and nobody waits for it
+    is_sparse: bool = False  # things that read all zeros are many and unused, and are left out
 
-    @property
-    def columns(self) -> tuple[str, ...]: ...
+    def read(self) -> Mapping[Any, Values]:
+        """Raw counters by a key for each thing counted.
 
-    def read(self) -> Mapping[Any, tuple[int, ...]]:
-        """Raw counters by a key for each thing counted. Raises OSError or FormatError."""
+        Raises AbsentError, UnavailableError, PermissionError if it needs root, other OSErrors or FormatError.
+        """
 
     def describe(self, key: Any) -> dict[str, object]:
-        """What does not change about one thing, its ``name`` included. Called when it first appears."""
+        """What rarely changes about one thing, its ``name`` included."""
+
+
+class Measure(NamedTuple):
+    name: str  # the column's, with a base unit: read_ms becomes read_seconds
+    value: float
+    is_gauge: bool
+
+
+def measures(source: Source, about: Mapping[str, object], values: Values) -> Iterator[Measure]:
+    """One thing's known values in base units. An entity of ``nics`` is one counter, and gives its name to it."""
+    columns = (str(about["counter"]),) if "counter" in about else source.columns
+    for column, value in zip(columns, values, strict=False):
+        if value is not None:
+            stem, _, suffix = column.rpartition("_")
+            unit, factor = _UNITS.get(suffix, ("", 1))
+            yield Measure(f"{stem}_{unit}" if unit else column, value * factor, column in source.gauges)
+
+
+def known_sum(values: Iterable[int | None]) -> int | None:
+    """Of those that are known, and None if none is."""
+    known = [value for value in values if value is not None]
+    return sum(known) if known else None

@@ -5,11 +5,12 @@ When data is lost on its way here, the server retransmits. What this host sees i
 
 from pathlib import Path
 
+from iostall.collect.host.source import Source
 from iostall.collect.procfs import KernelFile
 from iostall.formats import net_snmp
 
 
-class Tcp:
+class Tcp(Source):
     table = "tcp"
     columns = ("in_segments", "out_segments", "retransmits", "out_of_order")
 

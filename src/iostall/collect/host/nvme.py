@@ -1,0 +1,181 @@
+"""NVMe and NVMe over Fabrics, from /sys/class/nvme, debugfs and the drive's SMART log.
+
+    nvme0/{state,transport,queue_count,sqsize}      live, tcp, 9, 1023
+    nvme0/nvme0n1/inflight                          reads and writes that the driver holds
+
+``queue_count`` includes the admin queue, and ``sqsize`` is the depth less 1. With native multipath, controller 1's path
+to nvme0n1 is a hidden disk, nvme0c1n1.
+"""
+
+import contextlib
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from iostall.collect import programs
+from iostall.collect.host.source import AbsentError, Source, UnavailableError, Values, known_sum
+from iostall.collect.procfs import KernelFile, listed, read_number, read_optional
+from iostall.errors import FormatError
+from iostall.formats import nvme
+
+_CONTROLLER = re.compile(r"nvme\d+")
+_DISK = re.compile(r"(nvme\d+)(?:c\d+)?(n\d+)")
+_SMART_COMMANDS = {"nvme": "smart-log --output-format=json", "smartctl": "--json --attributes"}
+
+
+@dataclass(frozen=True)
+class _Controller:
+    name: str
+    folder: str
+    disks: dict[str, str]  # the folder of its path to each disk
+
+    def text(self, attribute: str) -> str:
+        return read_optional(f"{self.folder}/{attribute}")
+
+
+def _subsystems(sys: Path) -> dict[str, list[_Controller]]:
+    """The controllers of one subsystem are paths to the same disks."""
+    controllers, subsystems = f"{sys}/class/nvme", f"{sys}/class/nvme-subsystem"
+    places = {name: (name, f"{controllers}/{name}") for name in listed(controllers)}
+    for subsystem in listed(subsystems):
+        names = filter(_CONTROLLER.fullmatch, listed(f"{subsystems}/{subsystem}"))
+        places |= {name: (subsystem, f"{subsystems}/{subsystem}/{name}") for name in names}
+    found: dict[str, list[_Controller]] = {}
+    for name, (subsystem, folder) in places.items():
+        matches = filter(None, map(_DISK.fullmatch, listed(f"{controllers}/{name}")))
+        controller = _Controller(name, folder, {m[1] + m[2]: f"{controllers}/{name}/{m[0]}" for m in matches})
+        if controller.disks or controller.text("cntrltype") in ("io", ""):  # not one for discovery
+            found.setdefault(subsystem, []).append(controller)
+    if not found:
+        raise AbsentError("no NVMe controller")
+    return found
+
+
+def _controllers(sys: Path) -> list[_Controller]:
+    return [controller for controllers in _subsystems(sys).values() for controller in controllers]
+
+
+def _in_flight(disk: str) -> int | None:
+    return known_sum(int(word) for word in read_optional(f"{disk}/inflight").split() if word.isdecimal())
+
+
+class Nvme(Source):
+    """One entity for each disk, over all its paths. A subsystem that shows no disk stands for itself."""
+
+    table = "nvme"
+    columns = gauges = ("in_flight_commands", "capacity_commands", "queues", "paths", "paths_down")
+    period_seconds = 1.0
+
+    def __init__(self, sys: Path) -> None:
+        self._sys = sys
+        self._paths: dict[str, list[_Controller]] = {}
+
+    def read(self) -> dict[str, Values]:
+        self._paths = {
+            disk: controllers
+            for subsystem, controllers in _subsystems(self._sys).items()
+            for disk in sorted({disk for controller in controllers for disk in controller.disks}) or [subsystem]
+        }
+        return {disk: self._read(disk, controllers) for disk, controllers in self._paths.items()}
+
+    def describe(self, key: str) -> dict[str, object]:
+        controllers = self._paths[key]
+        transports = sorted({controller.text("transport") for controller in controllers} - {""})
+        names = [controller.name for controller in controllers]
+        return {"name": key, "transport": ",".join(transports) or None, "controllers": names}
+
+    @staticmethod
+    def _read(disk: str, controllers: list[_Controller]) -> Values:
+        down, sizes = 0, []
+        for controller in controllers:
+            access = read_optional(f"{controller.disks[disk]}/ana_state") if disk in controller.disks else ""
+            is_down = controller.text("state") != "live" or access == "persistent-loss"
+            down += is_down
+            count, size = (read_number(f"{controller.folder}/{name}") for name in ("queue_count", "sqsize"))
+            if count and size:
+                is_usable = not is_down and access != "inaccessible"  # a standby path is that, and healthy
+                sizes.append(((count - 1) * is_usable, size + 1))
+        return (
+            known_sum(_in_flight(controller.disks[disk]) for controller in controllers if disk in controller.disks),
+            known_sum(queues * depth for queues, depth in sizes),
+            known_sum(queues for queues, _ in sizes),
+            len(controllers),
+            down,
+        )
+
+
+class NvmeQueues(Source):
+    """Each hardware queue. The kernel walks every tag to list one queue's requests, so an idle disk is not asked."""
+
+    table = "nvme_queues"
+    columns = gauges = nvme.QUEUE_COLUMNS
+    period_seconds = 5.0
+    is_sparse = True
+
+    def __init__(self, sys: Path) -> None:
+        self._sys = sys
+
+    def read(self) -> dict[tuple[str, str], Values]:
+        controllers, debugfs = _controllers(self._sys), self._sys / "kernel/debug/block"
+        try:
+            os.listdir(debugfs)
+        except OSError as error:
+            raise PermissionError("the backlog of each queue is in debugfs, which root must mount and read") from error
+        readings: dict[tuple[str, str], Values] = {}
+        for controller in controllers:
+            for disk, folder in controller.disks.items():
+                path = debugfs / os.path.basename(folder)
+                is_idle = _in_flight(folder) == 0 and controller.text("state") == "live"
+                for queue in (name for name in listed(path) if name.startswith("hctx")):
+                    name = queue[4:] if path.name == disk else f"{controller.name}/{queue[4:]}"
+                    with contextlib.suppress(FileNotFoundError):  # a reset makes the queues anew
+                        readings[disk, name] = (0, 0, 0) if is_idle else _read_queue(path / queue)
+        return readings
+
+    def describe(self, key: tuple[str, str]) -> dict[str, object]:
+        return {"name": key[0], "queue": key[1]}
+
+
+def _read_queue(folder: Path) -> Values:
+    return nvme.parse_queue(KernelFile(folder / "busy").text(), KernelFile(folder / "dispatch").text())
+
+
+class NvmeSmart(Source):
+    """Of local drives. An array behind a fabric has its own monitoring, and is not sent commands."""
+
+    table = "nvme_smart"
+    columns = nvme.SMART_COLUMNS
+    gauges = ("critical_warning", "temperature_celsius", "spare_percent", "used_percent")
+    period_seconds = 60.0
+
+    def __init__(self, sys: Path) -> None:
+        self._sys = sys
+
+    def read(self) -> dict[str, Values]:
+        local = [one for one in _controllers(self._sys) if one.text("transport") == "pcie"]
+        if not local:
+            raise AbsentError("no local NVMe drive")
+        if os.geteuid():
+            raise PermissionError("only root may ask a drive for its SMART log")
+        command = _smart_command()
+        readings: dict[str, Values] = {}
+        problem: Exception = UnavailableError("no drive is live")
+        for name in (one.name for one in local if one.text("state") == "live"):
+            try:
+                readings[name] = nvme.parse_smart(programs.output_of(*command, f"/dev/{name}"))
+            except (FormatError, TimeoutError) as error:
+                problem = UnavailableError(f"{name}: {error}")
+        if not readings:
+            raise problem
+        return readings
+
+    def describe(self, key: str) -> dict[str, object]:
+        return {"name": key}
+
+
+def _smart_command() -> list[str]:
+    for name, arguments in _SMART_COMMANDS.items():
+        if program := programs.find(name):
+            return [program, *arguments.split()]
+    raise UnavailableError("neither nvme-cli nor smartctl is installed")

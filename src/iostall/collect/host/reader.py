@@ -1,0 +1,185 @@
+"""Reads sources under a deadline, so that one that hangs costs only its own readings.
+
+A call that is stuck in the kernel cannot be ended, so no source is read on the caller's thread. The quick ones share
+a worker, which is replaced if it is held up. A slow one gets a thread for each reading. No source is called again
+until its last call has returned.
+"""
+
+import functools
+import math
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from iostall.collect.host.source import AbsentError, Source, UnavailableError, Values
+from iostall.units import format_duration
+
+_DESCRIBE_SECONDS = 60.0  # a link's speed or MTU can change
+_ABSENT_QUICK_SECONDS, _ABSENT_SLOW_SECONDS = 2.5, 30.0  # between looks for what is not there
+_REST_PER_SECOND = 10  # a reading's time is known only to within its duration, so the next comes much later
+_REST_PER_CPU_SECOND = 100  # a slow source takes 1% of a core at most
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    source: Source
+    status: str  # collected, absent, needs_root, unavailable or failed
+    reason: str
+    time_ns: int  # monotonic
+    values: Mapping[Any, Values] = field(default_factory=dict)
+    about: Mapping[Any, dict[str, object]] = field(default_factory=dict)  # without a sparse source's unused things
+
+
+class _Slot:
+    """One source, with its latest reading."""
+
+    def __init__(self, source: Source, patience_seconds: float, deadline_seconds: float) -> None:
+        self.source, self._patience_seconds = source, patience_seconds
+        self._deadline_seconds = max(deadline_seconds, 2 * source.period_seconds)
+        self.reading: Reading | None = None
+        self.is_slow = source.period_seconds > 0
+        self.called: float | None = None  # while a call is under way
+        self.due = 0.0
+        self._about: dict[Any, dict[str, object]] = {}
+        self._described = -math.inf
+        self._cpu_seconds = 0.0
+        self._lock = threading.Lock()
+
+    def take(self) -> None:
+        started, cpu_started = time.monotonic(), time.thread_time()
+        try:
+            values = self.source.read()
+            seconds, cpu_seconds = time.monotonic() - started, time.thread_time() - cpu_started
+            middle_ns = int((started + seconds / 2) * 1e9)
+            reading = Reading(self.source, "collected", "", middle_ns, values, self._describe(values))
+        except Exception as error:  # one source never stops the others
+            seconds, cpu_seconds, self._about = time.monotonic() - started, 0.0, {}
+            reading = Reading(self.source, *_outcome(error), time.monotonic_ns())
+        with self._lock:
+            is_late = seconds > self._patience_seconds
+            if seconds > self._deadline_seconds and reading.status == "collected":
+                self.reading, self.due = self._overdue(), 0.0
+            elif self.is_slow or not is_late:  # or else the next reading would follow too closely
+                self.reading, self.due = reading, started + self._rest_seconds(reading, seconds, cpu_seconds)
+            self.is_slow, self.called = is_late or self.source.period_seconds > 0, None
+
+    def check_deadline(self) -> None:
+        with self._lock:
+            if self.called is not None and time.monotonic() - self.called > self._deadline_seconds:
+                self.reading = self._overdue()
+
+    def _overdue(self) -> Reading:
+        reason = f"no answer within {format_duration(self._deadline_seconds)}"
+        return Reading(self.source, "failed", reason, time.monotonic_ns())
+
+    def _rest_seconds(self, reading: Reading, seconds: float, cpu_seconds: float) -> float:
+        usual_cpu_seconds, self._cpu_seconds = min(cpu_seconds, self._cpu_seconds), cpu_seconds  # not the first
+        if not self.is_slow:
+            return _ABSENT_QUICK_SECONDS if reading.status == "absent" else 0.0
+        rest = max(self.source.period_seconds, _REST_PER_SECOND * seconds, _REST_PER_CPU_SECOND * usual_cpu_seconds)
+        return rest if reading.status in ("collected", "failed") else max(rest, _ABSENT_SLOW_SECONDS)
+
+    def _describe(self, values: Mapping[Any, Values]) -> dict[Any, dict[str, object]]:
+        known, source = self._about, self.source
+        is_stale = time.monotonic() - self._described > _DESCRIBE_SECONDS
+        if is_stale:
+            self._described = time.monotonic()
+        if is_stale or known.keys() != values.keys():
+            self._about = {
+                key: known[key] if key in known and not is_stale else source.describe(key)
+                for key, row in values.items()
+                if key in known or not source.is_sparse or any(row)
+            }
+        return self._about
+
+
+class _Worker:
+    """Reads the slots that it is given, in turn. One hand-over for them all is far cheaper than one for each."""
+
+    def __init__(self) -> None:
+        self._orders: queue.SimpleQueue[list[_Slot] | None] = queue.SimpleQueue()
+        self._done: queue.SimpleQueue[None] = queue.SimpleQueue()
+        threading.Thread(target=_work, args=(self._orders, self._done), name="iostall-sources", daemon=True).start()
+        weakref.finalize(self, self._orders.put, None)
+
+    def read(self, slots: list[_Slot], patience_seconds: float) -> bool:
+        """Takes each slot off the list as it begins. False if a whole wait has passed in one of them."""
+        self._orders.put(slots)
+        while True:
+            left = len(slots)
+            try:
+                self._done.get(timeout=patience_seconds)
+                return True
+            except queue.Empty:
+                if len(slots) == left:
+                    return False
+
+
+def _work(orders: "queue.SimpleQueue[list[_Slot] | None]", done: "queue.SimpleQueue[None]") -> None:
+    while (slots := orders.get()) is not None:
+        while slot := _next(slots):
+            slot.called = time.monotonic()
+            slot.take()
+        done.put(None)
+
+
+def _next(slots: list[_Slot]) -> _Slot | None:
+    """Popping is atomic, so a slot goes either to the worker that was held up or to its successor."""
+    try:
+        return slots.pop(0)
+    except IndexError:
+        return None
+
+
+class HostReader:
+    """Any thread may call ``read``. No thread is started before the first call, so it may be made before a fork."""
+
+    def __init__(
+        self, sources: Sequence[Source], *, patience_seconds: float = 0.25, deadline_seconds: float = 3.0
+    ) -> None:
+        self._slots = [_Slot(source, patience_seconds, deadline_seconds) for source in sources]
+        self._patience_seconds = patience_seconds
+        self._worker: _Worker | None = None
+        self._has_read = False
+        self._lock = threading.Lock()
+
+    def read(self) -> list[Reading]:
+        """The latest reading of each source that has one. A slow source's is the same object until it is read anew."""
+        with self._lock:
+            soon = time.monotonic() + 0.05  # so that a period of a second suits a caller who comes each second
+            due = [slot for slot in self._slots if slot.called is None and slot.due <= soon]
+            slow = [slot for slot in due if slot.is_slow]
+            self._read_quick([slot for slot in due if not slot.is_slow])
+            threads = [_read_aside(slot) for slot in slow]
+            if not self._has_read:  # most say at once that they are absent
+                self._has_read, limit = True, time.monotonic() + self._patience_seconds
+                for thread in threads:
+                    thread.join(max(0.0, limit - time.monotonic()))
+            for slot in self._slots:
+                slot.check_deadline()
+            return [slot.reading for slot in self._slots if slot.reading]
+
+    def _read_quick(self, slots: list[_Slot]) -> None:
+        while slots:
+            self._worker = self._worker or _Worker()
+            if not self._worker.read(slots, self._patience_seconds):
+                self._worker, slots = None, list(iter(functools.partial(_next, slots), None))
+
+
+def _read_aside(slot: _Slot) -> threading.Thread:
+    thread = threading.Thread(target=slot.take, name=f"iostall-{slot.source.table}", daemon=True)
+    slot.called = time.monotonic()
+    thread.start()
+    return thread
+
+
+def _outcome(error: Exception) -> tuple[str, str]:
+    if isinstance(error, AbsentError):
+        return "absent", str(error)
+    if isinstance(error, PermissionError):
+        return "needs_root", str(error)
+    return "unavailable" if isinstance(error, (FileNotFoundError, UnavailableError)) else "failed", str(error)

@@ -1,0 +1,42 @@
+"""The JSON that vendors' tools print: after warnings, and with numbers in many spellings."""
+
+import json
+import re
+from typing import Any
+
+from iostall.errors import FormatError
+
+_START = re.compile(r'^[ \t]*(?=\{\s*"|\[\s*\{)', re.M)
+_NUMBER = re.compile(r"\(?(\d{1,40}(?:\.\d{1,20})?)\s*[A-Za-z%°]*\)?")
+
+
+def document(text: str) -> Any:
+    """The first object, or list of objects, that starts a line."""
+    if start := _START.search(text):
+        try:
+            return json.JSONDecoder().raw_decode(text, start.end())[0]
+        except (ValueError, RecursionError):
+            pass
+    first_line = text.strip().partition("\n")[0]
+    raise FormatError(f"expected JSON, and got {first_line[:100]!r}")
+
+
+def number(value: object, factor: int = 1) -> int | None:
+    """Of 45, "45.0", "1,024", "(500Mhz)" or {"value": 45, "unit": "C"}, times a factor. None for "N/A" and the like."""
+    if isinstance(value, dict):
+        value = value.get("value")
+    match = _NUMBER.fullmatch(str(value).strip().replace(",", ""))
+    if not match:
+        return None
+    return int(match[1]) * factor if match[1].isdecimal() else round(float(match[1]) * factor)
+
+
+def first_number(record: object, paths: str, factor: int = 1) -> int | None:
+    """The first that is known, of some places such as ``usage>gfx_activity|gfx_usage``."""
+    for path in paths.split("|"):
+        value = record
+        for key in path.split(">"):
+            value = value.get(key) if isinstance(value, dict) else None
+        if (found := number(value, factor)) is not None:
+            return found
+    return None
