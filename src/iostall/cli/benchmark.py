@@ -1,12 +1,65 @@
 """What `matrix` and `probe` share."""
 
+import contextlib
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from iostall.cli.outputs import say_written
+from iostall.errors import IostallError
+
+if TYPE_CHECKING:
+    from iostall.bench.crew.leader import Crew
+    from iostall.bench.crew.post import Setup
+
+# Not Path, because Typer would stat it, and it may lie on a mount that hangs.
+Directory = Annotated[str, typer.Argument(metavar="DIR", help="A folder on the storage to test.")]
 
 
-def output_folder(named: str | None, kind: str) -> Path:
-    return Path(named or time.strftime(f"iostall-{kind}-%Y%m%d-%H%M%S"))
+@contextlib.contextmanager
+def leading(setup: "Setup", output: str | None, html: str | None) -> Iterator["Crew"]:
+    """Only rank 0 enters the block, and the others serve it. All of them then exit with the crew's code.
+
+    So results are printed inside it: a launcher ends all ranks as soon as one exits with an error.
+    """
+    from iostall.bench.crew.errand import run_errand
+    from iostall.bench.crew.leader import Crew
+    from iostall.bench.crew.member import follow
+    from iostall.render.output_file import page_file
+
+    if setup.placement.rank:
+        raise typer.Exit(follow(setup))
+    folder = Path(output or time.strftime(f"iostall-{setup.kind}-%Y%m%d-%H%M%S"))
+
+    def check_page(path: Path) -> dict[str, object]:
+        if folder.exists() or os.path.abspath(path.parent) != os.path.abspath(folder):  # that one is yet to be made
+            page_file(path).check()
+        return {}
+
+    with Crew(setup, folder) as crew:
+        if html is not None:
+            run_errand(lambda: check_page(Path(html)), html, setup.timeout_seconds)
+        yield crew
+    raise typer.Exit(crew.exit_code)
+
+
+def leave_page(crew: "Crew", html: str, render: Callable[[], str]) -> None:
+    """It is an errand, since the storage may hang. A page that cannot be written does not change the exit code."""
+    from iostall.bench.crew.errand import run_errand
+    from iostall.launch.children import warn
+    from iostall.render.output_file import page_file
+
+    file = page_file(Path(html))
+    try:
+        written = run_errand(lambda: {"bytes": file.write([render()])}, html, crew.setup.timeout_seconds)
+    except IostallError as error:
+        warn(f"{error}; `iostall report --html` writes the page from the recording")
+    else:
+        say_written(file, written["bytes"])
 
 
 def progress_since(started: float) -> Callable[[str], None]:

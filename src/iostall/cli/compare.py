@@ -5,34 +5,38 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from iostall.cli.outputs import Html, Json, checked, print_result, write
 from iostall.errors import IostallError
 
 if TYPE_CHECKING:
     from iostall.bench.recorded import Recorded
+    from iostall.render.output_file import OutputFile
 
 
 def compare(
     before: Annotated[Path, typer.Argument(metavar="BEFORE", help="A recording.")],
     after: Annotated[Path, typer.Argument(metavar="AFTER", help="One after a change, or on more GPUs.")],
-    json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    json: Json = False,
+    html: Html = None,
 ) -> None:
     """Compare the latest attempts of two recordings, or two matrix runs, as ratios with their uncertainty."""
     from iostall.bench.recorded import find_benchmark
     from iostall.diagnose import comparison
     from iostall.diagnose.diagnosis import diagnose
-    from iostall.render.as_json import as_json
     from iostall.render.changes import show_comparison
-    from iostall.render.terminal import make_console
+    from iostall.render.html.pages import comparison_page
+    from iostall.render.output_file import page_file
 
+    page = checked(page_file, html)
     then, now = find_benchmark([before]), find_benchmark([after])
     if then or now:
-        _compare_matrices(_matrix(before, then), _matrix(after, now), json)
+        _compare_matrices(_matrix(before, then), _matrix(after, now), json, page)
         return
-    result = comparison.compare((str(before), diagnose([before])), (str(after), diagnose([after])))
-    if json:
-        print(as_json(result))
-    else:
-        show_comparison(make_console(stderr=False), result)
+    first, second = diagnose([before]), diagnose([after])
+    result = comparison.compare((str(before), first), (str(after), second))
+    print_result(result, show_comparison, json)
+    if page:
+        write(page, [comparison_page(result, first, second)])
 
 
 def _matrix(directory: Path, found: "Recorded | None") -> tuple[str, "Recorded"]:
@@ -43,14 +47,14 @@ def _matrix(directory: Path, found: "Recorded | None") -> tuple[str, "Recorded"]
     return str(directory), found
 
 
-def _compare_matrices(before: tuple[str, "Recorded"], after: tuple[str, "Recorded"], json: bool) -> None:
+def _compare_matrices(
+    before: tuple[str, "Recorded"], after: tuple[str, "Recorded"], json: bool, page: "OutputFile | None"
+) -> None:
     from iostall.bench.matrix.comparison import compare_matrices
-    from iostall.render.as_json import as_json
     from iostall.render.changes import show_matrix_comparison
-    from iostall.render.terminal import make_console
+    from iostall.render.html.pages import matrix_comparison_page
 
     result = compare_matrices(before, after)
-    if json:
-        print(as_json(result))
-    else:
-        show_matrix_comparison(make_console(stderr=False), result)
+    print_result(result, show_matrix_comparison, json)
+    if page:
+        write(page, [matrix_comparison_page(result)])

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from iostall.cli.benchmark import output_folder, progress_since, split_list
+from iostall.cli.benchmark import Directory, leading, leave_page, progress_since, split_list
+from iostall.cli.outputs import Html, Json, print_result
 from iostall.errors import IostallError
 
 if TYPE_CHECKING:
+    from iostall.bench.matrix.result import Matrix
     from iostall.formats.settings import Table
 
 _EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
@@ -19,8 +21,7 @@ _PRESETS_HELP = "large-samples, small-files, sharded-checkpoints or retrieval. M
 
 
 def matrix(
-    # Not Path, because Typer would stat it, and it may lie on a mount that hangs.
-    directory: Annotated[str, typer.Argument(metavar="DIR", help="A folder on the storage to test.")] = "",
+    directory: Directory = "",
     command: Annotated[
         list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="Your own training, as one rank.")
     ] = None,
@@ -58,7 +59,8 @@ def matrix(
             "-o", "--output", metavar="DIR", help="Where the recording goes. [default: iostall-matrix-<time>]"
         ),
     ] = None,
-    json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    json: Json = False,
+    html: Html = None,
 ) -> None:
     """Measure collectives against storage traffic, and gate the result.
 
@@ -67,8 +69,6 @@ def matrix(
     """
     started = time.monotonic()
     from iostall.bench.config import build_config
-    from iostall.bench.crew.leader import Crew
-    from iostall.bench.crew.member import follow
     from iostall.bench.crew.placement import count_nodes, find_placement
     from iostall.bench.crew.post import Setup
     from iostall.bench.matrix.rehearsal import rehearse
@@ -76,16 +76,14 @@ def matrix(
     from iostall.formats.settings import as_text
     from iostall.launch.children import say
     from iostall.pacing.policy import find_policy
-    from iostall.render.as_json import as_json
     from iostall.render.matrix import show_matrix, show_rehearsal
-    from iostall.render.terminal import make_console
 
     placement = find_placement(os.environ, ranks, default_ranks=1 if command else 2)
     layers = _layers(quick, tune, preset or [], None if placement.rank else like, config)
     settings = build_config([*layers, *_options(phases, ramp)])
     if print_config:
         print(as_text(settings) * (not placement.rank), end="")
-        return None
+        return
     if not directory:
         raise IostallError("the folder to test is missing; for example: iostall matrix /shared/scratch --quick")
     found = find_policy(policy) if policy or not tune else None
@@ -101,24 +99,30 @@ def matrix(
         timeout_seconds=settings.safety.timeout_seconds,
         start_timeout_seconds=settings.safety.start_timeout_seconds,
     )
-    if placement.rank:
-        raise typer.Exit(0 if dry_run else follow(setup))
     if dry_run:
-        plan = rehearse(setup, request, count_nodes(os.environ, placement))
-        return print(as_json(plan)) if json else show_rehearsal(make_console(stderr=False), plan)
-    with Crew(setup, output_folder(output, "matrix")) as crew:
+        if not placement.rank:
+            print_result(rehearse(setup, request, count_nodes(os.environ, placement)), show_rehearsal, json)
+        return
+    with leading(setup, output, html) as crew:
         result, stop = run_matrix(crew, request, started, progress_since(started))
-        # Before the other ranks leave: a launcher ends all ranks as soon as one exits with an error.
-        if json:
-            print(as_json(result), flush=True)
-        else:
-            show_matrix(make_console(stderr=False), result)
+        print_result(result, show_matrix, json)
+        if html is not None:
+            leave_page(crew, html, lambda: _page(result))
         folder = Path(result.recording or "")
         if result.tuning and result.tuning.confirmed:
             say(f"the policy is in {folder / POLICY_FILE}")
         say(f"recorded; see every figure with: iostall report --all {shlex.quote(str(folder))}")
         crew.exit_code = stop.exit_code if stop and stop.cause == "interrupt" else _EXIT_CODES[result.verdict]
-    raise typer.Exit(crew.exit_code)
+
+
+def _page(result: "Matrix") -> str:
+    from iostall.bench.as_scope import benchmark_as_scope
+    from iostall.bench.recorded import find_benchmark
+    from iostall.render.html.pages import matrix_page
+
+    if not (recorded := find_benchmark([Path(result.recording or "")])):
+        raise IostallError(f"something else has been recorded in {result.recording} meanwhile")
+    return matrix_page(result, benchmark_as_scope(recorded))
 
 
 def _layers(

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from iostall.cli.benchmark import output_folder, progress_since, split_list
+from iostall.cli.benchmark import Directory, leading, leave_page, progress_since, split_list
+from iostall.cli.outputs import Html, Json, print_result
 from iostall.errors import IostallError, NotMeasurableError
 
 
@@ -19,8 +20,7 @@ class Engine(str, Enum):
 
 
 def probe(
-    # Not Path, because Typer would stat it, and it may lie on a mount that hangs.
-    directory: Annotated[str, typer.Argument(metavar="DIR", help="A folder on the storage to test.")],
+    directory: Directory,
     like: Annotated[
         str | None, typer.Option(metavar="RECORDING", help="Add the request size and depth of a job that `run` traced.")
     ] = None,
@@ -42,7 +42,8 @@ def probe(
             "-o", "--output", metavar="DIR", help="For the recording and probe.fio. [default: iostall-probe-<time>]"
         ),
     ] = None,
-    json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    json: Json = False,
+    html: Html = None,
 ) -> None:
     """Sweep request size and queue depth on one path, and find the knee.
 
@@ -51,16 +52,12 @@ def probe(
     """
     started = time.monotonic()
     from iostall.bench.config import DEPTH, REQUEST_SIZE, TIMEOUT, Safety
-    from iostall.bench.crew.leader import Crew
-    from iostall.bench.crew.member import follow
     from iostall.bench.crew.placement import find_placement
     from iostall.bench.crew.post import Setup
     from iostall.bench.probe.run import JOB_FILE, Sweep, job_like, run_probe
     from iostall.formats.settings import DURATION, SIZE, list_of
     from iostall.launch.children import say
-    from iostall.render.as_json import as_json
     from iostall.render.probe import show_probe
-    from iostall.render.terminal import make_console
 
     placement = find_placement(os.environ, None, default_ranks=1)
     sweep = Sweep(
@@ -81,18 +78,16 @@ def probe(
         timeout_seconds=_read("--timeout", TIMEOUT.read, timeout),
         start_timeout_seconds=Safety().start_timeout_seconds,
     )
-    if placement.rank:
-        raise typer.Exit(follow(setup))
-    with Crew(setup, output_folder(output, "probe")) as crew:
+    with leading(setup, output, html) as crew:
         result, stop = run_probe(crew, sweep, progress_since(started))
-        if json:
-            print(as_json(result), flush=True)
-        else:
-            show_probe(make_console(stderr=False), result)
+        print_result(result, show_probe, json)
+        if html is not None:
+            from iostall.render.html.pages import probe_page
+
+            leave_page(crew, html, lambda: probe_page(result))
         if result.points:
             say(f"the same test for fio is in {crew.output / JOB_FILE}")
         crew.exit_code = stop.exit_code if stop else 0 if result.measurable else NotMeasurableError.exit_code
-    raise typer.Exit(crew.exit_code)
 
 
 def _read(option: str, read: Callable[[Any], Any], value: object) -> Any:

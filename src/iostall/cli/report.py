@@ -1,16 +1,21 @@
 """iostall report"""
 
+import os
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from iostall.cli.outputs import Html, Json, checked, print_result, write
 from iostall.errors import IostallError
 from iostall.units import parse_duration
 
 if TYPE_CHECKING:
     from iostall.bench.recorded import Recorded
+    from iostall.diagnose.scope import Scope
+    from iostall.render.output_file import OutputFile
 
 _TIME_HELP = "a time after the start (10min), or a date and time with its zone (2026-03-01T14:00+01:00)"
 
@@ -25,45 +30,75 @@ def report(
     everything: Annotated[
         bool, typer.Option("--all", help="Show every finding and mount, not just one screen.")
     ] = False,
-    json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    json: Json = False,
+    html: Html = None,
+    trace: Annotated[str | None, typer.Option(metavar="FILE", help="Also write every event, for Perfetto.")] = None,
 ) -> None:
     """Diagnose a recording, finished or still growing. Of `matrix` and `probe`, show the result again."""
+    from iostall.bench.as_scope import benchmark_as_scope
     from iostall.bench.recorded import find_benchmark
     from iostall.diagnose.diagnosis import diagnose
-    from iostall.render.as_json import as_json
+    from iostall.diagnose.scope import scope_of
+    from iostall.render.output_file import page_file, trace_file
+    from iostall.render.perfetto import trace_text
     from iostall.render.summary import show_summary
-    from iostall.render.terminal import make_console
 
+    if html and trace and os.path.realpath(html) == os.path.realpath(trace):
+        raise IostallError(f"--html and --trace both name {html}")
+    page, events = checked(page_file, html), checked(trace_file, trace)
     if (attempt, since, until) == (None, None, None) and (benchmark := find_benchmark(directories)):
-        _report_benchmark(benchmark, directories, everything, json)
-        return
-    result = diagnose(directories, attempt, _moment("--since", since), _moment("--until", until)).report
-    if json:
-        print(as_json(result))
+        scope = benchmark_as_scope(benchmark)
+        if benchmark.kind == "probe":
+            _report_probe(benchmark, directories, json, page)
+        else:
+            _report_matrix(benchmark, directories, scope, everything, json, page)
     else:
-        show_summary(make_console(stderr=False), result, everything=everything)
+        period = _moment("--since", since), _moment("--until", until)
+        diagnosis = diagnose(directories, attempt, *period)
+        print_result(diagnosis.report, partial(show_summary, everything=everything), json)
+        if not (page or events):
+            return
+        scope = scope_of(diagnosis, *period)
+        if page:
+            from iostall.render.html.pages import job_page
+
+            write(page, [job_page(diagnosis, scope)])
+    if events:
+        write(events, trace_text(scope))
 
 
-def _report_benchmark(benchmark: "Recorded", directories: list[Path], everything: bool, json: bool) -> None:
-    from iostall.bench.as_report import matrix_as_report, probe_as_report
-    from iostall.bench.matrix.evaluation import Evaluation
+def _report_probe(benchmark: "Recorded", directories: list[Path], json: bool, page: "OutputFile | None") -> None:
+    from iostall.bench.as_report import probe_as_report
     from iostall.bench.probe.evaluation import evaluate_probe
     from iostall.diagnose.diagnosis import diagnose
-    from iostall.render.as_json import as_json
-    from iostall.render.matrix import show_matrix
+    from iostall.render.html.pages import probe_page
     from iostall.render.probe import show_probe
-    from iostall.render.terminal import make_console
 
-    if benchmark.kind == "probe":
-        probe = evaluate_probe(benchmark)
-        if json:
-            print(as_json(probe_as_report(diagnose(directories).report, probe)))
-        else:
-            show_probe(make_console(stderr=False), probe)
-    elif json:
-        print(as_json(matrix_as_report(diagnose(directories).report, Evaluation(benchmark).result())))
-    else:
-        show_matrix(make_console(stderr=False), Evaluation(benchmark).result(), everything=everything)
+    probe = evaluate_probe(benchmark)
+    print_result(probe_as_report(diagnose(directories).report, probe) if json else probe, show_probe, json)
+    if page:
+        write(page, [probe_page(probe)])
+
+
+def _report_matrix(
+    benchmark: "Recorded",
+    directories: list[Path],
+    scope: "Scope",
+    everything: bool,
+    json: bool,
+    page: "OutputFile | None",
+) -> None:
+    from iostall.bench.as_report import matrix_as_report
+    from iostall.bench.matrix.evaluation import Evaluation
+    from iostall.diagnose.diagnosis import diagnose
+    from iostall.render.html.pages import matrix_page
+    from iostall.render.matrix import show_matrix
+
+    matrix = Evaluation(benchmark).result()
+    result = matrix_as_report(diagnose(directories).report, matrix) if json else matrix
+    print_result(result, partial(show_matrix, everything=everything), json)
+    if page:
+        write(page, [matrix_page(matrix, scope)])
 
 
 def _moment(option: str, text: str | None) -> float | datetime | None:

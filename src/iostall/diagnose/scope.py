@@ -1,0 +1,113 @@
+"""What a timeline covers: some parts and a period, with every host on the job's clock."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+
+import numpy as np
+
+from iostall.analysis.arrays import Curve, Intervals, Mask
+from iostall.analysis.signals import Mark, Signal
+from iostall.analysis.timeline import FEWEST_STEPS, Timeline
+from iostall.diagnose.diagnosis import Diagnosis, Moment
+from iostall.diagnose.overview import marks_of, signals_of
+from iostall.recording.reader import Part
+from iostall.units import format_duration
+
+_SHORTEST_SECONDS = 0.001
+
+
+@dataclass(frozen=True)
+class Process:
+    timeline: Timeline
+    rank: int | None  # of one that took steps
+
+    @property
+    def name(self) -> str:
+        if self.rank is not None:
+            return f"rank {self.rank}"
+        about = self.timeline.part.by_id("process").get(self.timeline.owner)
+        return f"{about.get('name', 'process')} (pid {about['pid']})" if about else "the job"
+
+
+@dataclass(frozen=True)
+class Scope:
+    parts: list[Part]
+    origin: float  # the Unix time from which the seconds count
+    start_seconds: float
+    end_seconds: float
+    offsets: dict[str, float]  # by host: how far its clock is ahead
+    marks: list[Mark]
+    lost: dict[str, Curve] = field(default_factory=dict)  # by the cause of a finding
+    narrowed: bool = False  # to a period that was asked for
+    trials: Curve | None = None  # of a benchmark, whose training rests between them
+
+    def meets(self, intervals: Intervals) -> Mask:
+        return np.asarray((intervals.end >= self.start_seconds) & (intervals.start <= self.end_seconds))
+
+    def origin_of(self, part: Part) -> float:
+        """An imported file keeps its own times: nothing says whose clock wrote them."""
+        return self.origin + (0.0 if part.imported else self.offsets.get(part.host, 0.0))
+
+    def signals(self) -> Iterator[tuple[Part, Signal]]:
+        """One node or file is in memory at a time."""
+        for parts in self._nodes():
+            yield from ((parts[0], signal) for signal in signals_of(parts, self.origin_of(parts[0])))
+
+    def processes(self) -> Iterator[Process]:
+        """One node is in memory at a time. Ranks are those of the report."""
+        occupied: dict[int, list[tuple[float, float]]] = defaultdict(list)
+        for parts in self._nodes():
+            timelines = [
+                Timeline(part, owner, self.origin_of(part))
+                for part in parts
+                if not part.imported
+                for owner in (*part.by_id("process"), 0)
+            ]
+            stepping = [timeline for timeline in timelines if timeline.count >= FEWEST_STEPS]
+            trainers = [timeline for timeline in stepping if timeline.counted_by != "batches"] or stepping
+            for timeline in timelines:
+                yield Process(timeline, _free_rank(timeline, occupied) if timeline in trainers else None)
+
+    def _nodes(self) -> list[list[Part]]:
+        nodes = defaultdict(list)
+        for part in sorted(self.parts, key=lambda part: min((r["rank"] for r in part.records("rank")), default=0)):
+            nodes[part.path if part.imported else part.manifest["node"]].append(part)
+        return list(nodes.values())
+
+
+def scope_of(diagnosis: Diagnosis, since: Moment = None, until: Moment = None) -> Scope:
+    """From the job's start to its end, or without a job over all that was imported."""
+    report, origin = diagnosis.report, diagnosis.origin
+    offsets = {host.host: host.clock_offset_seconds or 0.0 for host in report.hosts}
+    sampled = [np.subtract(p.extent, offsets.get(p.host, 0.0)) for p in diagnosis.parts if not p.imported]
+    extents = np.array(sampled or [part.extent for part in diagnosis.parts]) - origin
+    start = max(float(extents.min()), _after(origin, since, -np.inf))
+    end = max(min(float(extents.max()), _after(origin, until, np.inf)), start + _SHORTEST_SECONDS)
+    marks = [
+        Mark(
+            "hung", f"{hang.operation} of {hang.path}", hang.host, hang.start_seconds, hang.start_seconds + hang.seconds
+        )
+        for hang in report.hung
+    ]
+    if diagnosis.series and (startup := report.steps.startup_seconds):
+        marks.append(Mark("start-up", f"{format_duration(startup)}, not counted as lost", "", 0.0, startup))
+    marks += marks_of(diagnosis.parts, origin)
+    marks = [mark for mark in marks if mark.end_seconds >= start and mark.start_seconds <= end]
+    return Scope(diagnosis.parts, origin, start, end, offsets, marks, diagnosis.lost, (since, until) != (None, None))
+
+
+def _after(origin: float, moment: Moment, default: float) -> float:
+    return default if moment is None else moment.timestamp() - origin if isinstance(moment, datetime) else moment
+
+
+def _free_rank(timeline: Timeline, occupied: dict[int, list[tuple[float, float]]]) -> int:
+    """Processes that step at once without distinct ranks are numbered in turn."""
+    start, end = timeline.steps.start[0], timeline.steps.end[-1]
+    records = timeline.part.owned("rank", timeline.owner)
+    rank: int = records[-1]["rank"] if records else 0
+    while any(start < other_end and other_start < end for other_start, other_end in occupied[rank]):
+        rank += 1
+    occupied[rank].append((start, end))
+    return rank
