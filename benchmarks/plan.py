@@ -129,7 +129,7 @@ def large_cluster(storage_gigabytes):
 
 
 def day(folder):
-    for storage_gigabytes in (600, 270):
+    for storage_gigabytes in (600, 320, 270):
         started = time.monotonic()
         plan = planned(folder, large_cluster(storage_gigabytes))
         seconds, load = time.monotonic() - started, plan["links"][-1]["utilisation"]

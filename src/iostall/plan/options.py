@@ -98,7 +98,8 @@ def _local_first(case: Case) -> Iterator[_Proposal]:
         + f", which has only {format_size(local.size_bytes or 0)}" * (not fits)
         + f"; exposed to node loss for {span(flush)}."
     )
-    assumption = f"If disks write {_given(disk_rate, local.write_bytes_per_second)}, and a flush takes as long as a save does now."
+    speed = _given(disk_rate, local.write_bytes_per_second)
+    assumption = f"If disks write {speed}, and a flush takes as long as a save does now."
     figures = {"local_bytes_per_node": space, "exposed_seconds": flush}
     yield _Proposal("local_first", action, assumption, outcome, figures, fits and today.keeps_up and outcome.keeps_up)
 

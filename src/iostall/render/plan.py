@@ -57,9 +57,7 @@ def _show_jobs(console: Console, jobs: list[JobSummary]) -> None:
 
 
 def _show_options(console: Console, options: list[Option]) -> None:
-    rows = [
-        (f"{'Saves':>9}  {'Pause':>8}", text(("Options, each alone, by the GPU-hours that it saves a day", "bold")))
-    ]
+    rows = [(f"{'Saves':>9}  {'Pause':>8}", text(("Options, each taken alone, by GPU-hours saved a day", "bold")))]
     for option in options:
         saved, pause = figure(option.saved_gpu_hours_per_day), span(option.pause_seconds)
         warning = " Not enough alone." * (not option.keeps_up)
