@@ -1,6 +1,8 @@
 """A private folder on a local disk, where the recording grows before it is copied out."""
 
+import contextlib
 import os
+import re
 import shutil
 import tempfile
 from dataclasses import dataclass
@@ -12,6 +14,8 @@ from iostall.formats import mountinfo
 from iostall.recording.writer import PartWriter
 
 _LONGEST_SOCKET_FOLDER = 70  # a socket's whole path must fit in 107 bytes
+_PART = re.compile(r"/iostall-[^/]+/[^/]+$")
+_MOST_DESCRIPTORS = 256  # the part's is among a recorder's first
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,9 @@ class Spool:
         made = [socket_folder]
         try:
             made.append(folder := _make_folder([os.path.abspath(parent)] if parent else _local_folders()))
-            return cls(folder, socket_folder / "socket", PartWriter.create(folder, manifest))
+            writer = PartWriter.create(folder, manifest)
+            os.open(writer.path, os.O_PATH)  # never closed: see open_part_of
+            return cls(folder, socket_folder / "socket", writer)
         except OSError:
             for folder in made:
                 shutil.rmtree(folder, ignore_errors=True)
@@ -39,6 +45,19 @@ class Spool:
     def remove(self) -> None:
         self.remove_socket()
         shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def open_part_of(proc: Path, recorder: int) -> int | None:
+    """A descriptor of the folder that a recorder spools to.
+
+    It is found among the recorder's own, so it needs no list that could go stale, and a private /tmp does not hide it.
+    """
+    for number in range(3, _MOST_DESCRIPTORS):
+        link = f"{proc}/{recorder}/fd/{number}"
+        with contextlib.suppress(OSError):
+            if _PART.search(os.readlink(link)):
+                return os.open(link, os.O_PATH | os.O_DIRECTORY)
+    return None
 
 
 def make_socket_folder() -> Path:

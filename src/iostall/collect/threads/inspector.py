@@ -189,7 +189,7 @@ class Inspector:
     def _from_wchan(self, thread: Thread, opened: Callable[[], str] | None) -> Sight:
         self._limit(
             "system calls could not be read (no permission to ptrace, or an unknown processor): files are "
-            "inferred from wchan and from Python's opens, and reads cannot be told from metadata"
+            "inferred from wchan and from the files that were opened, and reads cannot be told from metadata"
         )
         last_opened = opened() if opened else ""
         wchan = thread.wchan.head(128)
@@ -206,7 +206,11 @@ class Inspector:
                 files.append((mount, path))
         for mount, path in files + self._mapped_files(thread.pid):
             if mount.is_storage and (mount.remote or (not remote and self._mounts.is_reading(mount))):
+                thread.last_file = (mount, path, State.FILE)
                 return Sight(State.FILE, self._mounts.target(mount), 0, path, wchan)
+        if remote and thread.last_file and thread.last_file[0].remote:  # between files: in an open, or a close
+            mount = thread.last_file[0]
+            return Sight(State.FILE, self._mounts.target(mount), 0, mount.point, wchan)
         return _PLAIN[State.OTHER]
 
     def _link(self, thread: Thread, descriptor: int) -> str:

@@ -1,6 +1,8 @@
 """Samples the job's threads, and sums what they were doing over short windows."""
 
+import random
 import re
+import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -20,6 +22,8 @@ from iostall.recording.writer import PartWriter
 # Most threads of a training process idle for ever. They get a look only now and then, until one is seen at work.
 _IDLE_EVERY_NS = 100_000_000
 _INTERESTING_FOR_NS = 3_000_000_000
+_SAMPLE_SECONDS = 0.01
+_CPU_SHARE = 0.03  # of one core; with many threads, samples come further apart
 _DELEGATING = (Kind.FETCH, Kind.CHECKPOINT, Kind.WAIT)
 _WAITS_FOR_OTHERS = (State.LOCK, State.PIPE)
 
@@ -42,7 +46,7 @@ class ThreadSampler:
         self,
         writer: PartWriter,
         tree: ProcessTree,
-        events: EventCollector,
+        events: EventCollector | None,
         mounts: Mounts,
         proc: Path,
         *,
@@ -55,11 +59,25 @@ class ThreadSampler:
         self._threads: dict[int, _Watched] = {}
         self._limits: set[str] = set()
         self._examples: Counter[tuple[int, int, int]] = Counter()
-        self._window_start_ns = self._sampled_ns = time.monotonic_ns()
+        self.window_start_ns = self._sampled_ns = time.monotonic_ns()
         # Seconds, seconds times the request's size, bytes written, and reads.
         self._sums: dict[tuple[int, ...], list[float]] = defaultdict(lambda: [0.0, 0.0, 0, 0])
         writer.declare("threads", schema.THREADS)
         writer.declare("requests", schema.REQUESTS)
+
+    def run(self, stop: threading.Event, window_seconds: Callable[[], float]) -> None:
+        window_end, pause, cost = time.monotonic() + window_seconds(), 0.0, 0.0
+        while not stop.is_set():
+            time.sleep(pause)
+            before = time.thread_time()
+            self.sample()
+            if time.monotonic() >= window_end:
+                window_end = time.monotonic() + window_seconds()
+                self.close_window()
+            cost += (time.thread_time() - before - cost) / 32
+            # Uneven, so that the samples cannot fall into step with the job.
+            pause = max(_SAMPLE_SECONDS, cost / _CPU_SHARE) * random.uniform(0.5, 1.5)
+        self.close_window()
 
     def sample(self) -> None:
         self._tree.refresh()
@@ -67,7 +85,7 @@ class ThreadSampler:
         self._sampled_ns = now_ns
         awaited: dict[int, int] = {}  # by traced process
         for process in list(self._tree.job.values()):
-            traced = self._events.nearest(process)
+            traced = self._events.nearest(process) if self._events else None
             activities = traced.activities() if traced and traced.pid == process.pid else {}
             helpers = []
             for tid in list(process.tids):
@@ -87,7 +105,7 @@ class ThreadSampler:
 
     def close_window(self) -> None:
         now_ns = time.monotonic_ns()
-        start_ns, self._window_start_ns = self._window_start_ns, now_ns
+        start_ns, self.window_start_ns = self.window_start_ns, now_ns
         for (owner, *key), (seconds, sizes, written, reads) in self._sums.items():
             size = sizes / seconds if sizes else 0
             row = (start_ns, (now_ns - start_ns) / 1e9, seconds, size, written, min(reads, 2**32 - 1), *key)

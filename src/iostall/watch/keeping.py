@@ -1,0 +1,98 @@
+"""The recording of a watch. It grows on a local disk, and is diagnosed there."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from iostall.bench.crew.channel import Message, StoppedError
+from iostall.bench.crew.errand import run_errand
+from iostall.diagnose.diagnosis import diagnose_attempt
+from iostall.diagnose.report import Report
+from iostall.errors import IostallError, NotMeasurableError
+from iostall.launch.children import warn
+from iostall.launch.copier import Copier
+from iostall.launch.spool import Spool
+from iostall.recording.attempts import Attempt
+from iostall.recording.reader import Part
+from iostall.recording.writer import PartWriter
+from iostall.watch.watcher import Files
+
+_OUTPUT_SECONDS = 3.0
+
+
+class Recording:
+    """Only forked children touch ``output``, which may hang. Add the first part before any thread starts."""
+
+    def __init__(self, output: Path | None) -> None:
+        self._output = output
+        self._spool: Spool | None = None
+        self._copier: Copier | None = None
+        self._growing = -1  # the copier's last pass starts when this closes
+        self._writers: dict[str, PartWriter] = {}
+        if output:
+            _check(output)
+
+    def add_part(self, node: str, manifest: dict[str, Any]) -> None:
+        try:
+            if self._spool:
+                self._writers[node] = PartWriter.create(self._spool.folder, manifest)
+                return
+            self._spool = Spool.create(None, manifest)
+        except OSError as error:
+            raise IostallError(f"there is no room for the recording in a local temporary folder: {error}") from None
+        self._writers[node] = self._spool.writer
+        if self._output:
+            ended, self._growing = os.pipe()
+            self._copier = Copier(self._spool, self._output, ended, warn)
+
+    def append(self, node: str, files: Files) -> None:
+        writer = self._writers[node]
+        for name, pieces in files.items():
+            writer.put(name, b"".join(pieces))
+        try:
+            writer.flush()
+        except OSError as error:
+            raise IostallError(f"cannot record to {writer.path}: {error.strerror}") from None
+        if self._copier:
+            self._copier.check()
+
+    def note_limit(self, text: str) -> None:
+        """Something that is missing from the whole recording."""
+        for node, writer in self._writers.items():
+            writer.note("limit", text=text)
+            self.append(node, {})
+
+    def diagnose(self) -> Report:
+        """The parts are one attempt, however far apart their clocks are."""
+        if not self._writers:
+            raise NotMeasurableError("nothing was recorded")
+        return diagnose_attempt([Attempt([Part(writer.path) for writer in self._writers.values()])], 1, []).report
+
+    def close(self) -> Path | None:
+        """Where the recording is now, if it was to be kept."""
+        if self._spool and self._copier:
+            os.close(self._growing)
+            self._spool.remove_socket()
+            return self._copier.finish().parent
+        if self._spool:
+            self._spool.remove()
+        return None
+
+
+def _check(output: Path) -> None:
+    def attempt() -> Message:
+        try:
+            output.mkdir(parents=True, exist_ok=True)
+        except FileExistsError:
+            return {"problem": "it is not a directory"}
+        except OSError as error:
+            return {"problem": error.strerror}
+        return {} if os.access(output, os.W_OK) else {"problem": "it may not be written to"}
+
+    try:
+        problem = run_errand(attempt, output, _OUTPUT_SECONDS).get("problem")
+    except StoppedError as error:  # perhaps the very trouble that is to be watched
+        warn(f"{error}; the recording is copied there if it answers in time")
+        return
+    if problem:
+        raise IostallError(f"cannot record to {output}: {problem}")

@@ -1,0 +1,1 @@
+"""What `watch --listen` serves. The names of the metrics are public."""

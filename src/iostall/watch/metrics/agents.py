@@ -1,0 +1,85 @@
+"""The state of the checkpoint agents on this node."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from iostall.checkpoint.store.contact import agent_name, state_folder
+from iostall.checkpoint.store.programs import environment_for_iostall
+from iostall.watch.metrics.samples import Family, Sample
+from iostall.watch.metrics.stalls import user_name
+
+_ANSWER_SECONDS = 15.0
+_MOST_USERS, _MOST_DESTINATIONS = 16, 32
+_GOVERNOR_STATES = ("normal", "warning", "stop", "requalify")
+
+_READABLE = Family("checkpoint_status_readable", "1 if this user's queues could be read")
+_UP = Family("checkpoint_agent_up", "1 if this user's agent runs")
+_QUEUED = Family("checkpoint_queued_checkpoints", "Saved on this node, and not yet on shared storage")
+_QUEUED_BYTES = Family("checkpoint_queued_bytes", "This node's share of those")
+_OLDEST = Family("checkpoint_oldest_queued_timestamp_seconds", "When the oldest of those was saved")
+_DURABLE = Family("checkpoint_durable_timestamp_seconds", "When the newest on shared storage was saved")
+_STEP = Family("checkpoint_durable_step", "The step of that one")
+_PROBLEMS = Family("checkpoint_problems", "What `iostall checkpoint status` would complain of")
+_GOVERNOR = Family("checkpoint_governor_state", "1 for the state that the governor is in")
+FAMILIES = (_READABLE, _UP, _QUEUED, _QUEUED_BYTES, _OLDEST, _DURABLE, _STEP, _PROBLEMS, _GOVERNOR)
+
+
+def read_agents() -> list[Sample]:
+    """Of all users for root, and otherwise this user's. One who has never saved here has none."""
+    own = state_folder()
+    users = {}
+    for folder in own.parents[1].glob("iostall-[0-9]*") if own else ():
+        with contextlib.suppress(OSError):  # another user's
+            owner = folder.lstat()
+            if folder.name == f"iostall-{owner.st_uid}" and any((folder / agent_name()).glob("queue-*")):
+                users[owner.st_uid] = (owner.st_mtime, owner.st_gid)
+    latest = sorted(users, key=users.__getitem__, reverse=True)[:_MOST_USERS]
+    return [sample for uid in latest for sample in _samples(user_name(uid), _ask(uid, users[uid][1]))]
+
+
+def _samples(user: str, status: dict[str, Any] | None) -> Iterator[Sample]:
+    yield _READABLE.of(status is not None, user=user)
+    if status is None:
+        return
+    yield _UP.of(status["agent_pid"] is not None, user=user)
+    now = time.time()
+    # A run that was resumed from another local folder has an older entry too.
+    by_age = sorted(status["destinations"], key=lambda one: (not one["queue"], one["durable_age_seconds"] or 0))
+    for one in {one["destination"]: one for one in reversed(by_age[:_MOST_DESTINATIONS])}.values():
+        labels, queue = {"user": user, "destination": one["destination"]}, one["queue"]
+        yield _QUEUED.of(len(queue), **labels)
+        yield _QUEUED_BYTES.of(sum(queued["size_bytes"] for queued in queue), **labels)
+        yield _PROBLEMS.of(len(one["problems"]), **labels)
+        if queue:
+            yield _OLDEST.of(round(now - max(queued["age_seconds"] for queued in queue)), **labels)
+        if one["durable_step"] is not None:
+            yield _DURABLE.of(round(now - one["durable_age_seconds"]), **labels)
+            yield _STEP.of(one["durable_step"], **labels)
+        if one["governor"]:
+            yield from (_GOVERNOR.of(one["governor"] == state, **labels, state=state) for state in _GOVERNOR_STATES)
+
+
+def _ask(uid: int, gid: int) -> dict[str, Any] | None:
+    """An agent answers only its own user, and root should not read what any user can write."""
+    identity: dict[str, Any] = {} if uid == os.geteuid() else {"user": uid, "group": gid, "extra_groups": []}
+    inherited = environment_for_iostall()
+    try:
+        answer = subprocess.run(
+            [sys.executable, "-m", "iostall", "checkpoint", "status", "--json"],
+            env={name: value for name, value in inherited.items() if name in ("PYTHONPATH", "IOSTALL_AGENT")},
+            cwd="/",
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_ANSWER_SECONDS,
+            check=True,
+            **identity,
+        )
+        return dict(json.loads(answer.stdout))
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return None

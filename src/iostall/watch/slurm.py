@@ -1,0 +1,153 @@
+"""Starts a watcher on every node of a running Slurm job, as one more step of it."""
+
+import math
+import re
+import select
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from iostall.checkpoint.store.programs import environment_for_iostall
+from iostall.errors import IostallError, NotMeasurableError
+from iostall.units import format_duration
+from iostall.watch import relay
+
+_ANSWER_SECONDS = 30.0  # for Slurm's controller, and for the nodes to start
+_END_SECONDS = 10.0
+_POLL_SECONDS = 0.2
+# Whatever else is set describes the caller's own allocation, or holds defaults that are meant for real work.
+_KEPT_VARIABLES = re.compile(r"(?!SLURM_|SRUN_|SQUEUE_)|SLURM_(CONF|CLUSTERS|JWT)")
+
+
+@dataclass(frozen=True)
+class SlurmJob:
+    id: str  # of the job itself, also if it was named as an array's task
+    nodes: list[str]
+
+
+def find_job(name: str) -> SlurmJob:
+    if not re.fullmatch(r"[0-9]+([_+][0-9]+)?", name):
+        raise IostallError(f"--job {name!r} is not a Slurm job's id, such as 4711 or 4711_3")
+    listed = _ask("squeue", "--noheader", "--states=all", f"--jobs={name}", "--format=%A %T %N")
+    jobs = [line.split() for line in listed.splitlines()]
+    if not jobs:
+        raise IostallError(f"Slurm knows no job {name}")
+    if len(jobs) > 1:
+        raise IostallError(f"job {name} has {len(jobs)} tasks or components; name one as squeue shows it")
+    number, state, *nodes = jobs[0]
+    if state != "RUNNING":
+        raise IostallError(f"job {name} is {state.lower()}, not running")
+    return SlurmJob(number, _ask("scontrol", "show", "hostnames", *nodes).split())
+
+
+class Step:
+    """Each node ends by itself when its time is up, or when its input does: so also if this process is killed."""
+
+    def __init__(self, job: SlurmJob, duration_seconds: float) -> None:
+        self.job, self._duration_seconds = job, duration_seconds
+        self._unfinished, self._heard = set(job.nodes), set[str]()
+        self._decoder = relay.Decoder()
+        self._complaints: deque[str] = deque(maxlen=3)
+        self._damaged: set[str] = set()
+        count = len(job.nodes)
+        command = ["srun", f"--jobid={job.id}", "--overlap", f"--nodes={count}", f"--ntasks={count}"]
+        command += ["--ntasks-per-node=1", "--job-name=iostall-watch", "--mpi=none", "--cpu-bind=none", "--quiet"]
+        command += ["--kill-on-bad-exit=0", "--wait=0", "--chdir=/"]  # the job's own folder may be what hangs
+        command += [sys.executable, "-m", "iostall.watch.node", job.id, str(duration_seconds)]
+        pipe = subprocess.PIPE
+        self._srun = subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0, env=_environment(), start_new_session=True
+        )
+
+    def messages(self, stop: threading.Event) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Raises NotMeasurableError if no node has answered."""
+        assert self._srun.stdin
+        started = time.monotonic()
+        deadline = started + _ANSWER_SECONDS
+        try:
+            for line in self._lines():
+                if found := self._decode(line):
+                    if not self._heard:
+                        deadline = time.monotonic() + self._duration_seconds + _END_SECONDS
+                    self._heard.add(found[0])
+                    self._unfinished -= {found[0]} if "ended" in found[1] else set()
+                    yield found
+                if stop.is_set() and not self._srun.stdin.closed:
+                    self._srun.stdin.close()
+                    deadline = min(deadline, time.monotonic() + _END_SECONDS) if self._heard else -math.inf
+                if not self._unfinished or time.monotonic() > deadline:
+                    break
+        finally:
+            self._end()
+        if not self._heard:
+            reason = self._complaint() or f" within {format_duration(time.monotonic() - started)}"
+            raise NotMeasurableError(f"no node of job {self.job.id} answered{reason}")
+
+    def gaps(self) -> list[str]:
+        gaps = []
+        if silent := sorted(set(self.job.nodes) - self._heard):
+            gaps.append(f"no answer from {', '.join(silent)}{self._complaint()}")
+        if cut_off := sorted(self._unfinished & self._heard):
+            gaps.append(f"the watch broke off on {', '.join(cut_off)}{self._complaint()}")
+        return gaps
+
+    def _decode(self, line: bytes) -> tuple[str, dict[str, Any]] | None:
+        """A node's messages build on each other, so none counts after a damaged one."""
+        try:
+            found = self._decoder.feed(line)
+        except relay.DamagedMessageError as error:
+            self._damaged.add(error.node)
+            self._complaints.append(str(error))
+            return None
+        return found if found and found[0] not in self._damaged else None
+
+    def _lines(self) -> Iterator[bytes]:
+        """Of srun's output, and an empty one whenever it is silent."""
+        assert self._srun.stdout
+        assert self._srun.stderr
+        rests = {self._srun.stdout: b"", self._srun.stderr: b""}
+        while rests:
+            yield b""
+            for stream in select.select(list(rests), [], [], _POLL_SECONDS)[0]:
+                data = stream.read(1 << 16)
+                *lines, rests[stream] = (rests[stream] + data).split(b"\n")
+                if not data:
+                    del rests[stream]
+                if stream is self._srun.stdout:
+                    yield from lines
+                else:
+                    self._complaints += [line.decode(errors="replace").strip() for line in lines if line.strip()]
+
+    def _complaint(self) -> str:
+        return f": {'; '.join(dict.fromkeys(self._complaints))}" if self._complaints else ""
+
+    def _end(self) -> None:
+        """On SIGTERM, srun cancels its own step and nothing else."""
+        with self._srun:
+            for end in (self._srun.terminate, self._srun.kill):
+                try:
+                    self._srun.wait(2)
+                except subprocess.TimeoutExpired:
+                    end()
+
+
+def _ask(*command: str) -> str:
+    if not shutil.which(command[0]):
+        raise IostallError(f"--job needs Slurm's {command[0]}, which is not on PATH; on the job's node, use --pid")
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, env=_environment(), timeout=_ANSWER_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise NotMeasurableError(f"{command[0]} has not answered for {format_duration(_ANSWER_SECONDS)}") from None
+    if result.returncode:
+        raise IostallError(f"`{' '.join(command)}` failed: {result.stderr.strip()}")
+    return result.stdout
+
+
+def _environment() -> dict[str, str]:
+    return {name: value for name, value in environment_for_iostall().items() if _KEPT_VARIABLES.match(name)}

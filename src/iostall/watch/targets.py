@@ -1,0 +1,83 @@
+"""Which of a node's processes are watched."""
+
+import os
+import re
+from pathlib import Path
+
+from iostall.collect.procfs import KernelFile, read_optional
+from iostall.errors import IostallError
+
+
+class Target:
+    """The whole node: every process that this user may look into."""
+
+    name = "this node"
+
+    def __init__(self, proc: Path) -> None:
+        self._proc = proc
+        self.uid = os.geteuid()
+        self.job: dict[str, str] = {}  # as in a manifest
+        self.limits: list[str] = []  # what cannot be seen of it
+        self.options: list[str] = []  # that name it on the command line
+
+    def adopts(self, pid: int, parent: int) -> bool:
+        """Whether a process belongs, and with it all that it starts."""
+        return parent != os.getpid() and self._may_inspect(pid)
+
+    def has_ended(self) -> bool:
+        return False
+
+    def _may_inspect(self, pid: int) -> bool:
+        """Without this, the kernel shows a blocked thread like a running one."""
+        try:
+            os.readlink(f"{self._proc}/{pid}/ns/mnt")
+        except OSError:
+            return False
+        return True
+
+
+class ProcessTarget(Target):
+    def __init__(self, proc: Path, pid: int) -> None:
+        super().__init__(proc)
+        ids = re.search(r"^Tgid:\s*(\d+).*?^Uid:\s*(\d+)", read_optional(f"{proc}/{pid}/status"), re.M | re.S)
+        self._stat = KernelFile(f"{proc}/{pid}/stat")  # held open, so that a later process of this id is not taken
+        if not ids or self.has_ended():
+            raise IostallError(f"no process {pid} runs on {os.uname().nodename}, as far as this user can see")
+        if int(ids[1]) != pid:
+            raise IostallError(f"{pid} is a thread; its process is --pid {ids[1]}")
+        self._pid, self.uid, self.options = pid, int(ids[2]), ["--pid", str(pid)]
+        self.name = f"{read_optional(f'{proc}/{pid}/comm')} (pid {pid})"
+        if not self._may_inspect(pid):
+            self.limits.append(
+                f"this user may not look into process {pid}, so only the node's counters are seen; "
+                "run watch as its owner or as root"
+            )
+
+    def adopts(self, pid: int, parent: int) -> bool:
+        return pid == self._pid and not self.limits
+
+    def has_ended(self) -> bool:
+        try:
+            return self._stat.head().rpartition(") ")[2].startswith("Z")
+        except OSError:
+            return True
+
+
+class SlurmTarget(Target):
+    """What a job's steps run on this node."""
+
+    def __init__(self, proc: Path, job: str) -> None:
+        super().__init__(proc)
+        self._id, self.options = job, ["--job", job]
+        self.name, self.job = f"Slurm job {job}", {"slurm_job_id": job}
+
+    def adopts(self, pid: int, parent: int) -> bool:
+        if not super().adopts(pid, parent) or self._is_stepd(pid):
+            return False
+        # Either can fail: hidepid hides root's slurmstepd, and a site need not use cgroups.
+        if self._is_stepd(parent):
+            return read_optional(f"{self._proc}/{parent}/cmdline").startswith(f"slurmstepd: [{self._id}.")
+        return f"/job_{self._id}/" in read_optional(f"{self._proc}/{pid}/cgroup")
+
+    def _is_stepd(self, pid: int) -> bool:
+        return read_optional(f"{self._proc}/{pid}/comm") == "slurmstepd"

@@ -1,0 +1,112 @@
+"""Samples a node and the threads of a target, as the recorder of `iostall run` does, but from outside."""
+
+import os
+import resource
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from iostall.collect.host.process_io import ProcessIo
+from iostall.collect.host.reader import Reading
+from iostall.collect.host.sampler import HostSampler, host_sources
+from iostall.collect.mounts import Mounts
+from iostall.collect.processes import ProcessTree
+from iostall.collect.threads.sampler import ThreadSampler
+from iostall.launch.children import warn
+from iostall.launch.manifest import describe_run
+from iostall.recording.writer import PartWriter
+from iostall.watch.targets import Target
+
+Files = dict[str, list[bytes]]  # what a PartWriter's ``take`` gives
+TICK_SECONDS = 1.0
+_HUNG_SECONDS = 5.0
+# Fine at first, so that a short watch has enough windows. A coarse one is still shorter than a tick.
+_FINE_SECONDS, _FINE_FOR_SECONDS, _COARSE_SECONDS = 0.25, 120, 0.8
+_LAST_SAMPLE_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Tick:
+    files: Files  # what the part has gained
+    readings: list[Reading]  # the latest of each source; in the first tick, after the very first
+    processes: int  # of the target
+    sampled_seconds: float  # that the new rows of threads are about
+
+
+class Watcher:
+    """It writes no file."""
+
+    def __init__(self, target: Target, proc: Path, sys: Path) -> None:
+        self.manifest: dict[str, Any] = describe_run(["iostall", "watch", *target.options], {})
+        self.manifest |= {"job": target.job, "watched": target.name}
+        self._target, self._writer = target, PartWriter(Path())
+        self._started, self._stop = time.monotonic(), threading.Event()
+        self._tree = ProcessTree(proc, None, target.adopts)
+        self._tree.ignore([os.getpid()])
+        mounts = Mounts(self._writer, proc, sys)
+        self._threads = ThreadSampler(
+            self._writer, self._tree, None, mounts, proc, hung_seconds=_HUNG_SECONDS, on_hang=lambda hang: None
+        )
+        self._sampled_ns = self._threads.window_start_ns
+        processes = ProcessIo(proc, self._tree, lambda process: 0, mounts, self._writer)
+        self._host = HostSampler(self._writer, [*host_sources(proc, sys), processes])
+        self._first: list[Reading] = []
+        self._readings: list[Reading] = []
+        self._writer.declare("ticks", (("time_ns", "i8"),))
+        for text in target.limits:
+            self._writer.note("limit", text=text)
+
+    def follow(self, duration_seconds: float, stop: threading.Event) -> Iterator[Tick]:
+        """Once a tick, until the time is up, the target has ended or ``stop`` is set."""
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))  # each thread's files are held open
+        samplers = [self._start(self._sample_threads, "threads"), self._start(self._sample_host, "host")]
+        deadline, has_seen_any = time.monotonic() + duration_seconds, False
+        try:
+            while not stop.wait(min(TICK_SECONDS, max(0, deadline - time.monotonic()))):
+                has_seen_any |= bool(self._tree.job)
+                if time.monotonic() >= deadline or self._target.has_ended():
+                    break
+                yield self._take()
+        finally:
+            self._stop.set()
+        for sampler in samplers:
+            sampler.join(_LAST_SAMPLE_SECONDS)  # it may be stuck on a process that is stuck
+        if not (has_seen_any or self._tree.job or self._target.limits):
+            self._writer.note("limit", text=f"no process of {self._target.name} was seen")
+        self._writer.note("end")
+        yield self._take()
+
+    def _take(self) -> Tick:
+        self._writer.add("ticks", time.monotonic_ns())
+        before_ns, self._sampled_ns = self._sampled_ns, self._threads.window_start_ns
+        readings, self._first = [*self._first, *self._readings], []
+        return Tick(self._writer.take(), readings, len(self._tree.job), (self._sampled_ns - before_ns) / 1e9)
+
+    def _window_seconds(self) -> float:
+        return _FINE_SECONDS if time.monotonic() - self._started < _FINE_FOR_SECONDS else _COARSE_SECONDS
+
+    def _sample_threads(self) -> None:
+        self._threads.run(self._stop, self._window_seconds)
+
+    def _sample_host(self) -> None:
+        self._first = self._readings = self._host.sample()
+        while not self._stop.wait(self._window_seconds()):
+            self._readings = self._host.sample()
+        self._host.sample()
+        self._host.close()
+
+    def _start(self, loop: Callable[[], None], name: str) -> threading.Thread:
+        def run() -> None:
+            try:
+                loop()
+            except Exception as error:
+                self._writer.note("limit", text=f"the {name} sampler failed: {error!r}")
+                warn(f"the {name} sampler failed: {error!r}")
+
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
+        return thread

@@ -1,0 +1,32 @@
+"""A job that knows nothing of iostall, with two workers: untraced.py read|open|decode PATH. It runs until it is ended."""
+
+import os
+import sys
+import time
+import zlib
+
+how, path = sys.argv[1:]
+parent = os.getpid()
+
+
+def work():
+    descriptor, offset = os.open(path, os.O_RDONLY), 0
+    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+    size, noise = os.fstat(descriptor).st_size, os.urandom(1 << 20)
+    while os.getppid() == parent:
+        offset = (offset + 37 * 4096) % size
+        if how == "open":
+            os.stat(path)
+        else:
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+            os.pread(descriptor, 4096, offset)
+        for _ in range(8 if how == "decode" else 0):
+            zlib.compress(noise)
+    os._exit(0)
+
+
+for _ in range(2):
+    if not os.fork():
+        work()
+print("working", flush=True)
+time.sleep(600)
