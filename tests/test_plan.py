@@ -138,6 +138,27 @@ def test_what_is_said_to_be_needed_is_just_enough(plan):
         assert result["feasible"] == feasible
 
 
+@pytest.mark.parametrize(
+    ("flags", "codes"),
+    [
+        ("--interval 200s", ["capacity.tight"]),
+        ("--target 99s", ["target.missed"]),
+        ("--target 100s --observed-time 110s", []),
+        ("--observed-time 50s", ["observed.too_fast"]),
+        ("--observed-rate 5GB/s", ["path.congested"]),
+        ("--nics 100Gbit/s", ["path.burst"]),
+    ],
+)
+def test_findings_fire_only_on_their_evidence(plan, flags, codes):
+    findings = plan(SMALL + "storage.measured = true", *flags.split())["findings"]
+    assert list(by_code(findings)) == ["capacity.enough", *codes]
+
+
+def test_a_small_job_overruns_beside_a_large_one(plan):
+    jobs = '[[job]]\nnodes = 9\n[[job]]\nname = "small"\nnodes = 1\nsize = "50GB"\ninterval = "20s"'
+    assert "small takes up to 50 s of its 20 s" in by_code(plan(SMALL + jobs)["findings"])["jobs.overrun"]["evidence"]
+
+
 def test_local_first_needs_room_and_leaves_a_checkpoint_exposed(plan):
     option = by_code(plan(SMALL + 'local = {size = "300GB", write_rate = "5GB/s"}')["options"])["local_first"]
     assert option["figures"] == pytest.approx({"local_bytes_per_node": 300e9, "exposed_seconds": 100})

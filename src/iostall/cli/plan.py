@@ -19,7 +19,7 @@ def _option(metavar: str, description: str) -> Any:
 
 def plan(
     file: Annotated[
-        Path | None, typer.Argument(metavar="[FILE]", help="The cluster and its jobs, in TOML. Options override it.")
+        Path | None, typer.Argument(metavar="FILE", help="The cluster and its jobs, in TOML. Options override it.")
     ] = None,
     nodes: Annotated[int | None, _option("N", "Of the job.")] = None,
     gpus_per_node: Annotated[int | None, _option("N", "[default: 8]")] = None,

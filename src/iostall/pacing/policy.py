@@ -13,11 +13,12 @@ from iostall.formats.settings import DATE, DURATION, FLAG, RATE, SHARE, SIZE, TE
 from iostall.units import format_rate
 
 FORMAT, VERSION = "iostall-policy", 1
+_SIZE_TOLERANCE = 1.25
 
 
 @dataclass(frozen=True, kw_only=True)
 class Overlaps:
-    """What passed the gate while collectives ran. Writes did so within the limits below."""
+    """What may run beside collectives: once measured, what passed the gate. Writes keep to the limits below."""
 
     reads: bool = setting(True, FLAG, "Dataset reads (phase D).")
     writes: bool = setting(True, FLAG, "Checkpoint writes (phase E).")
@@ -58,7 +59,7 @@ class Governor:
 
 @dataclass(frozen=True, kw_only=True)
 class Fingerprint:
-    """What the measurement holds for. When any of it changes, measure again."""
+    """What the policy holds for. When any of it changes, measure again."""
 
     nodes: int | None = setting(None, count(), "")
     ranks: int | None = setting(None, count(), "")
@@ -69,6 +70,17 @@ class Fingerprint:
     collective_bytes: int | None = setting(None, SIZE, "", key="collective_size")
     checkpoint_bytes_per_node: int | None = setting(None, SIZE, "", key="checkpoint_size_per_node")
     workers: int | None = setting(None, count(), "")
+
+    def differences_on_one_node(self, now: "Fingerprint") -> "Fingerprint":
+        """``now`` without what this one covers: its links and clients are those of all nodes, and a checkpoint may be
+        smaller, or a little larger."""
+        is_larger = (now.checkpoint_bytes_per_node or 0) > _SIZE_TOLERANCE * (self.checkpoint_bytes_per_node or 0)
+        return dataclasses.replace(
+            now,
+            links=None if set(now.links or ()) <= set(self.links or ()) else now.links,
+            client_version=None if (now.client_version or "") in (self.client_version or "") else now.client_version,
+            checkpoint_bytes_per_node=now.checkpoint_bytes_per_node if is_larger else None,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

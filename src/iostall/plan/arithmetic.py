@@ -110,7 +110,7 @@ def _stalled(outcome: Outcome) -> str:
     model, cycle = outcome.model, outcome.cycles[0]
     gpus, result = model.busy_nodes * model.gpus_per_node, f"{figure(outcome.stalled_gpu_hours)} GPU-hours a day"
     if len(model.jobs) > 1:
-        share = format_share(outcome.stalled_gpu_hours / gpus / 24)
+        share = format_share(outcome.stalled_fraction)
         return f"{share} of the time x {gpus:,} GPUs x 24 h = {result}, by simulating {span(simulated_seconds(model))}"
     share = f"{span(cycle.pause_seconds)} / {span(cycle.job.interval_seconds)}"
     if cycle.pause_seconds >= cycle.job.interval_seconds:

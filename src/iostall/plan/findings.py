@@ -9,6 +9,7 @@ from iostall.plan.words import rate, span
 from iostall.units import figure, format_share, format_size
 
 _CONGESTED = 0.2  # of an observed checkpoint. Headers, opens and syncs take some time on any path
+_TIGHT = 0.25  # of the GPUs' time, lost on a healthy path
 _STEEP_BURST = 4  # to 1
 _TOLERABLE_PAUSE = 0.05  # of the time, as for a healthy job
 
@@ -22,7 +23,7 @@ class Finding:
 
 def find(case: Case) -> list[Finding]:
     """The first is the verdict."""
-    rules = (_capacity, _other_reading, _target, _observed, _collisions, _guarantee)
+    rules = (_capacity, _tight, _other_reading, _target, _observed, _collisions, _guarantee)
     return [finding for rule in rules for finding in rule(case)]
 
 
@@ -68,6 +69,13 @@ def _interval_needed(case: Case) -> str:
     if (tolerable := case.drain_seconds / _TOLERABLE_PAUSE) > shortest:
         text += f". To pause for only {_TOLERABLE_PAUSE:.0%} of the time, the interval would be {span(tolerable)}"
     return text
+
+
+def _tight(case: Case) -> Iterator[Finding]:
+    """Keeping up says little if the GPUs wait for most of it."""
+    if case.feasible and (share := case.on_paper(case.model).stalled_fraction) >= _TIGHT:
+        evidence = f"Still, even a healthy path keeps the GPUs waiting for {format_share(share)} of the time."
+        yield Finding("capacity.tight", evidence, None)
 
 
 def _other_reading(case: Case) -> Iterator[Finding]:

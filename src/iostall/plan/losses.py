@@ -50,6 +50,10 @@ class Outcome:
         return sum(self.gpu_hours(cycle.job) * cycle.lost_fraction for cycle in self.cycles)
 
     @property
+    def stalled_fraction(self) -> float:
+        return self.stalled_gpu_hours / sum(self.gpu_hours(cycle.job) for cycle in self.cycles)
+
+    @property
     def redone_gpu_hours(self) -> float:
         """Work that failures undo."""
         return sum(

@@ -110,7 +110,7 @@ def _assumptions(case: Case) -> list[str]:
         "A job pauses until its checkpoint is on the storage. Links carry their full rate, without headers.": True,
         f"Not described, so taken to be no limit: {', '.join(unknown)}.": unknown,
         f"A node has {model.gpus_per_node} GPUs (cluster.gpus_per_node).": not cluster.gpus_per_node,
-        f"For the schedule, a node writes {rate(ASSUMED_NODE_BYTES_PER_SECOND)} (network.node_write_rate).": (
+        f"For a schedule or a policy, a node writes {rate(ASSUMED_NODE_BYTES_PER_SECOND)} (network.node_write_rate).": (
             guesses_node_rate
         ),
         "All jobs begin their first checkpoint together, which is the worst case (job.start).": len(model.jobs) > 1

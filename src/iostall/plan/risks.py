@@ -76,4 +76,4 @@ def busiest_link_chances(flows: int, links: int) -> NDArray[np.float64]:
         for _ in range(links):
             product = np.convolve(product, terms[: most + 1])[: flows + 1]
         ways.append(product[flows])
-    return np.diff(np.array([0.0, *ways]) / ways[-1])
+    return np.asarray(np.diff([0.0, *ways]) / ways[-1], np.float64)

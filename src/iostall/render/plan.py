@@ -73,10 +73,10 @@ def _schedule(schedule: Schedule, of_jobs: bool) -> list[str]:
     if len(turns) > _MOST_TURNS:
         turns = [*turns[:2], "...", turns[-1]]
     target, node = schedule.target_bytes_per_second, schedule.node_bytes_per_second
-    limit = f"{rate(target)} (what the path takes, less headroom) / {rate(node)} per node = {figure(target / node)}"
     writers = f"{plural(schedule.max_writers, 'writer')} at {rate(schedule.bytes_per_second)} together"
     if of_jobs:
-        return [", ".join(turns), f"{limit}; for a policy, {writers}"]
+        return [", ".join(turns), f"For a policy: {writers}, with a target of {rate(target)}"]
+    limit = f"{rate(target)} (what the path takes, less headroom) / {rate(node)} per node = {figure(target / node)}"
     waves = f"{plural(len(schedule.turns), 'wave')} of {writers} take {span(schedule.drain_seconds)}"
     return [f"{limit} writers", f"{waves}: nodes {', '.join(turns)}"]
 
