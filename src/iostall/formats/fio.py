@@ -37,12 +37,12 @@ def parse(text: str) -> list[Direction]:
         for job in jobs:
             if job["error"]:
                 raise FormatError(f"fio's job {job['jobname']} failed: {complaint or os.strerror(job['error'])}")
-        return [_direction(job, name) for job in jobs for name in ("read", "write") if job[name]["io_bytes"]]
+        return [direction(job, name) for job in jobs for name in ("read", "write") if job[name]["io_bytes"]]
     except (ValueError, KeyError, TypeError) as error:
         raise FormatError(f"fio's result is cut off or not of a known version: {error!r}") from None
 
 
-def _direction(job: dict[str, Any], operation: str) -> Direction:
+def direction(job: dict[str, Any], operation: str) -> Direction:
     figures = job[operation]
     tables = [(figures.get(key, {}).get("percentile"), scale) for key, scale in _LATENCIES]
     percentiles, scale = next((pair for pair in tables if pair[0]), (dict[str, float](), 1.0))

@@ -17,7 +17,8 @@ _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\
 _MORE = r"(?:<?-{2,4} ?More ?-{2,4}>?(?: ?\(\d+%\))?)"
 # A pager's mark is on a line of its own, or is wiped with backspaces or returns and followed by the next line's text.
 _PAGER = re.compile(
-    rf"^ ?(?:(?:{_MORE}|\(END\)|lines \d+-\d+(?:/\d+)?(?: \(END\))?)[ \x08\r]*(?:\n|\Z)|{_MORE}(?:[ \x08\r]*[\x08\r])?)",
+    rf"^ ?(?:(?:{_MORE}|\(END\)|lines \d+-\d+(?:/\d+)?(?: \(END\))?)[ \x08\r]*(?:\n|\Z)"
+    rf"|{_MORE}(?:[ \x08\r]*[\x08\r])?)",
     re.M,
 )
 

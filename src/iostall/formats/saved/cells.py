@@ -1,0 +1,76 @@
+"""Numbers in tables, and JSON among other text."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from iostall.errors import FormatError
+
+_QUANTITY = re.compile(r"\(?([-+]?\d{1,30}(?:[.,]\d+)?) ?(?:[%A-Za-z°µ][A-Za-z/]{0,7})?\)?")
+_DOCUMENT = re.compile(r'^[ \t]*(?:\{|\[\s*\{)|(?<=[}\]])\{(?=")', re.M)
+_STRUCTURE = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[][{}]')
+
+
+def number(cell: object) -> float | None:
+    """With a decimal point or comma. Whatever stands for no value, such as ``N/A`` or ``-``, gives None."""
+    if isinstance(cell, str):
+        try:
+            return int(cell) if cell.isdecimal() else float(cell.replace(",", "."))
+        except ValueError:
+            return None
+    return cell if isinstance(cell, int | float) and not isinstance(cell, bool) else None
+
+
+def quantity(cell: object) -> float | None:
+    """The number in ``65 %`` or ``(500Mhz)``."""
+    if not isinstance(cell, str):
+        return number(cell)
+    match = _QUANTITY.fullmatch(cell.strip())
+    return number(match[1]) if match else None
+
+
+def scaled(value: float | None, scale: float) -> float | None:
+    """Dividing by 1000 gives 0.00257 where multiplying by 0.001 gives 0.0025699999999999998."""
+    if value is None:
+        return None
+    return value / round(1 / scale) if 0 < scale < 1 and (1 / scale) % 10 < 1e-6 else value * scale
+
+
+def slug(words: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "_", words.lower()).strip("_")
+
+
+def ruled_columns(rule: str) -> list[slice]:
+    """Of a table whose header is underlined column by column. Each reaches to the next one."""
+    starts = [0, *(dashes.start() for dashes in list(re.finditer(r"-+", rule))[1:])]
+    return [slice(start, end) for start, end in zip(starts, [*starts[1:], None], strict=True)]
+
+
+def documents(text: str, notes: list[str]) -> Iterator[Any]:
+    """Each JSON document that begins a line. One that is cut off is closed after its last whole object."""
+    decoder, position = json.JSONDecoder(), 0
+    while opening := _DOCUMENT.search(text, position):
+        start = opening.end() - len(opening[0].lstrip())
+        try:
+            document, position = decoder.raw_decode(text, start)
+        except ValueError as error:
+            try:
+                document, position = json.loads(_closed(text, start)), len(text)
+            except ValueError:
+                raise FormatError(f"its JSON is damaged or cut off: {error}") from None
+            notes.append("its JSON is cut off; what came before the cut was read")
+        yield document
+
+
+def _closed(text: str, start: int) -> str:
+    closers = ""
+    end, missing = start, ""
+    for token in _STRUCTURE.finditer(text, start):
+        mark = text[token.start()]
+        if mark in "[{":
+            closers = ("]" if mark == "[" else "}") + closers[:100]
+        elif mark != '"':
+            closers = closers[1:]
+            end, missing = token.end(), closers
+    return text[start:end] + missing

@@ -1,0 +1,128 @@
+"""Dates and times as tools and locales print them. What is ambiguous is refused or reported, never guessed at."""
+
+import functools
+import re
+from datetime import date, datetime, timedelta, timezone, tzinfo
+
+from iostall.errors import FormatError
+
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_MONTH = rf"(?:{'|'.join(_MONTHS)})[a-z]{{0,6}}\.?"
+_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]{0,6},? )?"
+# Abbreviations that several zones share, such as CST, IST and BST, are left out: they count as no zone.
+_ZONE_HOURS = {
+    "Z": 0, "UTC": 0, "GMT": 0, "WET": 0, "WEST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "JST": 9, "KST": 9,
+    "EST": -5, "EDT": -4, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7, "AEST": 10, "AEDT": 11,
+}  # fmt: skip
+_YEAR_LAST = r"(?<![\d./-])(\d\d?)([-/.])(\d\d?)\2(\d{4}|\d\d)(?![\d./])"
+DATE = r"\d{4}[-/.年] ?\d\d?[-/.月] ?\d\d?[日.]?|\d\d?[-/.]\d\d?[-/.](?:\d{4}|\d\d)"
+TIME = r"\d\d?[:.時时]\d\d(?:[:.分]\d\d(?:[.,]\d{1,9})?秒?)?(?:[ \u202f]?[AaPp]\.?[Mm]\.?)?"
+_ZONE = r"(?: ?(?P<zone>(?:UTC|GMT)?[-+]\d\d(?::?\d\d)?|(?-i:Z|UTC|[A-Z]{2,3}T)))?"
+_FORMS = [
+    re.compile(form, re.I)
+    for form in (
+        rf"{_WEEKDAY}(?P<date>{DATE})(?:T|_|,? )(?P<time>{TIME}){_ZONE}",
+        rf"(?P<date>\d{{8}})[T ](?P<time>{TIME}){_ZONE}",
+        rf"{_WEEKDAY}(?P<month>{_MONTH}) (?P<day>\d\d?) (?P<time>{TIME}){_ZONE} (?P<year>\d{{4}})",
+        rf"{_WEEKDAY}(?P<day>\d\d?)[ -](?P<month>{_MONTH})[ -](?P<year>\d{{4}}),? (?P<time>{TIME}){_ZONE}",
+        rf"{_WEEKDAY}(?P<day>\d\d?) (?P<month>{_MONTH}) (?P<time>{TIME}){_ZONE} (?P<year>\d{{4}})",
+        rf"{_WEEKDAY}(?P<month>{_MONTH}) (?P<day>\d\d?),? (?P<year>\d{{4}}),? (?P<time>{TIME}){_ZONE}",
+        rf"[*.]?(?P<time>{TIME}){_ZONE} {_WEEKDAY}(?P<month>{_MONTH}) (?P<day>\d\d?) (?P<year>\d{{4}})",
+    )
+]
+_EPOCH = re.compile(r"([1-4]\d{9})(?:[.,](\d{1,9})|(\d{3}|\d{6}|\d{9}))?")
+
+
+def is_moment(text: str) -> bool:
+    words = " ".join(text.split())
+    return bool(_EPOCH.fullmatch(words)) or any(form.fullmatch(words) for form in _FORMS)
+
+
+def fixed_zone(name: str) -> tzinfo | None:
+    """Of an offset or an abbreviation."""
+    if name in _ZONE_HOURS:
+        return timezone(timedelta(hours=_ZONE_HOURS[name]))
+    if match := re.fullmatch(r"(?:UTC|GMT)?([-+])([01]?\d):?([0-5]\d)?", name, re.I):
+        return timezone(timedelta(hours=int(match[2]), minutes=int(match[3] or 0)) * (-1 if match[1] == "-" else 1))
+    return None
+
+
+def time_of_day(text: str) -> timedelta:
+    hours, minutes, seconds, fraction = [*re.findall(r"\d+", text), "0", "0"][:4]
+    hour = int(hours)
+    if half := re.search(r"[ap]", text, re.I):
+        hour = hour % 12 + 12 * (half[0] in "pP")
+    return timedelta(hours=hour, minutes=int(minutes), seconds=float(f"{seconds}.{fraction}"))
+
+
+class Clock:
+    """For one file, whose dates all have the same order. ``near`` is the time of the recording that it goes into."""
+
+    def __init__(
+        self, text: str = "", zone: tzinfo | None = None, order: str | None = None, near: float | None = None
+    ) -> None:
+        self._text, self._zone, self._order, self._near = text, zone, order, near
+        self._last = 0.0
+        self.notes: dict[str, str] = {}
+        self.day = functools.cache(self._day)
+
+    def moment(self, text: str) -> float | None:
+        """Unix seconds, or None if the text is not a date with a time."""
+        words = " ".join(text.split())
+        if epoch := _EPOCH.fullmatch(words):
+            return float(f"{epoch[1]}.{epoch[2] or epoch[3] or 0}")
+        match = next(filter(None, (form.fullmatch(words) for form in _FORMS)), None)
+        if not match:
+            return None
+        parts = match.groupdict()
+        written = parts.get("date") or f"{parts['year']}-{_MONTHS.index(parts['month'][:3].lower()) + 1}-{parts['day']}"
+        return self.on(self.day(written), time_of_day(parts["time"]), parts["zone"] or "")
+
+    def on(self, day: date, time: timedelta, zone_name: str = "") -> float:
+        zone = fixed_zone(zone_name) or self._zone
+        if zone is None:
+            self.notes["zone"] = (
+                "its times have no time zone, so they were taken as written, as UTC; "
+                "if they are local times, give --timezone, such as Europe/Berlin or -08:00"
+            )
+        local = datetime(day.year, day.month, day.day, tzinfo=zone or timezone.utc) + time
+        first, second = local.timestamp(), local.replace(fold=1).timestamp()
+        # When summer time ends an hour comes twice. A log that steps back into it has reached the second one.
+        self._last = second if first < self._last - 60 and self._last <= second else first
+        return self._last
+
+    def _day(self, text: str) -> date:
+        fields = re.findall(r"\d+", text)
+        if len(fields) == 1:
+            fields = [text[:4], text[4:6], text[6:]]
+        order = "ymd" if len(fields[0]) == 4 else self._order or self._find_order(text, fields)
+        day = _date(fields, order)
+        if day is None:
+            raise FormatError(f"{text!r} is not a date in the order {order}; give --date-order dmy, mdy or ymd")
+        return day
+
+    def _find_order(self, text: str, fields: list[str]) -> str:
+        if "." in text or fields[0] == fields[1]:
+            return "dmy"
+        for found in re.finditer(_YEAR_LAST, f"{text} {self._text}"):
+            if max(int(found[1]), int(found[3])) > 12 and found[2] in text:
+                self._order = "dmy" if int(found[1]) > 12 else "mdy"
+                return self._order
+        days = {order: _date(fields, order) for order in ("mdy", "dmy")}
+        for order, day in days.items():
+            if day and self._near and abs((day - date.fromtimestamp(self._near)).days) <= 2:
+                self.notes["order"] = f"{text} was read as {day}, which is when the recording was made"
+                self._order = order
+                return order
+        raise FormatError(
+            f"the date {text} is ambiguous: it is {days['mdy']} or {days['dmy']}; give --date-order mdy or dmy"
+        )
+
+
+def _date(fields: list[str], order: str) -> date | None:
+    year, month, day = (int(fields[order.index(letter)]) for letter in "ymd")
+    year += 2000 * (year < 100)
+    try:
+        return date(year, month, day) if 1970 < year < 2240 else None
+    except ValueError:
+        return None
