@@ -85,7 +85,10 @@ class _Simulation:
             for index, job in enumerate(model.jobs)
             if job.read_bytes_per_second and not model.storage_read_bytes_per_second
         }
-        self._greediest_read = max((wanted for wanted, _ in self._reads.values()), default=0.0)
+        self._reading_nodes = Counter[float]()  # by what each wants, which many jobs have in common
+        for index in self._reads:
+            self._count_readers(index, +1)
+        self._greediest_read = max(self._reading_nodes, default=0.0)
         self._due = sorted((job.start_seconds, index) for index, job in enumerate(model.jobs))
         self._left_bytes: dict[int, float] = {}  # for each node, by flow
         self._began: dict[int, float] = {}  # by job, of those that are paused
@@ -109,7 +112,13 @@ class _Simulation:
         self._between.discard(job)
         if self._now * _TOGETHER < self._seconds or not self._pauses[job]:
             self._began[job] = self._now
+            self._count_readers(job, -1)
             self._left_bytes.update(dict.fromkeys(self._flows_of[job], self._jobs[job].bytes_per_node))
+
+    def _count_readers(self, job: int, sign: int) -> None:
+        if job in self._reads:
+            wanted, nodes = self._reads[job]
+            self._reading_nodes[wanted] += sign * nodes
 
     def _advance(self) -> None:
         rates, read_level = self._share()
@@ -133,6 +142,7 @@ class _Simulation:
             began = self._began.pop(job)
             self._pauses[job].append(self._now - began)
             self._between.add(job)
+            self._count_readers(job, +1)
             heapq.heappush(self._due, (began + self._jobs[job].interval_seconds, job))
 
     def _share(self) -> tuple[list[float], float]:
@@ -149,6 +159,6 @@ class _Simulation:
         writes = [(min(f.most_bytes_per_second, levels.get(f.shared_leaf, math.inf)), f.nodes) for f in flows]
         level = fair_level(writes, self._uplink_rate)
         writes = [(min(wanted, level), nodes) for wanted, nodes in writes]
-        reads = [demand for job, demand in self._reads.items() if job not in self._began]
+        reads = [(wanted, nodes) for wanted, nodes in self._reading_nodes.items() if nodes]
         level = fair_level(writes + reads, self._model.storage_bytes_per_second)
         return [min(wanted, level) for wanted, _ in writes], level
