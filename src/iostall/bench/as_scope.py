@@ -1,16 +1,20 @@
 """A benchmark's recording as the scope of a timeline, with its trials as marks."""
 
+from pathlib import Path
+
 import numpy as np
 
 from iostall.analysis.arrays import Curve
 from iostall.analysis.signals import Mark
 from iostall.bench.matrix.phases import PHASES
 from iostall.bench.recorded import Recorded
+from iostall.diagnose.overview import marks_of
 from iostall.diagnose.scope import Scope
-from iostall.recording.reader import Part
+from iostall.recording.reader import Part, Record, open_parts
 
 
-def benchmark_as_scope(recorded: Recorded) -> Scope:
+def benchmark_as_scope(recorded: Recorded, directories: list[Path]) -> Scope:
+    """With whatever has been imported into those directories, such as a switch's counters."""
     leader = recorded.parts[0]
     origin, end = leader.extent
 
@@ -22,14 +26,22 @@ def benchmark_as_scope(recorded: Recorded) -> Scope:
     for part in recorded.parts:
         if ahead := [start - starts[trial] for trial, start in trial_starts(part).items() if trial in starts]:
             offsets[part.host] = float(np.median(ahead))
-    marks = [
-        Mark("trial", _name(trial["phase"]), "", start, start + trial["seconds"], {"stage": trial["stage"]})
-        for trial in leader.records("trial")
-        if (start := starts.get(trial["trial"])) is not None
-    ]
-    trials = Curve.covering(np.array([m.start_seconds for m in marks]), np.array([m.end_seconds for m in marks]))
-    return Scope(recorded.parts, origin, 0.0, max(end - origin, 1.0), offsets, marks, trials=trials)
+    trials = [trial for trial in leader.records("trial") if trial["trial"] in starts and trial["phase"] in PHASES]
+    marks = [_mark(trial, starts[trial["trial"]]) for trial in trials]
+    trained = [mark for mark, trial in zip(marks, trials, strict=True) if PHASES[trial["phase"]].training]
+    training = Curve.covering(np.array([m.start_seconds for m in trained]), np.array([m.end_seconds for m in trained]))
+    imported = [part for part in open_parts(directories)[0] if part.imported]
+    return Scope(
+        [*recorded.parts, *imported],
+        origin,
+        0.0,
+        max(end - origin, 1.0),
+        offsets,
+        marks + marks_of(imported, origin),
+        training=training,
+    )
 
 
-def _name(phase: str) -> str:
-    return f"{phase} {PHASES[phase]}" if phase in PHASES else phase
+def _mark(trial: Record, start: float) -> Mark:
+    name = f"{trial['phase']} {PHASES[trial['phase']]}"
+    return Mark("trial", name, "", start, start + trial["seconds"], {"stage": trial["stage"]})

@@ -120,9 +120,10 @@ def _page(result: "Matrix") -> str:
     from iostall.bench.recorded import find_benchmark
     from iostall.render.html.pages import matrix_page
 
-    if not (recorded := find_benchmark([Path(result.recording or "")])):
+    directories = [Path(result.recording or "")]
+    if not (recorded := find_benchmark(directories)):
         raise IostallError(f"something else has been recorded in {result.recording} meanwhile")
-    return matrix_page(result, benchmark_as_scope(recorded))
+    return matrix_page(result, benchmark_as_scope(recorded, directories))
 
 
 def _layers(

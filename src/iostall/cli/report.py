@@ -14,7 +14,6 @@ from iostall.units import parse_duration
 
 if TYPE_CHECKING:
     from iostall.bench.recorded import Recorded
-    from iostall.diagnose.scope import Scope
     from iostall.render.output_file import OutputFile
 
 _TIME_HELP = "a time after the start (10min), or a date and time with its zone (2026-03-01T14:00+01:00)"
@@ -47,24 +46,20 @@ def report(
         raise IostallError(f"--html and --trace both name {html}")
     page, events = checked(page_file, html), checked(trace_file, trace)
     if (attempt, since, until) == (None, None, None) and (benchmark := find_benchmark(directories)):
-        scope = benchmark_as_scope(benchmark)
-        if benchmark.kind == "probe":
-            _report_probe(benchmark, directories, json, page)
-        else:
-            _report_matrix(benchmark, directories, scope, everything, json, page)
-    else:
-        period = _moment("--since", since), _moment("--until", until)
-        diagnosis = diagnose(directories, attempt, *period)
-        print_result(diagnosis.report, partial(show_summary, everything=everything), json)
-        if not (page or events):
-            return
-        scope = scope_of(diagnosis, *period)
-        if page:
-            from iostall.render.html.pages import job_page
+        show = _report_probe if benchmark.kind == "probe" else partial(_report_matrix, everything=everything)
+        show(benchmark, directories, json, page)
+        if events:
+            write(events, trace_text(benchmark_as_scope(benchmark, directories)))
+        return
+    period = _moment("--since", since), _moment("--until", until)
+    diagnosis = diagnose(directories, attempt, *period)
+    print_result(diagnosis.report, partial(show_summary, everything=everything), json)
+    if page:
+        from iostall.render.html.pages import job_page
 
-            write(page, [job_page(diagnosis, scope)])
+        write(page, [job_page(diagnosis, scope_of(diagnosis, *period))])
     if events:
-        write(events, trace_text(scope))
+        write(events, trace_text(scope_of(diagnosis, *period)))
 
 
 def _report_probe(benchmark: "Recorded", directories: list[Path], json: bool, page: "OutputFile | None") -> None:
@@ -81,14 +76,10 @@ def _report_probe(benchmark: "Recorded", directories: list[Path], json: bool, pa
 
 
 def _report_matrix(
-    benchmark: "Recorded",
-    directories: list[Path],
-    scope: "Scope",
-    everything: bool,
-    json: bool,
-    page: "OutputFile | None",
+    benchmark: "Recorded", directories: list[Path], json: bool, page: "OutputFile | None", *, everything: bool
 ) -> None:
     from iostall.bench.as_report import matrix_as_report
+    from iostall.bench.as_scope import benchmark_as_scope
     from iostall.bench.matrix.evaluation import Evaluation
     from iostall.diagnose.diagnosis import diagnose
     from iostall.render.html.pages import matrix_page
@@ -98,7 +89,7 @@ def _report_matrix(
     result = matrix_as_report(diagnose(directories).report, matrix) if json else matrix
     print_result(result, partial(show_matrix, everything=everything), json)
     if page:
-        write(page, [matrix_page(matrix, scope)])
+        write(page, [matrix_page(matrix, benchmark_as_scope(benchmark, directories))])
 
 
 def _moment(option: str, text: str | None) -> float | datetime | None:

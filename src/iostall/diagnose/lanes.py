@@ -26,6 +26,8 @@ class HeatMap:
     seconds: Floats  # the greatest in each row and bin; NaN is a gap
     peak: Peak
     peak_rank: int
+    usual_seconds: float  # up to which nothing is remarkable
+    notable_seconds: float  # half a step more
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ def build_lanes(scope: Scope) -> Lanes:
     size = -(-len(ranks) // HEAT_ROWS) or 1
     rows = [ranks[first : first + size] for first in range(0, len(ranks), size)]
     heat_maps = [
-        _heat_map(title, envelopes, rows)
+        _heat_map(title, envelopes, rows, job[STEP])
         for title, envelopes in by_rank.items()
         if len(ranks) > 1 and not all(envelope.is_zero for envelope in envelopes.values())
     ]
@@ -77,11 +79,11 @@ def build_lanes(scope: Scope) -> Lanes:
 def _durations(process: Process, scope: Scope) -> Iterator[tuple[str, Intervals, Floats]]:
     timeline = process.timeline
     if process.rank is not None:
-        if not scope.trials:
+        if not scope.training:
             timeline.leave_out_warm_up()
             timeline.add_ending()
         steps = timeline.steps
-        kept = scope.trials.within(steps) > steps.seconds / 2 if scope.trials else np.ones(len(steps), bool)
+        kept = scope.training.within(steps) > steps.seconds / 2 if scope.training else np.ones(len(steps), bool)
         yield from ((title, steps.where(kept), seconds[kept]) for title, seconds in _by_step(timeline).items())
     for title, spans in ((_CHECKPOINT, timeline.checkpoints), (_FLUSH, timeline.anywhere(Kind.FLUSH))):
         if len(spans):
@@ -110,10 +112,11 @@ def _blocked_threads(process: Process) -> Iterator[Signal]:
         yield Signal(BLOCKED_THREADS, host, {"process": process.name, "mount": mount}, samples.windows, threads, "")
 
 
-def _heat_map(title: str, by_rank: dict[int, Envelope], rows: list[list[int]]) -> HeatMap:
+def _heat_map(title: str, by_rank: dict[int, Envelope], rows: list[list[int]], steps: Envelope) -> HeatMap:
     seconds = np.array([np.fmax.reduce([by_rank[rank].high for rank in row]) for row in rows])
     worst = max((rank for rank in by_rank if not by_rank[rank].is_empty), key=lambda rank: by_rank[rank].peak.value)
-    return HeatMap(title, seconds, by_rank[worst].peak, worst)
+    usual = float(np.nanmedian(seconds)) if title == OWN_WORK else 0.0
+    return HeatMap(title, seconds, by_rank[worst].peak, worst, usual, usual + float(np.nanmedian(steps.low)) / 2)
 
 
 def _findings(scope: Scope, grid: Grid) -> dict[str, Lane]:

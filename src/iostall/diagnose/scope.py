@@ -38,10 +38,18 @@ class Scope:
     start_seconds: float
     end_seconds: float
     offsets: dict[str, float]  # by host: how far its clock is ahead
-    marks: list[Mark]
+    all_marks: list[Mark]
     lost: dict[str, Curve] = field(default_factory=dict)  # by the cause of a finding
     narrowed: bool = False  # to a period that was asked for
-    trials: Curve | None = None  # of a benchmark, whose training rests between them
+    training: Curve | None = None  # of a benchmark: its trials with training, which rests between them
+
+    @property
+    def marks(self) -> list[Mark]:
+        """Those that reach into the period, in the order of their starts."""
+        marks = (
+            m for m in self.all_marks if m.end_seconds >= self.start_seconds and m.start_seconds <= self.end_seconds
+        )
+        return sorted(marks, key=lambda mark: mark.start_seconds)
 
     def meets(self, intervals: Intervals) -> Mask:
         return np.asarray((intervals.end >= self.start_seconds) & (intervals.start <= self.end_seconds))
@@ -94,7 +102,6 @@ def scope_of(diagnosis: Diagnosis, since: Moment = None, until: Moment = None) -
     if diagnosis.series and (startup := report.steps.startup_seconds):
         marks.append(Mark("start-up", f"{format_duration(startup)}, not counted as lost", "", 0.0, startup))
     marks += marks_of(diagnosis.parts, origin)
-    marks = [mark for mark in marks if mark.end_seconds >= start and mark.start_seconds <= end]
     return Scope(diagnosis.parts, origin, start, end, offsets, marks, diagnosis.lost, (since, until) != (None, None))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from iostall.analysis.arrays import Curve, Intervals
+from iostall.analysis.arrays import Curve, Floats, Indices, Intervals
 from iostall.analysis.requests import slow_requests
 from iostall.analysis.signals import Signal
 from iostall.analysis.spans import Spans
@@ -22,6 +22,9 @@ from iostall.units import format_duration, format_moment, printable
 
 MOST_EVENTS = 10_000_000  # about 1 GB, beyond which a browser's tab runs out of memory
 _GAP_SECONDS = 1e-6
+_ENDING_SECONDS = 2.0  # a source's last reading comes a little before the recording's end
+_ROUNDING_NS = 2
+_CHUNK = 10_000  # events, as Python's objects at once
 _LOST_SHARE = 0.1  # of a stretch, for it to be marked with a finding
 # A track's name, its slices' name where they have no label, and what the count of such an event means.
 _KINDS = {
@@ -64,7 +67,6 @@ def _refuse_too_many(scope: Scope) -> None:
 
 
 def _spans(process: Process, kind: int) -> Spans:
-    """The training thread's waits and saves include one that never ended."""
     return process.timeline.transfers if kind == Kind.TRANSFER else process.timeline.anywhere(kind)
 
 
@@ -129,7 +131,7 @@ class _Trace:
         for mount in timeline.samples.mounts():
             found = slow_requests(timeline.part, timeline.owner, timeline.origin, mount)
             columns = (found.intervals.start, found.intervals.end, found.is_read, np.nan_to_num(found.request_bytes))
-            rows = zip(*(column[self._scope.meets(found.intervals)].tolist() for column in columns), strict=True)
+            rows = _in_order(np.flatnonzero(self._scope.meets(found.intervals)), *columns)
             slices = ((start, end, "read" if read else "other", {"bytes": size}) for start, end, read, size in rows)
             yield f"slow requests on {mount}", slices
 
@@ -139,20 +141,23 @@ class _Trace:
         wanted = self._scope.meets(signal.intervals)
         intervals, values = signal.intervals.where(wanted), signal.values[wanted]
         changed = np.append(True, np.diff(values) != 0)
-        for start, value in zip(intervals.start[changed].tolist(), values[changed].tolist(), strict=True):
+        for start, value in _in_order(np.flatnonzero(changed), intervals.start, values):
             yield {"ph": "C", "pid": pid, "name": name, "ts": self._ns(start) / 1000, "args": {"value": value}}
-        gaps = Intervals(intervals.end, np.append(intervals.start[1:], self._scope.end_seconds))
-        gaps = gaps.where(gaps.seconds > np.append(np.full(len(gaps) - 1, _GAP_SECONDS), intervals.seconds[-1] + 1))
+        gaps = Intervals(intervals.end[:-1], intervals.start[1:])
+        gaps = gaps.where(gaps.seconds > _GAP_SECONDS)
+        if self._scope.end_seconds - intervals.end[-1] > _ENDING_SECONDS:
+            gaps = Intervals(np.append(gaps.start, intervals.end[-1]), np.append(gaps.end, self._scope.end_seconds))
         slices: Iterator[Slice] = ((start, end, "no data", {}) for start, end in zip(gaps.start, gaps.end, strict=True))
         yield from self._track(pid, f"gaps in {name}", slices)
 
     def _track(self, pid: int, name: str, slices: Iterable[Slice]) -> Iterator[dict[str, Any]]:
-        """Slices on one thread must not cross, so those that overlap go to further threads of the same name."""
+        """Slices come in the order of their starts. Those that overlap go to further threads of the same name."""
         threads: list[tuple[int, int]] = []  # when each is free again, and its id
-        for start, end, title, arguments in sorted(slices, key=lambda one: one[0]):
+        for start, end, title, arguments in slices:
             start_ns, end_ns = self._ns(start), self._ns(end)
-            if threads and threads[0][0] <= start_ns:
-                tid = heapq.heappop(threads)[1]
+            if threads and threads[0][0] <= start_ns + _ROUNDING_NS:
+                free_ns, tid = heapq.heappop(threads)
+                start_ns, end_ns = max(start_ns, free_ns), max(end_ns, free_ns)
             else:
                 yield _naming("thread", name, pid, tid := next(self._ids))
             heapq.heappush(threads, (end_ns, tid))
@@ -163,16 +168,22 @@ class _Trace:
         return max(round((seconds - self._zero_seconds) * 1e9), 0)
 
 
-def _slices(process: Process, kind: int, spans: Spans, chosen: np.ndarray) -> Iterator[Slice]:
+def _slices(process: Process, kind: int, spans: Spans, chosen: Indices) -> Iterator[Slice]:
     _, name, counted = _KINDS[kind]
     labels = {label: printable(process.timeline.label_name(label)) for label in np.unique(spans.label).tolist()}
-    rows = spans.rows[chosen]
-    columns = (spans.start[chosen], spans.end[chosen], spans.on_device[chosen])
-    columns += (rows["label"], rows["count"], rows["bytes"], rows["flags"] & Flag.FAILED != 0)
-    for start, end, on_gpu, label, count, size, failed in zip(*(column.tolist() for column in columns), strict=True):
+    rows = spans.rows
+    columns = (spans.on_device, rows["label"], rows["count"], rows["bytes"], spans.flagged(Flag.FAILED))
+    for start, end, on_gpu, label, count, size, failed in _in_order(chosen, spans.start, spans.end, *columns):
         arguments = {counted: counted and count, "bytes": size, "gpu_seconds": on_gpu > 0 and on_gpu, "failed": failed}
         title = labels[label] if label and kind in _NAMED_BY_LABEL else name
         yield start, end, title, {key: value for key, value in arguments.items() if value}
+
+
+def _in_order(chosen: Indices, start: Floats, *columns: np.ndarray) -> Iterator[tuple[Any, ...]]:
+    """The chosen rows of some columns, by the first."""
+    chosen = chosen[np.argsort(start[chosen], kind="stable")]
+    for first in range(0, len(chosen), _CHUNK):
+        yield from zip(*(column[chosen[first : first + _CHUNK]].tolist() for column in (start, *columns)), strict=True)
 
 
 def _naming(what: str, name: str, pid: int, tid: int | None = None) -> dict[str, Any]:

@@ -71,9 +71,9 @@ def check_axis(check: Check) -> Axis:
 
 
 def ratio_axis(changes: Iterable[Change]) -> Axis:
-    """With no change in its middle, and at most ten times either way."""
+    """With no change in its middle, and at most a hundred times either way."""
     ratios = [one for change in changes for one in (change.ratio, change.ratio_low, change.ratio_high) if one]
-    reach = min(max([1.2, *(max(ratio, 1 / ratio) for ratio in ratios)]) ** 1.1, 10)
+    reach = min(max([1.2, *(max(ratio, 1 / ratio) for ratio in ratios)]) ** 1.1, 100)
     return Axis(1 / reach, reach, logarithmic=True)
 
 

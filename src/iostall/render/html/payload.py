@@ -93,7 +93,8 @@ def _heat(heat_map: HeatMap) -> dict[str, Any]:
     octaves = np.log2(np.maximum(heat_map.seconds / top, 2.0**-_HEAT_OCTAVES))
     levels = np.nan_to_num(np.maximum(np.round(_HEAT_LEVELS + octaves * per_octave), 1)).astype(np.uint8)
     seconds = [top * 2 ** ((level - _HEAT_LEVELS) / per_octave) * (level > 1) for level in range(_HEAT_LEVELS + 1)]
-    return {"bins": levels.shape[1], "levels": _packed(levels), "seconds": seconds}
+    scale = {"usual": heat_map.usual_seconds, "notable": heat_map.notable_seconds}
+    return {"bins": levels.shape[1], "levels": _packed(levels), "seconds": seconds, **scale}
 
 
 def _packed(values: np.ndarray) -> str:

@@ -4,6 +4,8 @@ import shlex
 from collections.abc import Callable
 from typing import Any
 
+from markupsafe import Markup
+
 from iostall import units
 
 _BY_UNIT: dict[str, Callable[[float], str]] = {
@@ -32,8 +34,21 @@ def date(unix_seconds: float) -> str:
     return f"{units.format_moment(unix_seconds)[:19].replace('T', ' ')} UTC"
 
 
+def compact(count: int) -> str:
+    """In four characters or so."""
+    return str(count) if count < 10**4 else f"{count / 1e3:.0f}k" if count < 10**6 else f"{count / 1e6:.1f}M"
+
+
 def some(names: list[str], most: int = 4) -> str:
     return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
+
+
+def prose(text: str) -> Markup:
+    """What stands between backticks is a command."""
+    pieces = units.printable(text).split("`")
+    if len(pieces) % 2 == 0:
+        pieces = ["`".join(pieces)]
+    return Markup().join(Markup("<code>%s</code>") % one if index % 2 else one for index, one in enumerate(pieces))
 
 
 def _or_dash(spell: Callable[[Any], str]) -> Callable[[Any], str]:
@@ -57,5 +72,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "in_unit": in_unit,
     "elapsed": elapsed,
     "date": date,
+    "compact": compact,
     "some": some,
+    "prose": prose,
 }

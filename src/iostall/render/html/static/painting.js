@@ -2,6 +2,7 @@
 // A view is { start, end } in seconds. NaN is a gap, and is never painted.
 
 const FONT = "11px system-ui, sans-serif";
+const RINGED_CELLS = 8; // a longest wait that fills more of a heat map is seen without a ring
 
 function unpack(text, Type) {
   const characters = atob(text);
@@ -108,7 +109,7 @@ class Lane {
   constructor(element, whole, { unit, lines }) {
     Object.assign(this, { element, unit, canvas: element.querySelector("canvas") });
     this.isFinding = element.classList.contains("finding");
-    this.names = [...element.querySelectorAll(".key li")].map((item) => item.textContent.trim());
+    this.names = [...element.querySelectorAll(".key li:not(.scale)")].map((item) => item.textContent.trim());
     this.lines = lines.map((line) => new Line(whole, line));
   }
 
@@ -123,6 +124,8 @@ class Lane {
 
     const lines = this.lines.map((line) => line.columns(view, width));
     const known = lines.flat().filter(Boolean);
+    const scale = this.element.querySelector(".scale");
+    scale.textContent = "no data in view";
     if (!known.length) return;
     const bottom = known.reduce((least, { low }) => Math.min(least, low), 0);
     const top = known.reduce((most, { high }) => Math.max(most, high), 0);
@@ -138,8 +141,7 @@ class Lane {
         pen.fillRect(left, Math.min(high, before) - 0.75, 1, Math.abs(high - before) + 1.5);
       });
     }
-    caption(pen, inUnit(top, this.unit), 3, 1);
-    if (bottom) caption(pen, inUnit(bottom, this.unit), 3, height - 12);
+    scale.textContent = `${bottom ? inUnit(bottom, this.unit) : 0} to ${inUnit(top, this.unit)}`;
   }
 
   // The place in view that lost most is the darkest, so one short stall in a long job still shows.
@@ -196,8 +198,8 @@ class Marks {
 }
 
 class HeatMap {
-  constructor(element, whole, ranks, { bins, levels, seconds }) {
-    Object.assign(this, { element, whole, ranks, bins, seconds, canvas: element.querySelector("canvas") });
+  constructor(element, whole, ranks, { bins, levels, seconds, usual, notable }) {
+    Object.assign(this, { element, whole, ranks, bins, seconds, usual, notable, canvas: element.querySelector("canvas") });
     this.levels = unpack(levels, Uint8Array);
   }
 
@@ -207,12 +209,12 @@ class HeatMap {
     return level;
   }
 
-  // A pixel for each level, with the darkest for `top`. Level 0 is a gap, and stays clear.
+  // A pixel for each level, from the palest for what is usual to the strongest for `top`. Level 0 is a gap, and stays clear.
   palette(top) {
     const stops = [0, 1, 2, 3].map((stop) => colourOf(this.element, `heat${stop}`));
     const channel = (stop, index) => parseInt(stops[stop].slice(1 + 2 * index, 3 + 2 * index), 16);
     const pixels = this.seconds.flatMap((seconds, level) => {
-      const place = 3 * Math.min(1, seconds / (top || 1));
+      const place = 3 * Math.min(1, Math.max(0, seconds - this.usual) / (top - this.usual || 1));
       const stop = Math.min(2, Math.floor(place));
       const mixed = (index) => channel(stop, index) + (channel(stop + 1, index) - channel(stop, index)) * (place - stop);
       return [mixed(0), mixed(1), mixed(2), level ? 255 : 0];
@@ -228,7 +230,7 @@ class HeatMap {
       cells[cell] = this.highest(Math.floor(cell / width), columns[cell % width]);
       if (cells[cell] > cells[worst]) worst = cell;
     }
-    const top = this.seconds[cells[worst]];
+    const top = Math.max(this.seconds[cells[worst]], this.notable);
     const [palette, image, sheet] = [this.palette(top), new ImageData(width, rows), new OffscreenCanvas(width, rows)];
     const pixels = new Uint32Array(image.data.buffer);
     cells.forEach((level, cell) => (pixels[cell] = palette[level]));
@@ -241,7 +243,7 @@ class HeatMap {
     for (let row = 0; row < rows; row += 2 ** Math.max(0, Math.ceil(Math.log2((each < 14 ? 40 : 14) / each)))) {
       caption(pen, `rank ${this.ranks[row]}`, 3, row * each + 3);
     }
-    if (!top) return;
+    if (top === this.notable || cells.filter((level) => level === cells[worst]).length > RINGED_CELLS) return;
     Object.assign(pen, { strokeStyle: colourOf(this.element, "ink"), lineWidth: 1.5 });
     pen.beginPath();
     pen.arc((worst % width) + 0.5, (Math.floor(worst / width) + 0.5) * each, 7, 0, 2 * Math.PI);
