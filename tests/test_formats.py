@@ -44,19 +44,25 @@ def test_real_diskstats(samples):
     assert paths
     for path in paths:
         lines = [line.split() for line in path.read_text().splitlines() if line.strip()]
-        parsed = diskstats.parse(path.read_text())
-        assert all(parsed[line[2], f"{line[0]}:{line[1]}"][10] == int(line[13]) for line in lines)
+        assert list(diskstats.parse(path.read_text()).values()) == [tuple(map(int, line[3:14])) for line in lines]
+    mixed = diskstats.parse((samples / "diskstats/mixed_14_18_20.txt").read_text())
+    nvme0 = dict(zip(diskstats.COLUMNS, mixed["nvme0n1", "259:0"], strict=True))
+    assert (nvme0["read_sectors"] * 512, nvme0["read_ms"], nvme0["queue_ms"]) == (2377714176, 21650, 1032546)
+    (sda,) = diskstats.parse("8 0 sda " + (samples / "sysfs_block/sda/sys/block/sda/stat").read_text()).values()
+    assert (sda[0], sda[2], sda[10]) == (9652963, 759304206, 19174573)
 
 
 def test_real_network_and_pressure_files(samples):
-    for name in ("docker_host", "old_kernel_t1"):
-        assert "lo" in net_dev.parse((samples / f"net_dev/{name}.txt").read_text())
-    assert net_snmp.parse((samples / "net_snmp/node_exporter.txt").read_text(), "Tcp", ("OutSegs", "RetransSegs")) == (
-        54915039,
-        227,
-    )
-    assert len(net_snmp.parse((samples / "net_netstat/linux5.4.txt").read_text(), "TcpExt", ("TCPOFOQueue",))) == 1
-    assert set(pressure.parse((samples / "pressure/io.txt").read_text())) == {"some", "full"}
+    for path in [*(samples / "net_dev").iterdir(), samples / "switch_cumulus/proc_net_dev_leaf.txt"]:
+        rows = [line.replace(":", " ").split() for line in path.read_text().splitlines() if ":" in line]
+        moved = {name: (values[0], values[3], values[4]) for name, values in net_dev.parse(path.read_text()).items()}
+        assert moved == {row[0]: (int(row[1]), int(row[4]), int(row[9])) for row in rows}
+    for folder, section, name in (("net_snmp", "Tcp", "RetransSegs"), ("net_netstat", "TcpExt", "TCPOFOQueue")):
+        for text in (path.read_text() for path in (samples / folder).iterdir()):
+            names, values = (line.split() for line in text.splitlines() if line.startswith(f"{section}:"))
+            assert net_snmp.parse(text, section, (name,)) == (int(values[names.index(name)]),)
+    for text in (path.read_text() for path in (samples / "pressure").iterdir()):
+        assert pressure.parse(text) == {line[:4]: int(line.split("=")[-1]) for line in text.splitlines()}
 
 
 def test_real_mountstats(samples):
@@ -64,15 +70,20 @@ def test_real_mountstats(samples):
         return mountstats.parse((samples / f"mountstats/{name}.txt").read_text())
 
     assert parse("no_nfs_mounts") == []
-    first = parse("v4_tcp_and_v3_udp")[0]
-    assert (first.point, first.operations) == (
-        "/mnt/nfs/test",
-        {"READ": (1298, 1298, 0, 207680, 1210292152, 6, 79386, 79407)},
-    )
-    for name in ("v3_rdma_nconnect16", "v3_v4.2_mixed"):
-        text = (samples / f"mountstats/{name}.txt").read_text()
-        assert len(parse(name)) == text.count("statvers=")
-        assert any("GETATTR" in mount.operations for mount in parse(name))
+    tcp, _, udp = parse("v4_tcp_and_v3_udp")
+    assert tcp.point == "/mnt/nfs/test"
+    assert tcp.operations == {"READ": (1298, 1298, 0, 207680, 1210292152, 6, 79386, 79407)}
+    assert (tcp.transport, tcp.transport_counters) == ("tcp", (1, 1, 6428, 6428, 0, 0))
+    assert (udp.transport, udp.transport_counters) == ("udp", (1, 0, 6428, 6428, 0, 0))
+    mixed = parse("v3_v4.2_mixed")
+    assert [mount.point for mount in mixed] == ["/A", "/B", "/C", "/D"]
+    operations, transmissions, *_, rtt_ms, _ = mixed[0].operations["READ"]
+    assert (operations, transmissions - operations, rtt_ms) == (600, 1, 606)
+    (rdma,) = parse("v3_rdma_nconnect16")
+    text = (samples / "mountstats/v3_rdma_nconnect16.txt").read_text()
+    lines = [line.split() for line in text.splitlines() if "xprt:" in line]
+    assert (rdma.transport, lines[0][4], lines[0][7]) == ("rdma", "5808", "494490723")
+    assert rdma.transport_counters[:3] == (16, *(sum(int(line[at]) for line in lines) for at in (4, 7)))
 
 
 @given(st.text("0123456789 :\n-()=abcpusometl", max_size=120))

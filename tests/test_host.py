@@ -12,20 +12,14 @@ import pytest
 from iostall.analysis.arrays import Intervals
 from iostall.analysis.counters import HostCounters
 from iostall.collect.cpus import cpu_limits
-from iostall.collect.host.rdma import Rdma
 from iostall.collect.host.sampler import HostSampler, host_sources
-from iostall.formats import nic_counters
 from iostall.launch.manifest import describe_run
 from iostall.recording.reader import Part, open_parts
 from iostall.recording.writer import PartWriter
+from tests.hosts import write
 from tests.running import python, trace
 
 ALWAYS = Intervals(np.array([-1e9]), np.array([1e9]))
-
-
-def write(path, text):
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_text(text)
 
 
 def record(name, texts):
@@ -33,7 +27,7 @@ def record(name, texts):
     writer = PartWriter.create(Path("rec"), describe_run([], {}))
     sampler = HostSampler(writer, host_sources(Path("proc"), Path("sys")))
     for text in texts:
-        write(f"proc/{name}", text)
+        write("proc", {name: text})
         sampler.sample()
     writer.flush()
     part = Part(writer.path)
@@ -59,6 +53,8 @@ def test_missing_is_not_zero():
         ([disk(100), disk(110), "", disk(9000), disk(9001)], "reads", 11),  # gone and back
         ([disk(1, 2**32 - 10), disk(2, 20)], "read_ms", 30),  # wrapped
         ([disk(0), disk(0), disk(4)], "reads", 4),
+        ([disk(9, 2**32 - 10), disk(1, 20), disk(2, 25)], "read_ms", 5),  # reset, which looks like a wrap
+        ([disk(900), disk(0), disk(0), disk(901), disk(903)], "reads", 2),  # read as 0 for a while
     ],
 )
 def test_counters_never_spike(texts, column, total):
@@ -89,9 +85,8 @@ def test_nfs_mounts_are_sampled(samples):
     ],
 )
 def test_cpu_quota(membership, files):
-    write(f"proc/{os.getpid()}/cgroup", membership)
-    for name, text in files.items():
-        write(f"sys/fs/cgroup/{name}", text)
+    write("proc", {f"{os.getpid()}/cgroup": membership})
+    write("sys/fs/cgroup", files)
     assert cpu_limits(Path("proc"), Path("sys"), os.getpid())["quota"] == 1.5
 
 
@@ -104,28 +99,12 @@ def test_a_live_run_has_every_source_and_the_jobs_own_io():
     )
     (part,), _ = open_parts([Path("rec")])
     statuses = {source["name"]: source["status"] for source in part.records("source")}
-    assert set(statuses) == {"disks", "pressure", "cpu", "memory", "interfaces", "tcp", "nfs", "processes"}
+    assert statuses.keys() >= {"disks", "pressure", "cpu", "memory", "interfaces", "tcp", "processes"}
+    every = {source.table for source in host_sources(Path("/proc"), Path("/sys"))}
+    assert statuses.keys() | {absent["name"] for absent in part.records("absent")} == every | {"processes"}
     assert "failed" not in statuses.values()
     (rank,) = (e for e in HostCounters(part, time.time()).entities("processes") if e.about["group"] == "rank")
     assert rank.total("rchar", ALWAYS) == pytest.approx(50e6, rel=0.02)
-
-
-def test_real_nic_statistics(samples):
-    def totals(name):
-        lines = (samples / "ethtool_stats" / name).read_text().splitlines()
-        names, values = zip(*(line.strip().rsplit(": ", 1) for line in lines if ": " in line), strict=True)
-        found = {column: nic_counters.positions(names, column) for column in nic_counters.COLUMNS}
-        return {column: sum(int(values[index]) for index in indices) for column, indices in found.items() if indices}
-
-    assert totals("mlx5_pfc_prio3.txt").items() >= {"pause_frames": 696 + 26, "pause_us": 608 + 114}.items()
-    assert totals("virtio.txt") == {}
-
-
-def test_real_rdma_ports(samples):
-    source = Rdma(samples / "sysfs_infiniband/h100_node/sys")
-    port, values = min(source.read().items())
-    assert dict(zip(source.columns, values, strict=True))["rx_bytes"] == 4 * 230539874932483
-    assert source.describe(port).items() >= {"name": "mlx5_0/1", "bytes_per_second": 50e9, "counts_ecn": False}.items()
 
 
 def test_nic_statistics_come_from_the_kernel(lab):

@@ -7,10 +7,10 @@ import array
 import contextlib
 import dataclasses
 import fcntl
+import functools
 import os
 import socket
 import struct
-import time
 from pathlib import Path
 
 from iostall.collect.host.source import AbsentError, Source
@@ -21,7 +21,6 @@ _SIOCETHTOOL = 0x8946
 _GSTRINGS, _GSTATS, _GSSET_INFO = 0x1B, 0x1D, 0x37
 _STATISTICS, _NAME_BYTES = 1, 32
 _SPARE = 4096  # the kernel does not check the buffer's size, and new queues bring new statistics
-_NAMES_SECONDS = 30.0  # moving PFC to another priority changes the names, and not their number
 _Key = tuple[str, nic_counters.Meaning]
 
 
@@ -34,8 +33,6 @@ class Nics(Source):
     def __init__(self, sys: Path, period_seconds: float = 1.0) -> None:
         self._folder, self.period_seconds = sys / "class/net", period_seconds
         self._is_physical: dict[str, bool] = {}
-        self._positions: dict[str, tuple[int, dict[nic_counters.Meaning, list[int]]]] = {}
-        self._names_expire: dict[str, float] = {}
 
     def read(self) -> dict[_Key, tuple[int, ...]]:
         known = self._is_physical
@@ -46,7 +43,7 @@ class Nics(Source):
         readings: dict[_Key, tuple[int, ...]] = {}
         for nic in filter(self._is_physical.get, self._is_physical):
             with contextlib.suppress(OSError):  # it has just gone
-                readings |= self._read(nic)
+                readings |= _read_nic(nic)
         if not readings:
             raise AbsentError("no NIC's driver counts pauses or discards")
         return readings
@@ -54,23 +51,33 @@ class Nics(Source):
     def describe(self, key: _Key) -> dict[str, object]:
         return {"name": key[0], **dataclasses.asdict(key[1])}
 
-    def _read(self, nic: str) -> dict[_Key, tuple[int, ...]]:
-        values = read_values(nic)
-        count, positions = self._positions.get(nic, (0, {}))
-        if count != len(values) or time.monotonic() >= self._names_expire.get(nic, 0):
-            names = read_names(nic) if values else []
-            if len(names) != len(values):  # its queues changed between the two calls
-                return {}
-            positions = nic_counters.select(names)
-            self._positions[nic] = len(values), positions
-            self._names_expire[nic] = time.monotonic() + _NAMES_SECONDS
-        return {(nic, meaning): (sum(values[index] for index in at), len(at)) for meaning, at in positions.items()}
+
+def _read_nic(nic: str) -> dict[_Key, tuple[int, ...]]:
+    """The names are asked for each time: moving PFC to another priority changes them, and not their number."""
+    values = read_values(nic)
+    names = _packed_names(nic) if values else b""
+    if len(names) != len(values) * _NAME_BYTES:  # its queues changed between the two calls
+        return {}
+    return {(nic, meaning): (sum(values[index] for index in at), len(at)) for meaning, at in _positions(names).items()}
+
+
+@functools.lru_cache(maxsize=16)
+def _positions(packed_names: bytes) -> dict[nic_counters.Meaning, list[int]]:
+    return nic_counters.select(_unpacked(packed_names))
 
 
 def read_names(nic: str) -> list[str]:
+    return _unpacked(_packed_names(nic))
+
+
+def _packed_names(nic: str) -> bytes:
     answer = _ask(nic, struct.pack("III", _GSTRINGS, _STATISTICS, 0), (_count(nic) + _SPARE) * _NAME_BYTES)
-    starts = range(12, 12 + struct.unpack_from("I", answer, 8)[0] * _NAME_BYTES, _NAME_BYTES)
-    return [answer[start : start + _NAME_BYTES].partition(b"\0")[0].decode(errors="replace") for start in starts]
+    return answer[12 : 12 + struct.unpack_from("I", answer, 8)[0] * _NAME_BYTES]
+
+
+def _unpacked(names: bytes) -> list[str]:
+    starts = range(0, len(names), _NAME_BYTES)
+    return [names[start : start + _NAME_BYTES].partition(b"\0")[0].decode(errors="replace") for start in starts]
 
 
 def read_values(nic: str) -> tuple[int, ...]:

@@ -26,7 +26,7 @@ _FILES = {
 }
 _NAMES = {name for names in _FILES.values() for name in names}
 _WIDE = {f"counters/port_{way}_data": f"counters_ext/port_{way}_data_64" for way in ("rcv", "xmit")}  # of old mlx4
-_SATURATED = 2**32 - 1  # where a narrow counter stays
+_FULL = (2**16 - 1, 2**32 - 1)  # where InfiniBand's narrow counters stay
 
 
 class Rdma(Source):
@@ -38,12 +38,13 @@ class Rdma(Source):
 
     def __init__(self, sys: Path, period_seconds: float = 1.0) -> None:
         self._folder, self.period_seconds = sys / "class/infiniband", period_seconds
+        self._seen: dict[Path, set[str]] = {}
 
     def read(self) -> dict[Path, Values]:
         devices = [self._folder / name / "ports" for name in listed(self._folder)]
         if not devices:
             raise AbsentError("no RDMA device")
-        return {ports / number: _read_port(ports / number) for ports in devices for number in listed(ports)}
+        return {ports / number: self._read_port(ports / number) for ports in devices for number in listed(ports)}
 
     def describe(self, key: Path) -> dict[str, object]:
         gigabits = read_optional(key / "rate").partition(" ")[0]  # 400 Gb/sec (4X NDR)
@@ -54,19 +55,20 @@ class Rdma(Source):
             "counts_ecn": (key / _MARKED).exists(),
         }
 
-
-def _read_port(port: Path) -> Values:
-    folder = str(port)
-    numbers = {name: _read_counter(folder, name) for name in _NAMES}
-    state = read_optional(f"{folder}/state")  # 4: ACTIVE
-    totals = (known_sum(numbers[name] for name in names) for names in _FILES.values())
-    return *totals, int("ACTIVE" in state) if state else None
+    def _read_port(self, port: Path) -> Values:
+        """A sum that has lost one of its parts is unknown, or it would jump when the part came back."""
+        folder = str(port)
+        numbers = {name: number for name in _NAMES if (number := _read_counter(folder, name)) is not None}
+        self._seen[port] = self._seen.get(port, set()) | numbers.keys()
+        lost, state = self._seen[port] - numbers.keys(), read_optional(f"{folder}/state")  # 4: ACTIVE
+        totals = (known_sum(map(numbers.get, names)) if lost.isdisjoint(names) else None for names in _FILES.values())
+        return *totals, int("ACTIVE" in state) if state else None
 
 
 def _read_counter(port: str, name: str) -> int | None:
     number = read_number(f"{port}/{_WIDE[name]}") if name in _WIDE else None
     if number is None:
         number = read_number(f"{port}/{name}")
-    if number is None or number == _SATURATED:
+    if number is None or (number in _FULL and name.startswith("counters/")):
         return None
     return number * 4 if name in _WIDE else number

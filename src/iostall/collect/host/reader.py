@@ -20,6 +20,7 @@ from iostall.units import format_duration
 
 _DESCRIBE_SECONDS = 60.0  # a link's speed or MTU can change
 _ABSENT_QUICK_SECONDS, _ABSENT_SLOW_SECONDS = 2.5, 30.0  # between looks for what is not there
+_START_FACTOR = 10  # of a slow source's first deadline: NVML can take many seconds to start
 _REST_PER_SECOND = 10  # a reading's time is known only to within its duration, so the next comes much later
 _REST_PER_CPU_SECOND = 100  # a slow source takes 1% of a core at most
 
@@ -39,18 +40,19 @@ class _Slot:
 
     def __init__(self, source: Source, patience_seconds: float, deadline_seconds: float) -> None:
         self.source, self._patience_seconds = source, patience_seconds
-        self._deadline_seconds = max(deadline_seconds, 2 * source.period_seconds)
+        self._usual_deadline_seconds = max(deadline_seconds, 2 * source.period_seconds)
         self.reading: Reading | None = None
         self.is_slow = source.period_seconds > 0
         self.called: float | None = None  # while a call is under way
         self.due = 0.0
         self._about: dict[Any, dict[str, object]] = {}
         self._described = -math.inf
-        self._cpu_seconds = 0.0
+        self._rest_for_cost_seconds = 0.0
         self._lock = threading.Lock()
 
     def take(self) -> None:
-        started, cpu_started = time.monotonic(), time.thread_time()
+        started = self.called = time.monotonic()
+        cpu_started = time.thread_time()
         try:
             values = self.source.read()
             seconds, cpu_seconds = time.monotonic() - started, time.thread_time() - cpu_started
@@ -61,27 +63,46 @@ class _Slot:
             reading = Reading(self.source, *_outcome(error), time.monotonic_ns())
         with self._lock:
             is_late = seconds > self._patience_seconds
-            if seconds > self._deadline_seconds and reading.status == "collected":
-                self.reading, self.due = self._overdue(), 0.0
-            elif self.is_slow or not is_late:  # or else the next reading would follow too closely
+            if seconds > self._deadline_seconds:
+                self.reading, self.due = self._overdue(), time.monotonic() + self.source.period_seconds
+            elif self.is_slow or not is_late:  # a quick source's late reading is dropped: its time is too vague
                 self.reading, self.due = reading, started + self._rest_seconds(reading, seconds, cpu_seconds)
             self.is_slow, self.called = is_late or self.source.period_seconds > 0, None
+
+    def take_aside(self) -> threading.Thread | None:
+        thread = threading.Thread(target=self.take, name=f"iostall-{self.source.table}", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError as error:  # the job has used up the threads that it may have
+            self.reading, self.called = Reading(self.source, *_outcome(error), time.monotonic_ns()), None
+            return None
+        return thread
 
     def check_deadline(self) -> None:
         with self._lock:
             if self.called is not None and time.monotonic() - self.called > self._deadline_seconds:
                 self.reading = self._overdue()
 
+    @property
+    def _deadline_seconds(self) -> float:
+        is_starting = self.reading is None and self.source.period_seconds > 0
+        return self._usual_deadline_seconds * (_START_FACTOR if is_starting else 1)
+
     def _overdue(self) -> Reading:
-        reason = f"no answer within {format_duration(self._deadline_seconds)}"
+        reason = f"no answer within {format_duration(self._usual_deadline_seconds)}"
         return Reading(self.source, "failed", reason, time.monotonic_ns())
 
     def _rest_seconds(self, reading: Reading, seconds: float, cpu_seconds: float) -> float:
-        usual_cpu_seconds, self._cpu_seconds = min(cpu_seconds, self._cpu_seconds), cpu_seconds  # not the first
+        """From the start of this reading to the next. One dear reading, such as the first, does not slow the beat."""
+        source = self.source
         if not self.is_slow:
             return _ABSENT_QUICK_SECONDS if reading.status == "absent" else 0.0
-        rest = max(self.source.period_seconds, _REST_PER_SECOND * seconds, _REST_PER_CPU_SECOND * usual_cpu_seconds)
-        return rest if reading.status in ("collected", "failed") else max(rest, _ABSENT_SLOW_SECONDS)
+        if reading.status not in ("collected", "failed"):
+            return max(source.period_seconds, _ABSENT_SLOW_SECONDS)
+        before = self._rest_for_cost_seconds
+        self._rest_for_cost_seconds = max(_REST_PER_SECOND * seconds, _REST_PER_CPU_SECOND * cpu_seconds)
+        for_exactness = 0.0 if source.gauges == source.columns else _REST_PER_SECOND * seconds
+        return max(source.period_seconds, for_exactness, min(before, self._rest_for_cost_seconds))
 
     def _describe(self, values: Mapping[Any, Values]) -> dict[Any, dict[str, object]]:
         known, source = self._about, self.source
@@ -122,7 +143,6 @@ class _Worker:
 def _work(orders: "queue.SimpleQueue[list[_Slot] | None]", done: "queue.SimpleQueue[None]") -> None:
     while (slots := orders.get()) is not None:
         while slot := _next(slots):
-            slot.called = time.monotonic()
             slot.take()
         done.put(None)
 
@@ -152,9 +172,11 @@ class HostReader:
         with self._lock:
             soon = time.monotonic() + 0.05  # so that a period of a second suits a caller who comes each second
             due = [slot for slot in self._slots if slot.called is None and slot.due <= soon]
+            for slot in due:
+                slot.called = time.monotonic()
             slow = [slot for slot in due if slot.is_slow]
             self._read_quick([slot for slot in due if not slot.is_slow])
-            threads = [_read_aside(slot) for slot in slow]
+            threads = [thread for slot in slow if (thread := slot.take_aside())]
             if not self._has_read:  # most say at once that they are absent
                 self._has_read, limit = True, time.monotonic() + self._patience_seconds
                 for thread in threads:
@@ -168,13 +190,6 @@ class HostReader:
             self._worker = self._worker or _Worker()
             if not self._worker.read(slots, self._patience_seconds):
                 self._worker, slots = None, list(iter(functools.partial(_next, slots), None))
-
-
-def _read_aside(slot: _Slot) -> threading.Thread:
-    thread = threading.Thread(target=slot.take, name=f"iostall-{slot.source.table}", daemon=True)
-    slot.called = time.monotonic()
-    thread.start()
-    return thread
 
 
 def _outcome(error: Exception) -> tuple[str, str]:
