@@ -204,7 +204,8 @@ class Cohort:
             "Move work that only this rank does (logging, evaluation) out of the loop, and balance its batches. If the "
             "slowness follows the host, check its GPU's clocks or exclude it, which costs a restart."
         )
-        return Account(Cause.STRAGGLER, None, np.where(is_step, excess, 0.0), evidence, remedy, slow)
+        hosts = list(dict.fromkeys(summary.host for summary in self.ranks if summary.rank in slow))
+        return Account(Cause.STRAGGLER, None, np.where(is_step, excess, 0.0), evidence, remedy, slow, hosts)
 
 
 def _summary(ledger: Ledger, lost: float, compute: float) -> RankSummary:

@@ -3,11 +3,19 @@
 from collections import defaultdict
 
 from iostall.analysis.ledger import Ledger
+from iostall.analysis.timeline import FEWEST_STEPS
+from iostall.diagnose.causes import Cause
+from iostall.diagnose.report import Finding, MountSummary
+from iostall.diagnose.symptoms.links import MARKS
 from iostall.recording.reader import Part
 from iostall.recording.schema import Flag
 from iostall.units import plural
 
 _HIDDEN_SHARE = 0.2
+_CLIENT_COUNTERS = (
+    ("nfs", "nfs_round_trip_seconds", "NFS counters tell the server's time from the client's queue"),
+    ("lustre", "lustre_wait_seconds", "Lustre counters (often for root only) name a slow OST or MDT"),
+)
 HIDDEN_LOADER = (
     "the loop waits for other threads or processes, but no loader wait was seen: wrap its loader in iostall.iterate()"
 )
@@ -20,14 +28,14 @@ def of_parts(parts: list[Part], *, on_storage: bool) -> list[str]:
         gaps += [
             f"{r['name']} counters are {r['status']}: {r.get('reason')}"
             for r in part.records("source")
-            if r["status"] != "collected"
+            if r["status"] != "collected" and (on_storage or not r.get("needs_root"))
         ]
         gaps += [f"{damage}; the rest was read" for damage in sorted(part.damage)]
         if not part.finished:
             gaps.append("the recording has no end: it is still growing, or was cut off")
         if dropped := sum(record["events"] for record in part.records("dropped")):
             gaps.append(f"{plural(dropped, 'event')} came faster than the recorder could take them, and were dropped")
-        if not part.records("process"):
+        if not part.records("process") and "watched" not in part.manifest:
             gaps.append(
                 "no PyTorch loader, optimizer or iostall mark was seen; if the job has one, it may have replaced "
                 "PYTHONPATH, used python -I or -E, or run in a container or on another host"
@@ -36,6 +44,39 @@ def of_parts(parts: list[Part], *, on_storage: bool) -> list[str]:
             hosts[gap].add(part.host)
     everywhere = {part.host for part in parts}
     return [gap if where == everywhere else f"on {_some(sorted(where))}: {gap}" for gap, where in hosts.items()]
+
+
+def of_no_steps(parts: list[Part]) -> str:
+    if not parts:
+        return (
+            "there is no trace of a job, so nothing says when it waited or for which mount: record it with `iostall "
+            "run` or `iostall watch`, and import these files into that recording"
+        )
+    if all("watched" in part.manifest for part in parts):
+        return "steps and loader waits are not seen from outside; `iostall run` measures the time that the job loses"
+    return f"lost time needs {FEWEST_STEPS} steps in the period looked at; iostall.step() marks steps in any loop"
+
+
+def of_counters(
+    findings: list[Finding], mounts: list[MountSummary], names: dict[str, set[str]], *, has_gpus: bool
+) -> list[str]:
+    """Only those that could have changed the verdict. ``names`` are of the signals of each host."""
+    if not findings or not findings[0].hosts:
+        return []
+    top, host = findings[0], findings[0].hosts[0]
+    seen, gaps = names.get(host, set()), []
+    for mount in (mount for mount in mounts if mount.host == host and mount.mount in top.mounts[:1]):
+        for fstype, needed, what in _CLIENT_COUNTERS:
+            if mount.fstype.startswith(fstype) and needed not in seen:
+                gaps.append(f"no {what} for {mount.mount}")
+    if top.cause == Cause.FABRIC_CONGESTION.code:
+        if "link_pauses_per_second" in seen and "link_paused_fraction" not in seen:
+            gaps.append(f"{host} counts pause frames but not their duration")
+        if seen & {"link_pauses_per_second", "link_paused_fraction"} and not seen.intersection(MARKS):
+            gaps.append(f"no ECN or CNP counters of {host} show whether senders are slowed before they are paused")
+    if top.cause == Cause.STRAGGLER.code and has_gpus and "gpu_throttled_fraction" not in seen:
+        gaps.append(f"no counters of {host} show whether its GPUs were throttled")
+    return gaps
 
 
 def of_rank(ledger: Ledger) -> list[str]:

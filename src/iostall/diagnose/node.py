@@ -12,7 +12,7 @@ from iostall.formats.diskstats import SECTOR_BYTES
 from iostall.recording.reader import Part, Record
 from iostall.recording.schema import Kind
 
-_TICKS_PER_SECOND = 100
+TICKS_PER_SECOND = 100
 _CPU_STATES = ("user", "nice", "system", "irq", "softirq", "steal")
 
 
@@ -137,10 +137,10 @@ class Node:
 
     def busy_cores(self, intervals: Intervals) -> float:
         ticks = sum(self.counters.total("cpu", f"{state}_ticks", intervals) for state in _CPU_STATES)
-        return ratio(ticks / _TICKS_PER_SECOND, intervals.seconds.sum())
+        return ratio(ticks / TICKS_PER_SECOND, intervals.seconds.sum())
 
     def job_cores(self, intervals: Intervals) -> float:
-        return ratio(float(np.sum(self.by_ranks("cpu_ticks", intervals))) / _TICKS_PER_SECOND, intervals.seconds.sum())
+        return ratio(float(np.sum(self.by_ranks("cpu_ticks", intervals))) / TICKS_PER_SECOND, intervals.seconds.sum())
 
 
 def busiest(processes: list[Entity], columns: tuple[str, ...], intervals: Intervals) -> str:

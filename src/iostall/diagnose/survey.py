@@ -8,20 +8,28 @@ import numpy as np
 
 from iostall.analysis.arrays import Floats, Indices, Intervals
 from iostall.analysis.ledger import Ledger
+from iostall.analysis.signals import Signals
 from iostall.analysis.timeline import FEWEST_STEPS, Timeline
 from iostall.diagnose import gaps
+from iostall.diagnose.causes import Charge
 from iostall.diagnose.cohort import Cohort
+from iostall.diagnose.evidence import Evidence
+from iostall.diagnose.examination import Examination
+from iostall.diagnose.imports import Imports
 from iostall.diagnose.node import Node
-from iostall.diagnose.report import Finding, Hang, HostSummary, MountSummary
+from iostall.diagnose.overview import signals_of
+from iostall.diagnose.report import Hang, HostSummary, MountSummary
 from iostall.diagnose.rules import hangs
 from iostall.diagnose.rules.checkpoints import checkpoint_charges
 from iostall.diagnose.rules.cpu import cpu_charges
 from iostall.diagnose.rules.fabric import find_sharing
+from iostall.diagnose.rules.gpu import throttle_charges
 from iostall.diagnose.rules.process import process_charges
 from iostall.diagnose.rules.storage import storage_charges
-from iostall.diagnose.stepless import blocked_finding
+from iostall.diagnose.stepless import Held, Stepless
 from iostall.diagnose.summaries import host_summary, mount_summaries
-from iostall.recording.attempts import Attempt
+from iostall.diagnose.symptoms.gpus import throttling
+from iostall.diagnose.symptoms.symptom import Symptom
 from iostall.recording.reader import Part
 from iostall.recording.schema import STORAGE_STATES
 
@@ -36,29 +44,35 @@ class _Reference:
 
 
 class Survey:
-    def __init__(self, attempt: Attempt, origin: float, since: float, until: float) -> None:
+    def __init__(
+        self, parts: list[Part], imports: Imports, evidence: Evidence, origin: float, period: tuple[float, float]
+    ) -> None:
         self.cohorts: dict[int, Cohort] = defaultdict(Cohort)
         self.hosts: list[HostSummary] = []
         self.mounts: list[MountSummary] = []
         self.hung: list[Hang] = []
-        self.stepless: list[Finding] = []
+        self.stepless: list[Held] = []
+        self.stepless_cores = 0.0  # that the reading processes of the busiest host used
+        self.signal_names: dict[str, set[str]] = defaultdict(set)  # by host
         self.gaps: dict[str, None] = {}
         self.counted_by: str | None = None
         self.most_steps = self.gpus = 0
         self.startup_seconds: float | None = None
-        self._origin, self._since, self._until = origin, since, until
+        self._imports, self._evidence = imports, evidence
+        self._origin, (self._since, self._until) = origin, period
         self._references: dict[int, _Reference] = {}
         self._occupied: dict[int, list[tuple[float, float]]] = defaultdict(list)  # by rank: when it has stepped
         nodes = defaultdict(list)
-        for part in sorted(attempt.parts, key=lambda part: min((r["rank"] for r in part.records("rank")), default=0)):
+        for part in sorted(parts, key=lambda part: min((r["rank"] for r in part.records("rank")), default=0)):
             nodes[part.manifest["node"]].append(part)
         self._several_nodes = len(nodes) > 1
         groups = list(nodes.values())
         with ThreadPoolExecutor(1) as reader:
-            for parts, following in zip(groups, [*groups[1:], []], strict=True):
+            for group, following in zip(groups, [*groups[1:], []], strict=False):
                 for part in following:
                     reader.submit(part.read_ahead)
-                self._survey_node(parts)
+                self._survey_node(group)
+        self.hung.sort(key=lambda hang: (hang.came_back, -hang.seconds))
 
     def _survey_node(self, parts: list[Part]) -> None:
         node = Node(parts, self._origin)
@@ -68,6 +82,9 @@ class Survey:
         # A process that only reads batches, beside one that steps, is its prefetcher or evaluator.
         trainers = [timeline for timeline in trainers if timeline.counted_by != "batches"] or trainers
         self.most_steps = max(self.most_steps, *(timeline.count for timeline in timelines))
+        signals = Signals([*signals_of(parts, self._origin), *self._imports.of_host.get(node.host, ())])
+        self.signal_names[node.host] |= {signal.name for signal in signals}
+        examination, throttled = Examination(node, signals, self._evidence), list(throttling(signals))
         offset, periods, shared_for = None, [], set()
         for timeline in trainers:
             rank, generation = self._place(timeline)
@@ -77,13 +94,8 @@ class Survey:
             if not len(timeline.steps):
                 continue
             ledger, cohort = Ledger(timeline, rank), self.cohorts[generation]
-            charges = [
-                *hangs.take_hangs(ledger),
-                *storage_charges(ledger, node),
-                *checkpoint_charges(ledger, node),
-                *cpu_charges(ledger, node),
-                *process_charges(ledger),
-            ]
+            charges = _charges(ledger, node, throttled)
+            examination.add_rank(timeline, charges)
             in_lockstep = bool(ledger.collective.any())
             sharing = None
             if self._several_nodes and in_lockstep and generation not in shared_for:
@@ -108,9 +120,16 @@ class Survey:
         self.mounts += mounts
         self.hosts.append(host_summary(node, period, offset))
         if not trainers:
-            self.stepless += filter(None, (blocked_finding(node, mount, period) for mount in mounts))
+            self._survey_stepless(Stepless(node, period), mounts, examination)
+        examination.finish(timelines, start, max(start, end))
         for timeline in timelines:
             self._list_hangs(timeline, offset or 0.0)
+
+    def _survey_stepless(self, stepless: Stepless, mounts: list[MountSummary], examination: Examination) -> None:
+        self.stepless_cores = max(self.stepless_cores, stepless.cores)
+        for held in stepless.held(mounts):
+            self.stepless.append(held)
+            examination.add_stepless((held.account.cause, held.account.mount), held.lost)
 
     def _place(self, timeline: Timeline) -> tuple[int, int]:
         """A process's rank and cohort. Processes that run at once without distinct ranks are numbered in turn."""
@@ -158,6 +177,17 @@ class Survey:
             for request in timeline.hung
             if request.end - offset >= self._since and request.start - offset <= self._until
         ]
+
+
+def _charges(ledger: Ledger, node: Node, throttled: list[Symptom]) -> list[Charge]:
+    charges = [
+        *hangs.take_hangs(ledger),
+        *storage_charges(ledger, node),
+        *checkpoint_charges(ledger, node),
+        *cpu_charges(ledger, node),
+        *process_charges(ledger),
+    ]
+    return [*charges, *throttle_charges(ledger, throttled, charges)]
 
 
 def _rank(timeline: Timeline) -> int | None:

@@ -42,10 +42,21 @@ def _rows(report: Report, detail: int) -> Rows:
             ("Hung", text(f"{hang.path} on {hang.host} for {format_duration(hang.seconds)}"))
             for hang in report.hung[: limit and 1]
         ]
+    notes += _counter_notes(report, detail, limit)
     notes += labelled("Not seen", report.missing[:limit])
-    if rest or len(report.missing[:limit]) < len(report.missing):
+    if rest or (limit and max(len(report.missing), len(report.notes)) > limit):
         notes.append(("", text(("`iostall report --all` shows the rest", "dim"))))
     return rows + [("", Text())] * bool(notes) + notes
+
+
+def _counter_notes(report: Report, detail: int, limit: int | None) -> Rows:
+    """Their remedies are shown where there is no finding to mend first."""
+    rows: Rows = []
+    for note in report.notes[:limit]:
+        rows.append(("Note", text((note.check, "bold"), f": {note.evidence}")))
+        if detail == 4 or (detail == 3 and not report.findings):
+            rows.append(("", text((note.remedy, "dim"))))
+    return rows
 
 
 def _headline(report: Report) -> Text:
@@ -68,7 +79,9 @@ def _figures(report: Report) -> Rows:
         line = f"{steps.count:,}"
         if steps.p50_seconds is not None and steps.p95_seconds is not None:
             line += f", p50 {format_duration(steps.p50_seconds)}, p95 {format_duration(steps.p95_seconds)}"
-        rows.append(("Steps", text(f"{line}; start-up {format_duration(steps.startup_seconds or 0)}")))
+        if steps.startup_seconds is not None:
+            line += f"; start-up {format_duration(steps.startup_seconds)}"
+        rows.append(("Steps", text(line)))
         steady = {"in collectives": steps.collective_seconds, "receiving batches": steps.handover_seconds}
         shares = {what: seconds / steps.total_seconds for what, seconds in steady.items() if seconds}
         if shown := [f"{format_share(fraction)} {what}" for what, fraction in shares.items() if fraction >= 0.01]:
@@ -86,11 +99,7 @@ def _figures(report: Report) -> Rows:
         count, seconds = max((rank.flushes, rank.flush_seconds) for rank in report.ranks)
         line = f"{plural(count, 'checkpoint')} in the background: {format_size(flushed)} in {format_duration(seconds)}"
         rows.append(("Flushed", text(line)))
-    job = (
-        [f"{plural(len(report.ranks), 'rank')} on {plural(len(report.hosts), 'host')}"]
-        if report.ranks
-        else [f"ran for {format_duration(run.wall_seconds)}"]
-    )
+    job = [_extent(report)]
     job += [f"rank {steps.slowest_rank} slowest"] * (steps.slowest_rank is not None)
     if run.clock_skew_seconds is not None:
         job.append(f"clock skew {format_duration(run.clock_skew_seconds)}")
@@ -99,6 +108,16 @@ def _figures(report: Report) -> Rows:
     if run.exit_code:
         job.append(f"exit code {run.exit_code}" if run.exit_code > 0 else f"ended by signal {-run.exit_code}")
     return [*rows, ("Job", text(", ".join(job)))]
+
+
+def _extent(report: Report) -> str:
+    duration = format_duration(report.run.wall_seconds)
+    if report.ranks:
+        return f"{plural(len(report.ranks), 'rank')} on {plural(len(report.hosts), 'host')}"
+    if report.run.command[:2] == ["iostall", "watch"]:
+        where = report.hosts[0].host if len(report.hosts) == 1 else plural(len(report.hosts), "host")
+        return f"watched for {duration} on {where}"
+    return f"ran for {duration}" if report.hosts else f"not recorded; the imported files span {duration}"
 
 
 def _finding(finding: Finding, report: Report) -> Text:
@@ -111,10 +130,10 @@ def _finding(finding: Finding, report: Report) -> Text:
             where.append(
                 f"rank {names}" if len(names) < 30 else f"{len(finding.ranks)} ranks, worst rank {finding.ranks[0]}"
             )
-    if len(report.hosts) > 1 and finding.hosts:
-        where.append(
-            f"on {finding.hosts[0]}" + (f" and {len(finding.hosts) - 1} more" if len(finding.hosts) > 1 else "")
-        )
+    if (len(report.hosts) > 1 or not report.ranks) and finding.hosts:
+        shown = 1 if report.ranks else 3
+        more = len(finding.hosts) - shown
+        where.append(f"on {', '.join(finding.hosts[:shown])}" + f" and {more} more" * (more > 0))
     if finding.period:
         where.append(f"every {format_duration(finding.period.seconds)} ({plural(finding.period.steps, 'step')})")
     return text((finding.cause, "bold"), ": " + ", ".join(where))

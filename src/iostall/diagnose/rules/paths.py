@@ -9,7 +9,7 @@ from iostall.diagnose.node import Node
 from iostall.formats.diskstats import SECTOR_BYTES
 from iostall.units import figure, format_duration, format_rate, format_share
 
-_FULL = 0.7  # of a link's speed; protocol overhead and pauses between requests take the rest
+FULL = 0.7  # of a link's speed; protocol overhead and pauses between requests take the rest
 _DEEP_QUEUE = 1.5
 _LOSSY = 0.01  # of the segments sent, or of the packets or NFS calls
 _DISORDERED = 0.1  # of the segments received; one loss puts a whole window out of order
@@ -82,9 +82,7 @@ def path_state(node: Node, mount: str, intervals: Intervals, *, writing: bool) -
         ),
         nfs_loss,
     )
-    return PathState(
-        [text, *nfs], link.bytes_per_second, rate >= _FULL * link.capacity if link.capacity else None, loss
-    )
+    return PathState([text, *nfs], link.bytes_per_second, rate >= FULL * link.capacity if link.capacity else None, loss)
 
 
 def _nfs(node: Node, mount: str, intervals: Intervals, operation: str) -> tuple[list[str], str | None]:

@@ -1,0 +1,62 @@
+"""Sorts imported files by host, and says which of them cannot speak about the job."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import cache
+
+from iostall.analysis.signals import Mark, Signal
+from iostall.diagnose.names import find_host
+from iostall.diagnose.overview import marks_of, signals_of
+from iostall.recording.reader import Part
+from iostall.units import format_duration, format_moment
+
+_OF_A_CLIENT = ("gpu_", "gds_", "nfs_", "lustre_")
+
+
+class Imports:
+    def __init__(self, parts: Sequence[Part], origin: float, span: tuple[float, float], hosts: Collection[str]) -> None:
+        """``span`` is the job's, in Unix seconds, and ``hosts`` are its own."""
+        self.parts: list[Part] = []  # those that meet the span
+        self.marks: list[Mark] = []
+        self.missing: list[str] = []
+        self.of_host: dict[str, list[Signal]] = defaultdict(list)
+        self.elsewhere: dict[str, list[Signal]] = defaultdict(list)  # switches, servers and other clients
+        self._find = cache(lambda name: find_host(name, hosts))
+        self._has_hosts = bool(hosts)
+        for part in parts:
+            signals, marks = signals_of([part], origin), marks_of([part], origin)
+            self.missing += [f"{part.imported_from}: {damage}; the rest was read" for damage in sorted(part.damage)]
+            if not signals and not marks:
+                self.missing.append(f"{part.imported_from} has nothing with a time, so no rule could use it")
+            elif part.extent[0] > span[1] or part.extent[1] < span[0]:
+                self.missing.append(_missed(part, span))
+            else:
+                self.parts.append(part)
+                self.marks += marks
+                self._sort(part, signals)
+
+    def _sort(self, part: Part, signals: list[Signal]) -> None:
+        for signal in signals:
+            if signal.labels.get("role") != "switch" and (host := self._find(signal.host)):
+                self.of_host[host].append(replace(signal, host=host))
+            else:
+                self.elsewhere[signal.host].append(signal)
+        is_a_clients = any(signal.name.startswith(_OF_A_CLIENT) or not signal.host for signal in signals)
+        if self._has_hosts and is_a_clients and not any(self._find(signal.host) for signal in signals):
+            self.missing.append(
+                f"{part.imported_from} names none of the job's hosts; if it is one's, give import --host"
+            )
+
+
+def _missed(part: Part, span: tuple[float, float]) -> str:
+    start, end = part.extent
+    when = (
+        f"begins {format_duration(start - span[1])} after the job's end"
+        if start > span[1]
+        else f"ends {format_duration(span[0] - end)} before the job's start"
+    )
+    return (
+        f"{part.imported_from} was not used: it starts at {format_moment(start)} and {when}; if its time zone is "
+        "wrong, import it again with the right one"
+    )

@@ -1,0 +1,77 @@
+"""Which disks, links and servers carry a mount. Nothing else may be blamed for a wait on it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from iostall.analysis.arrays import Intervals, ratio
+from iostall.analysis.signals import Signals, total_over
+from iostall.diagnose.names import same_disk, same_host
+from iostall.diagnose.node import Node
+from iostall.diagnose.rules.paths import FULL, path_state
+from iostall.diagnose.symptoms.disks import is_over_fabric
+from iostall.diagnose.symptoms.links import speed_of
+from iostall.diagnose.symptoms.symptom import Symptom, Where
+
+_TRAFFIC = ("link_bytes_per_second", "rdma_bytes_per_second")
+_NOTICEABLE_BYTES_PER_SECOND = 50_000
+_SHARED = 0.3  # of the busiest link's storage traffic
+
+
+@dataclass(frozen=True)
+class Route:
+    host: str
+    mount: str
+    fstype: str
+    source: str
+    networked: bool  # a remote file system, or a disk over a fabric
+    disk: str | None
+    links: frozenset[str]  # empty if they are not known
+    full: bool | None
+
+    def carries(self, symptom: Symptom) -> bool | None:
+        """None if it may, but nothing shows it: a recording does not know the fabric's wiring."""
+        server, _, export = self.source.rpartition(":/")
+        if symptom.host != self.host or symptom.where is Where.TARGET:
+            if not self.networked:
+                return False
+            if symptom.host and same_host(symptom.host, server.rpartition("@")[2]):
+                return True
+            return None if symptom.where in (Where.LINK, Where.TARGET, Where.JOB) else False
+        if symptom.where is Where.DISK:
+            return self.disk is not None and same_disk(symptom.name, self.disk)
+        if symptom.where is Where.NFS:
+            return self.fstype.startswith("nfs") and symptom.name in (self.mount, self.source, "")
+        if symptom.where is Where.LUSTRE:
+            return self.fstype == "lustre" and symptom.name in (export.partition("/")[0], "")
+        if symptom.where is Where.LINK:
+            return self.networked and (symptom.name in self.links if self.links and symptom.name else None)
+        return self.networked if symptom.where is Where.TCP else True
+
+
+def find_route(node: Node, signals: Signals, mount: str, stalled: Intervals, *, writing: bool) -> Route:
+    record, entity = node.mounts[mount], node.disk(mount)
+    disk = entity.name if entity else record["source"] if record["source"].startswith("/dev/") else None
+    networked = record["remote"] or (disk is not None and is_over_fabric(disk, signals))
+    links = _storage_links(signals, stalled, writing) if networked else {}
+    full = path_state(node, mount, stalled, writing=writing).full if record["remote"] else None
+    if links and not full:
+        busiest = max(links, key=links.__getitem__)
+        full = links[busiest] >= FULL * speed if (speed := speed_of(busiest, signals)) else full
+    members = {s.labels.get("interface", "") for s in signals.named(*_TRAFFIC) if s.labels.get("bond") in links}
+    return Route(
+        node.host, mount, record["fstype"], record["source"], networked, disk, frozenset({*links, *members}), full
+    )
+
+
+def _storage_links(signals: Signals, stalled: Intervals, writing: bool) -> dict[str, float]:
+    """With their rates. Collectives send as much as they receive, so the lopsided links are the storage's."""
+    rates: dict[tuple[str, str | None], float] = {}
+    for signal in signals.named(*_TRAFFIC, priority=None):
+        key = (signal.labels.get("interface", ""), signal.labels.get("direction"))
+        moved = float(np.nansum(total_over([signal], stalled) * stalled.seconds))
+        rates[key] = max(rates.get(key, 0), ratio(moved, stalled.seconds.sum()))
+    way, back = ("tx", "rx") if writing else ("rx", "tx")
+    excess = {name: rates.get((name, way), 0) - rates.get((name, back), 0) for name, _ in rates}
+    least = max(_NOTICEABLE_BYTES_PER_SECOND, _SHARED * max(excess.values(), default=0))
+    return {name: rates[name, way] for name in excess if excess[name] >= least}

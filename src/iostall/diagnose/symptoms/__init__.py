@@ -1,0 +1,1 @@
+"""Rules on counters alone. Each finds when something was wrong; whether that cost the job time is judged later."""

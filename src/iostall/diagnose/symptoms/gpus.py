@@ -1,0 +1,61 @@
+"""GPUs held below their clocks, and GPUDirect Storage that is not direct."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from iostall.analysis.signals import Signals, total_over
+from iostall.diagnose.causes import Cause
+from iostall.diagnose.symptoms.symptom import BY_REQUESTS, Check, Symptom, Where, typical
+from iostall.units import figure, format_rate
+
+_THROTTLED = 0.5  # of an interval
+
+THROTTLED = Check(
+    "gpu.throttled",
+    "Faster storage will not help. Have this GPU's cooling and power limit checked (`nvidia-smi -q -d PERFORMANCE`), "
+    "or exclude its host, which costs a restart.",
+    explains=frozenset({Cause.THROTTLED, Cause.STRAGGLER}),
+    cause=Cause.THROTTLED,
+    overrules=frozenset({Cause.STRAGGLER}),
+    needs_calm=False,  # the other ranks are the comparison
+)
+_FALLBACK = Check(
+    "gds.fallback",
+    "Open the files with O_DIRECT, align offsets and buffers to 4 KiB, and see whether `gdscheck -p` supports this "
+    "file system. With allow_compat_mode false in cufile.json, such requests fail instead of being slow.",
+    explains=BY_REQUESTS | {Cause.CHECKPOINT_WRITE, Cause.TRANSFER, Cause.LOADER_CPU},
+)
+
+
+def gpu_symptoms(signals: Signals) -> Iterator[Symptom]:
+    yield from throttling(signals)
+    for signal in signals.named("gds_fallback_operations_per_second"):
+        if (bad := signal.values >= 1).any():
+            way = signal.labels.get("direction")
+            text = (
+                f"{figure(typical(signal.values, bad))} GPUDirect Storage {way or 'request'}s a second fell back to "
+                "bounce buffers"
+            )
+            direct = total_over(signals.named("gds_direct_bytes_per_second", direction=way), signal.intervals)
+            if not np.isnan(rate := typical(direct, bad)):
+                text += f", and {format_rate(rate)} went direct"
+            writing = way == "write" if way else None
+            yield Symptom(_FALLBACK, signal.host, Where.GPU, "", signal.intervals, bad, text, writing)
+
+
+def throttling(signals: Signals) -> Iterator[Symptom]:
+    """One for each GPU, whatever the reasons."""
+    held = [signal for signal in signals.named("gpu_throttled_fraction") if signal.values.max() >= _THROTTLED]
+    for gpu in dict.fromkeys(signal.labels.get("gpu") for signal in held):
+        reasons = [signal for signal in held if signal.labels.get("gpu") == gpu]
+        intervals = reasons[0].intervals
+        bad = total_over(reasons, intervals) >= _THROTTLED
+        why = ", ".join(sorted({signal.labels.get("reason", "no reason given") for signal in reasons}))
+        text = f"{f'GPU {gpu}' if gpu else 'a GPU'} was throttled ({why})"
+        clock = total_over(signals.named("gpu_clock_hertz", gpu=gpu)[:1], intervals) / 1e6
+        if not np.isnan(low := typical(clock, bad)):
+            text += f" to {figure(low)} MHz"
+            if (usual := typical(clock, ~bad)) > low:
+                text += f" from {figure(usual)}"
+        yield Symptom(THROTTLED, reasons[0].host, Where.GPU, gpu or "", intervals, bad, text)

@@ -1,0 +1,71 @@
+"""What the rules on counters return."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import numpy as np
+
+from iostall.analysis.arrays import Floats, Intervals, Mask
+from iostall.analysis.signals import Signal
+from iostall.diagnose.causes import Cause
+
+# These are told from the sizes and the number of the job's requests, so a counter may know better.
+BY_REQUESTS = frozenset({Cause.LATENCY, Cause.BANDWIDTH, Cause.CONCURRENCY, Cause.METADATA})
+ON_A_MOUNT = BY_REQUESTS | {Cause.CONTENTION, Cause.HUNG, Cause.CHECKPOINT_WRITE, Cause.FABRIC_CONGESTION}
+ON_THE_NETWORK = ON_A_MOUNT | {Cause.FABRIC_CONTENTION}
+
+
+class Where(Enum):
+    DISK = auto()
+    LINK = auto()
+    TCP = auto()  # counted for all of a host's links together
+    NFS = auto()
+    LUSTRE = auto()
+    TARGET = auto()
+    GPU = auto()
+    JOB = auto()
+
+
+@dataclass(frozen=True)
+class Check:
+    code: str  # public, as a note's check
+    remedy: str
+    explains: frozenset[Cause] = ON_A_MOUNT  # the findings that it can join
+    cause: Cause | None = None  # what it turns a finding into where it is decisive
+    overrules: frozenset[Cause] = BY_REQUESTS  # the findings that it may turn
+    needs_calm: bool = True  # to be decisive it must rise with the stalls; being there throughout is too little
+    worth_a_note: bool = True  # without a stall
+    momentary: bool = False  # an event, not a state
+    names_culprit: bool = False  # it says why requests were slow, and so outranks a check that only says that they were
+
+
+@dataclass(frozen=True, eq=False)
+class Symptom:
+    check: Check
+    host: str
+    where: Where
+    name: str  # of the disk, link, mount, file system or the like
+    intervals: Intervals  # in which it was observed
+    bad: Mask
+    text: str
+    writing: bool | None = None  # whether it is about writes, if it is about one kind of request
+
+    @property
+    def seconds(self) -> float:
+        return float(self.intervals.seconds[self.bad].sum())
+
+
+def typical(values: Floats, chosen: Mask) -> float:
+    """The median of what is known among the chosen, or NaN."""
+    known = values[chosen & ~np.isnan(values)]
+    return float(np.median(known)) if len(known) else np.nan
+
+
+def grid(signal: Signal, counts: list[Signal]) -> Intervals:
+    """A latency has gaps where nothing was asked. Its count has none, and so tells idle time from unseen time."""
+    return max([signal, *counts], key=lambda one: (one.source == signal.source, len(one.values))).intervals
+
+
+def is_write(signal: Signal) -> bool | None:
+    words = f"{signal.name} {signal.labels.get('operation', '')}"
+    return True if "write" in words or "commit" in words else False if "read" in words else None

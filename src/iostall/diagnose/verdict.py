@@ -1,0 +1,133 @@
+"""Ranks the causes and gives the verdict."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+
+from iostall.analysis.arrays import Floats, ratio
+from iostall.analysis.period import find_period
+from iostall.diagnose import gaps
+from iostall.diagnose.causes import Cause
+from iostall.diagnose.cohort import Account, Series
+from iostall.diagnose.report import Finding, Hang, RankSummary, Verdict
+from iostall.diagnose.rules import hangs
+from iostall.diagnose.stepless import Held
+from iostall.units import figure
+
+STALL_SECONDS = 1.0
+_HEALTHY = 0.05
+_WORTH_LISTING = 0.03
+_STALL_TAIL = 0.01  # of the steps, and at least two
+_BUSY_CORES = 0.5
+_BY_CODE = {cause.code: cause for cause in Cause}
+
+
+def give_verdict(
+    series: Series | None,
+    findings: list[Finding],
+    hung: list[Hang],
+    extra_seconds: float,
+    ranks: int,
+    missing: list[str],
+) -> tuple[Verdict, list[Finding]]:
+    lost_seconds = float(series.lost.sum()) + extra_seconds if series else findings[0].lost_seconds
+    fraction = (
+        min(1.0, ratio(lost_seconds, series.seconds.sum() + extra_seconds)) if series else findings[0].lost_fraction
+    )
+    gpu_hours = lost_seconds * ranks / 3600 if series else None
+    hanging = bool(hung) and not hung[0].came_back
+    if series and fraction < _HEALTHY and not hanging:
+        stalls = series.wait > STALL_SECONDS
+        if stalls.sum() < max(2, _STALL_TAIL * len(stalls)):
+            if gaps.HIDDEN_LOADER in missing:
+                return Verdict(Cause.UNKNOWN.code, None, "the loop waits, but not for a loader that was seen"), []
+            cause = Cause.HEALTHY
+            return Verdict(cause.code, cause.storage, cause.meaning, None, None, fraction, lost_seconds, gpu_hours), []
+    top, cause = findings[0], _BY_CODE[findings[0].cause]
+    mount, rank = next(iter(top.mounts), None), next(iter(top.ranks), None)
+    verdict = Verdict(cause.code, cause.storage, cause.meaning, mount, rank, fraction, lost_seconds, gpu_hours)
+    if series is None and cause is Cause.LOADER_CPU:  # nothing shows how long the loop waited for busy workers
+        verdict = replace(verdict, lost_fraction=None, lost_seconds=None)
+    return verdict, [top, *(finding for finding in findings[1:] if finding.lost_fraction >= _WORTH_LISTING)]
+
+
+def step_findings(series: Series, ranks: list[RankSummary]) -> list[Finding]:
+    host_of = {rank.rank: rank.host for rank in ranks}
+    by_cause: dict[Cause, list[Account]] = defaultdict(list)
+    for account in sorted(series.accounts, key=lambda account: -account.seconds.sum()):
+        by_cause[account.cause].append(account)
+    findings = []
+    for cause, accounts in by_cause.items():
+        seconds: Floats = np.sum([account.seconds for account in accounts], axis=0)
+        accounts = [account for account in accounts if account.seconds.sum() >= accounts[0].seconds.sum() / 10]
+        by_rank: dict[int, float] = defaultdict(float)
+        for account in accounts:
+            for rank, lost in account.by_rank.items():
+                by_rank[rank] += lost
+        bar = max(by_rank.values(), default=0) / 3
+        blamed = sorted((rank for rank in by_rank if by_rank[rank] >= bar), key=lambda rank: -by_rank[rank])
+        findings.append(
+            Finding(
+                cause=cause.code,
+                lost_seconds=float(seconds.sum()),
+                lost_fraction=ratio(seconds.sum(), series.seconds.sum()),
+                ranks=blamed,
+                hosts=list(dict.fromkeys([*(host_of[rank] for rank in blamed), *accounts[0].hosts])),
+                mounts=list(dict.fromkeys(account.mount for account in accounts if account.mount)),
+                evidence=accounts[0].evidence,
+                remedy=accounts[0].remedy,
+                period=find_period(seconds, series.seconds),
+            )
+        )
+    return sorted(findings, key=lambda finding: -finding.lost_seconds)
+
+
+def with_hang(
+    findings: list[Finding], hung: list[Hang], early: list[Hang], series: Series | None, wall_seconds: float
+) -> list[Finding]:
+    """Adds a hang that no step accounts for. One that has not come back is first, however little it has cost."""
+    if not hung:
+        return findings
+    decisive = series is None or not hung[0].came_back
+    finding = next((finding for finding in findings if finding.cause == Cause.HUNG.code), None)
+    if finding is None and (decisive or early):
+        worst = hung[0] if decisive else early[0]
+        finding = Finding(
+            cause=Cause.HUNG.code,
+            lost_seconds=worst.seconds,
+            lost_fraction=min(
+                1.0, ratio(worst.seconds, series.seconds.sum() + worst.seconds if series else wall_seconds)
+            ),
+            ranks=[] if worst.rank is None else [worst.rank],
+            hosts=[worst.host],
+            mounts=[worst.mount],
+            evidence=[hangs.describe(worst.operation, worst.path, worst.seconds, worst.came_back)],
+            remedy=hangs.REMEDY,
+        )
+        findings = [finding, *(other for other in findings if series or worst.mount not in other.mounts)]
+    return sorted(findings, key=lambda other: (not (decisive and other is finding), -other.lost_seconds))
+
+
+def stepless_findings(held: list[Held]) -> list[Finding]:
+    """The worst host stands for the job. Storage comes first, since a host that waits for it holds up the others."""
+    findings: dict[Cause, Finding] = {}
+    for one in sorted(held, key=lambda one: (not one.account.cause.storage, -one.fraction)):
+        account = one.account
+        seconds = float(account.seconds.sum())
+        first = Finding(account.cause.code, seconds, one.fraction, [], [], [], account.evidence, account.remedy)
+        finding = findings.get(account.cause, first)
+        hosts, mounts = [*finding.hosts, *account.hosts], filter(None, [*finding.mounts, account.mount])
+        findings[account.cause] = replace(finding, hosts=list(dict.fromkeys(hosts)), mounts=list(dict.fromkeys(mounts)))
+    return list(findings.values())
+
+
+def without_findings(*, sampled: bool, busy_cores: float) -> Verdict:
+    """What can be said where there are no steps, and nothing held a thread for long."""
+    if not sampled:
+        summary = "counters alone do not show whether a job waited"
+    elif busy_cores >= _BUSY_CORES:
+        summary = f"no mount held the job for long, and it kept {figure(busy_cores)} CPUs busy; no steps tell lost time"
+    else:
+        summary = "too few steps were seen to tell lost time"
+    return Verdict(Cause.UNKNOWN.code, None, summary)
