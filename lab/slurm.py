@@ -43,16 +43,17 @@ PartitionName=lab Nodes=ALL Default=YES State=UP
 
 
 class Slurm:
-    """Commands run on the first node, which is also the controller."""
+    """Commands run on the first node, which is also the controller. ``settings`` are more lines for slurm.conf."""
 
-    def __init__(self, lab: Lab) -> None:
+    def __init__(self, lab: Lab, settings: str = "") -> None:
         if missing := [
             name for name in ("munged", "slurmctld", "slurmd", "srun") if not shutil.which(name, path=_PATH)
         ]:
             raise LabError(f"Slurm needs {', '.join(missing)}: apt-get install slurm-wlm munge")
         self._head, self.folder = lab.nodes[0], lab.folder / "slurm"
         (self.folder / "state").mkdir(parents=True)
-        (self.folder / "slurm.conf").write_text(_SETTINGS.format(folder=self.folder, last=len(lab.nodes) - 1))
+        common = _SETTINGS.format(folder=self.folder, last=len(lab.nodes) - 1)
+        (self.folder / "slurm.conf").write_text(f"{common}{settings}\n")
         (self.folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # v2 would ask systemd for a scope
         (self.folder / "munge.key").touch(0o600)
         (self.folder / "munge.key").write_bytes(os.urandom(128))

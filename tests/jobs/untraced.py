@@ -1,4 +1,4 @@
-"""A job that knows nothing of iostall, with two workers: untraced.py read|open|decode PATH. It runs until it is ended."""
+"""A job that knows nothing of iostall, with two workers: untraced.py read|open|decode PATH."""
 
 import os
 import sys
