@@ -46,9 +46,7 @@ class ProcessTree:
 
     def refresh(self) -> None:
         """Ids are handed out in order, so only the new ones need a look. A rare full scan catches the rest."""
-        for pid in programs.running.copy():  # children of this process too, but no part of the job
-            self.job.pop(pid, None)
-            self._ignored.add(pid)
+        self._leave_out(programs.running.copy())
         before, self._newest_id = self._newest_id, int(self._loadavg.head().split()[-1])
         if time.monotonic() >= self._next_scan:
             self._scan()
@@ -62,6 +60,14 @@ class ProcessTree:
         process.tids.discard(tid)
         if not process.tids:
             self.job.pop(process.pid, None)
+
+    def _leave_out(self, pids: set[int]) -> None:
+        """A source's program is the root's child too, and may have been taken for the job's before it was known."""
+        if not pids.isdisjoint(self.job):
+            for process in list(self.job.values()):
+                if process.pid in pids or (process.parent and process.parent.pid in pids):
+                    pids.add(self.job.pop(process.pid).pid)
+        self._ignored |= pids
 
     def _scan(self) -> None:
         self._next_scan = time.monotonic() + _RESCAN_SECONDS

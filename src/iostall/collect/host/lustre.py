@@ -17,7 +17,8 @@ from iostall.collect.host.source import AbsentError, Source, Values, known_sum
 from iostall.collect.procfs import KernelFile, listed
 from iostall.formats import lustre
 
-_FOLDER = re.compile(r"(.+?)(?:-((?:OST|MDT)[0-9a-f]{4})-(?:osc|mdc))?-[0-9a-f]{8,}")  # a server's end otherwise
+# A client's ends in the mount's id. One that ends in -osc-MDT0000 is a server's.
+_FOLDER = re.compile(r"(.+?)(?:-((?:OST|MDT)[0-9a-f]{4})-(?:osc|mdc))?-[0-9a-f]{8,}")
 _CALLS = ("read", "write", "open", "getattr", "fsync")
 _CONNECTED = ("FULL", "IDLE")  # an idle client disconnects, and connects again when it needs to
 _Key = tuple[str, str, str]  # file system, target, operation
