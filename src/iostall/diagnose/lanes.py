@@ -60,7 +60,7 @@ def build_lanes(scope: Scope) -> Lanes:
         signals.add(signal, imported=part.imported)
 
     lanes = [
-        Lane("Job", title, "seconds", [Line("", job[title])])
+        Lane("Job", title, "seconds", [Line("", job[title])], of_events=title in (_CHECKPOINT, _FLUSH))
         for title in (STEP, WAIT, COLLECTIVES, _CHECKPOINT, _FLUSH)
         if title in job and not job[title].is_zero
     ]

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import cache
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from iostall.analysis.arrays import Curve, Intervals, Mask
 from iostall.analysis.signals import Mark, Signal
 from iostall.analysis.timeline import FEWEST_STEPS, Timeline
 from iostall.diagnose.diagnosis import Diagnosis, Moment
+from iostall.diagnose.names import find_host
 from iostall.diagnose.overview import marks_of, signals_of
 from iostall.recording.reader import Part
 from iostall.units import format_duration
@@ -54,21 +56,21 @@ class Scope:
     def meets(self, intervals: Intervals) -> Mask:
         return np.asarray((intervals.end >= self.start_seconds) & (intervals.start <= self.end_seconds))
 
-    def origin_of(self, part: Part) -> float:
-        """An imported file keeps its own times: nothing says whose clock wrote them."""
-        return self.origin + (0.0 if part.imported else self.offsets.get(part.host, 0.0))
-
     def signals(self) -> Iterator[tuple[Part, Signal]]:
-        """One node or file is in memory at a time."""
+        """One node or file is in memory at a time. A file about one of the job's hosts has that host's clock."""
+        host_for = cache(lambda name: find_host(name, self.offsets))
         for parts in self._nodes():
-            yield from ((parts[0], signal) for signal in signals_of(parts, self.origin_of(parts[0])))
+            for signal in signals_of(parts, self.origin):
+                offset = self.offsets.get(host_for(signal.host) or "", 0.0)
+                intervals = Intervals(signal.intervals.start - offset, signal.intervals.end - offset)
+                yield parts[0], replace(signal, intervals=intervals)
 
     def processes(self) -> Iterator[Process]:
         """One node is in memory at a time. Ranks are those of the report."""
         occupied: dict[int, list[tuple[float, float]]] = defaultdict(list)
         for parts in self._nodes():
             timelines = [
-                Timeline(part, owner, self.origin_of(part))
+                Timeline(part, owner, self.origin + self.offsets.get(part.host, 0.0))
                 for part in parts
                 if not part.imported
                 for owner in (*part.by_id("process"), 0)
@@ -90,7 +92,7 @@ def scope_of(diagnosis: Diagnosis, since: Moment = None, until: Moment = None) -
     report, origin = diagnosis.report, diagnosis.origin
     offsets = {host.host: host.clock_offset_seconds or 0.0 for host in report.hosts}
     sampled = [np.subtract(p.extent, offsets.get(p.host, 0.0)) for p in diagnosis.parts if not p.imported]
-    extents = np.array(sampled or [part.extent for part in diagnosis.parts]) - origin
+    extents = np.array(sampled) - origin if sampled else np.array([0, report.run.wall_seconds])
     start = max(float(extents.min()), _after(origin, since, -np.inf))
     end = max(min(float(extents.max()), _after(origin, until, np.inf)), start + _SHORTEST_SECONDS)
     marks = [

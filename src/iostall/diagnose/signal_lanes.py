@@ -1,5 +1,6 @@
 """Sorts signals into lanes. However many hosts and devices there are, a lane names a few and joins the rest."""
 
+import os
 from dataclasses import dataclass, field
 
 from iostall.analysis.envelope import Envelope, Grid
@@ -13,6 +14,8 @@ _UNNAMED_LABELS = ("medium", "transport", "role", "bond")  # they describe a thi
 
 # By group and title: a lane's signals, each with the word for it in the legend. They share a unit.
 _LANES: dict[tuple[str, str], dict[str, str]] = {
+    ("Job", "Profiled step"): {"profiler_step_seconds": ""},
+    ("Job", "Profiled wait"): {"profiler_loader_wait_seconds": ""},
     ("Job", "Threads blocked on storage"): {BLOCKED_THREADS: ""},
     ("GPU", "GPU busy"): {"gpu_busy_fraction": ""},
     ("GPU", "GPU throttled"): {"gpu_throttled_fraction": ""},
@@ -60,6 +63,7 @@ class Lane:
     title: str
     unit: str  # as the names of signals end, or empty for a plain number
     lines: list[Line]
+    of_events: bool = False  # between which nothing happened, so they are bars and not a line with gaps
 
 
 @dataclass
@@ -105,7 +109,7 @@ class SignalLanes:
                 return
         words = [signal.host] * (self._several_hosts or imported)
         words += [_label(key, value) for key, value in signal.labels.items() if key not in _UNNAMED_LABELS]
-        words += [word, f"({signal.source})" * imported]
+        words += [word, f"({os.path.basename(signal.source)})" * imported]
         unit = next((unit for unit in _UNITS if signal.name.endswith(f"_{unit}")), "")
         self._pools.setdefault(place, _Pool(unit)).add(" ".join(filter(None, words)), envelope)
 

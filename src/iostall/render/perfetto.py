@@ -30,7 +30,7 @@ _LOST_SHARE = 0.1  # of a stretch, for it to be marked with a finding
 _KINDS = {
     Kind.STEP: ("steps", "step", "step"),
     Kind.WAIT: ("loader waits", "wait", "batch_size"),
-    Kind.LOADER_START: ("loader waits", "epoch start", ""),
+    Kind.LOADER_START: ("epoch starts", "epoch start", ""),
     Kind.COLLECTIVE: ("collectives", "collective", ""),
     Kind.CHECKPOINT: ("checkpoints", "checkpoint", ""),
     Kind.FLUSH: ("flushes", "flush", "step"),

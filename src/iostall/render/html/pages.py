@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import os
 from importlib import resources
 from typing import Any
 
@@ -34,7 +35,7 @@ def job_page(diagnosis: Diagnosis, scope: Scope) -> str:
         report=diagnosis.report,
         portions=time_spent(series) if series else [],
         waits=charts.histograms({"": by_octave(series.wait)}) if series and series.wait.any() else {},
-        imported=[part.imported_from for part in diagnosis.parts if part.imported],
+        imported=[os.path.basename(part.imported_from) for part in diagnosis.parts if part.imported],
         timeline=Timeline(scope, build_lanes(scope)),
     )
 

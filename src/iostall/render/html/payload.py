@@ -40,6 +40,10 @@ class Timeline:
         return {kind: _in_rows(marks[:_MOST_MARKS]) for kind, marks in kinds.items()}
 
     @property
+    def is_empty(self) -> bool:
+        return not (self.groups or self.marks)
+
+    @property
     def marks_left_out(self) -> int:
         return len(self.scope.marks) - sum(len(row) for rows in self.marks.values() for row in rows)
 
@@ -51,7 +55,8 @@ class Timeline:
             "end": self.scope.end_seconds,
             "bins": JOB_BINS,
             "lanes": [
-                {"unit": lane.unit, "lines": [_runs(line.envelope) for line in lane.lines]} for lane in self._all_lanes
+                {"unit": lane.unit, "ofEvents": lane.of_events, "lines": [_runs(line.envelope) for line in lane.lines]}
+                for lane in self._all_lanes
             ],
             "marks": [[list(map(_mark, row)) for row in rows] for rows in self.marks.values()],
             "ranks": [format_ranges(row) for row in self.lanes.rows],

@@ -106,8 +106,8 @@ class Axis {
 }
 
 class Lane {
-  constructor(element, whole, { unit, lines }) {
-    Object.assign(this, { element, unit, canvas: element.querySelector("canvas") });
+  constructor(element, whole, { unit, ofEvents, lines }) {
+    Object.assign(this, { element, unit, ofEvents, canvas: element.querySelector("canvas") });
     this.isFinding = element.classList.contains("finding");
     this.names = [...element.querySelectorAll(".key li:not(.scale)")].map((item) => item.textContent.trim());
     this.lines = lines.map((line) => new Line(whole, line));
@@ -117,7 +117,7 @@ class Lane {
   paint(surface, view, shaded) {
     if (this.isFinding) return this.shade(surface, view, 1);
     const { pen, width, height, x } = surface;
-    shaded?.shade(surface, view, 0.13);
+    shaded?.shade(surface, view, 0.17);
     pen.globalAlpha = 1;
     pen.fillStyle = colourOf(this.element, "rule");
     for (const seconds of ticksOf(view, width).times) pen.fillRect(Math.round(x(seconds)), 0, 1, height);
@@ -125,7 +125,7 @@ class Lane {
     const lines = this.lines.map((line) => line.columns(view, width));
     const known = lines.flat().filter(Boolean);
     const scale = this.element.querySelector(".scale");
-    scale.textContent = "no data in view";
+    scale.textContent = "nothing in view";
     if (!known.length) return;
     const bottom = known.reduce((least, { low }) => Math.min(least, low), 0);
     const top = known.reduce((most, { high }) => Math.max(most, high), 0);
@@ -135,8 +135,8 @@ class Lane {
       columns.forEach((column, left) => {
         if (!column) return;
         const [high, before] = [y(column.high), y((columns[left - 1] ?? column).high)];
-        pen.globalAlpha = 0.3;
-        pen.fillRect(left, high, 1, y(column.low) - high);
+        pen.globalAlpha = this.ofEvents ? 0.8 : 0.3;
+        pen.fillRect(left, high, 1, y(this.ofEvents ? 0 : column.low) - high);
         pen.globalAlpha = 1;
         pen.fillRect(left, Math.min(high, before) - 0.75, 1, Math.abs(high - before) + 1.5);
       });
@@ -159,8 +159,9 @@ class Lane {
     return this.lines.map((line, index) => {
       const found = line.over(binsIn(line.whole, line.bins, start, end));
       if (this.isFinding) return `${inUnit(found?.mean ?? 0, this.unit)} of this time lost`;
-      const values = found ? [...new Set([found.low, found.high].map((value) => inUnit(value, this.unit)))] : ["no data"];
-      return [this.names[index], values.join(" to ")].filter(Boolean).join(": ");
+      const values = found && new Set([found.low, found.high].map((value) => inUnit(value, this.unit)));
+      const said = values ? [...values].join(" to ") : this.ofEvents ? "none" : "no data";
+      return this.names[index] ? `${this.names[index]}: ${said}` : said;
     });
   }
 }

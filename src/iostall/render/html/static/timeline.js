@@ -1,6 +1,8 @@
 // Holds the period in view, which all lanes share, and lets the pointer and the keyboard change it.
 
 const FEWEST_BINS = 32; // in view
+const COARSE_BINS = 512; // with so few in view, a page of that period alone would show more
+const FINE_SECONDS = 0.02; // unless its bins are this short already
 const DRAG_PIXELS = 5;
 
 const data = JSON.parse(document.getElementById("data").textContent);
@@ -26,11 +28,10 @@ function paint() {
     if (surface) painter.paint(surface, view, shaded);
   }
   const seconds = view.end - view.start;
-  for (const period of all("#period")) period.value = [view.start, view.end].map((at) => elapsed(at, seconds / 50)).join(" to ");
-  for (const hint of all("#finer")) {
-    hint.hidden = seconds > 512 * binSeconds || binSeconds < 0.02;
-    hint.firstElementChild.textContent = `--since ${Math.max(0, Math.floor(view.start))}s --until ${Math.ceil(view.end)}s`;
-  }
+  const [period, hint] = all("#period, #finer");
+  period.value = `${elapsed(view.start, seconds / 50)} to ${elapsed(view.end, seconds / 50)}`;
+  hint.hidden = seconds > COARSE_BINS * binSeconds || binSeconds < FINE_SECONDS;
+  hint.firstElementChild.textContent = `--since ${Math.max(0, Math.floor(view.start))}s --until ${Math.ceil(view.end)}s`;
 }
 
 function repaint() {
@@ -112,15 +113,21 @@ function follow(painter, frame, cursor, tip) {
 }
 
 function onClick({ target: { dataset } }) {
-  const reach = 128 * binSeconds;
+  const reach = Math.max((COARSE_BINS / 4) * binSeconds, 1);
   if ("zoom" in dataset) zoom(Number(dataset.zoom));
   if ("pan" in dataset) pan(Number(dataset.pan));
   if ("reset" in dataset) reset();
-  if ("moment" in dataset) show(Number(dataset.moment) - Math.max(reach, 1), Number(dataset.moment) + Math.max(reach, 1));
+  if ("moment" in dataset) show(Number(dataset.moment) - reach, Number(dataset.moment) + reach);
 }
 
 function onKey(event) {
-  const keys = { "+": () => zoom(0.5), "-": () => zoom(2), ArrowLeft: () => pan(-0.25), ArrowRight: () => pan(0.25), 0: reset };
+  const keys = {
+    "+": () => zoom(0.5),
+    "-": () => zoom(2),
+    0: reset,
+    ArrowLeft: () => pan(-0.25),
+    ArrowRight: () => pan(0.25),
+  };
   if (!(event.key in keys) || event.ctrlKey || event.metaKey || event.altKey || event.target.matches("input")) return;
   event.preventDefault();
   keys[event.key]();
