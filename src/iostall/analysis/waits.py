@@ -1,5 +1,7 @@
 """Splits each loader wait by what the fetches that it waited for were doing."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from iostall.analysis.arrays import Floats, Indices, Intervals, Mask, running_total, share, summed
@@ -10,6 +12,18 @@ from iostall.recording.schema import Flag, Kind, State
 _ISSUE_SECONDS = 30e-6  # at most, to submit one read, sleep and wake again
 _LONGEST_HANDOVER_SECONDS = 0.25
 _USUAL_HANDOVER_SECONDS = 0.003  # each tensor's shared memory is passed over a socket, whatever the loader's settings
+
+
+@dataclass(frozen=True)
+class _Match:
+    """For each wait: the fetches that ended during it, and how much of it they account for."""
+
+    first: Indices
+    last: Indices  # one beyond
+    fetched: Mask  # it waited for them
+    fresh: Mask  # one of them was a new worker's first
+    startup: Floats  # seconds until that one began
+    covered: Floats  # seconds from then until the last one ended
 
 
 def split_waits(timeline: Timeline) -> Losses:
@@ -46,45 +60,66 @@ def _split_by_fetches(
     timeline: Timeline, parts: Losses, has_workers: Mask, restarts: Mask, starting: Mask, at_edge: Mask
 ) -> tuple[Floats, Mask]:
     """Adds to ``parts``. Returns what is left of each wait, and for which of them no fetch accounts."""
-    waits, fetches, samples = timeline.waits, timeline.fetches, timeline.samples
+    waits, match = timeline.waits, _match_fetches(timeline, has_workers, restarts, starting)
+    rest = np.maximum(waits.seconds - match.covered - match.startup, 0)
+    stopping = at_edge & ~match.fresh
+    startup, rest = match.startup + rest * stopping, rest * ~stopping
+    rest, held_up, handover = _take_handover(timeline, parts, match, has_workers, rest)
+
+    last = np.where(match.fetched, match.last, match.first) + (held_up > 0)
+    by_fetches = _by_fetches(timeline, match.first, last, match.covered + held_up)
+    # A new worker's first fetch also pays for whatever the dataset sets up lazily.
+    off_storage = summed((seconds for reason, seconds in by_fetches.items() if reason.mount is None), len(waits))
+    setting_up = np.maximum(off_storage - np.median(timeline.fetches.seconds), 0) * match.fresh
+    for reason, seconds in by_fetches.items():
+        parts.add(reason, seconds if reason.mount else seconds * (1 - share(setting_up, off_storage)))
+    parts.add(Reason(Why.STARTUP), startup + setting_up)
+    return rest, ~(match.fetched | handover)
+
+
+def _match_fetches(timeline: Timeline, has_workers: Mask, restarts: Mask, starting: Mask) -> _Match:
+    waits, fetches = timeline.waits, timeline.fetches
     first, last = np.searchsorted(fetches.end, waits.start), np.searchsorted(fetches.end, waits.end, "right")
     fetched = (last > first) & ~starting
+
     # Workers come up one by one, and the time until a new one's first fetch is its start.
     debut = timeline.debuts[np.maximum(np.searchsorted(timeline.debuts, last) - 1, 0)]
     fresh = restarts & fetched & (first <= debut) & (debut < last)
     startup = np.where(fresh, np.maximum(fetches.start[debut] - waits.start, 0), 0)
+
     # Taking a ready batch sends a worker its next task. If that is done before the wait ends, nobody waited for it.
     prompted = fetches.start[np.minimum(first, len(fetches) - 1)] > waits.start + waits.seconds / 4
     fetched &= ~(has_workers & prompted & ~fresh & ~waits.flagged(Flag.FIRST))
+
     covered = np.where(fetched, fetches.end[last - 1] - waits.start - startup, 0)
     covered = np.where(has_workers, np.minimum(covered, waits.blocked), covered)
-    rest = np.maximum(waits.seconds - covered - startup, 0)
-    stopping = at_edge & ~fresh
-    startup, rest = startup + rest * stopping, rest * ~stopping
+    return _Match(first, last, fetched, fresh, startup, covered)
 
-    # The rest of a wait for workers is the handing over of the batch: pickling, shared memory, pinning.
-    following = np.minimum(last, len(fetches) - 1)
-    under_way = (last < len(fetches)) & (fetches.start[following] < waits.end)
-    handover = has_workers & (fetched | under_way | (waits.seconds < _LONGEST_HANDOVER_SECONDS))
+
+def _take_handover(
+    timeline: Timeline, parts: Losses, match: _Match, has_workers: Mask, rest: Floats
+) -> tuple[Floats, Floats, Mask]:
+    """The rest of a wait for workers is the handing over of the batch: pickling, shared memory, pinning.
+
+    Adds to ``parts``. Returns what is still left, what the next fetch held up, and which waits had a handover.
+    """
+    waits, fetches, samples = timeline.waits, timeline.fetches, timeline.samples
+    following = np.minimum(match.last, len(fetches) - 1)
+    under_way = (match.last < len(fetches)) & (fetches.start[following] < waits.end)
+    handover = has_workers & (match.fetched | under_way | (waits.seconds < _LONGEST_HANDOVER_SECONDS))
+
     queued = np.minimum(rest, waits.run_queue) * handover  # the loop's own thread was ready to go on
     parts.add(Reason(Why.COMPUTE_RUN_QUEUE), queued)
     rest = rest - queued
     usual = np.minimum(np.maximum(rest - waits.gc, 0), _USUAL_HANDOVER_SECONDS) * handover
     parts.add(Reason(Why.HANDOVER), usual)
+
     # Beyond the work of both its ends, it waits for the GIL, which the worker's next fetch holds in a page
     # fault or in a library that does not release it.
     pinning = samples.curve(samples.helper & (samples.activity == Kind.WAIT) & (samples.state == State.RUNNING))
     work = 2 * waits.cpu + pinning.within(waits.intervals)
     held_up = np.maximum(rest - usual - work, 0) * (handover & under_way)
-
-    by_fetches = _by_fetches(timeline, first, np.where(fetched, last, first) + (held_up > 0), covered + held_up)
-    # A new worker's first fetch also pays for whatever the dataset sets up lazily.
-    off_storage = summed((seconds for reason, seconds in by_fetches.items() if reason.mount is None), len(waits))
-    setting_up = np.maximum(off_storage - np.median(fetches.seconds), 0) * fresh
-    for reason, seconds in by_fetches.items():
-        parts.add(reason, seconds if reason.mount else seconds * (1 - share(setting_up, off_storage)))
-    parts.add(Reason(Why.STARTUP), startup + setting_up)
-    return rest - usual - held_up, ~(fetched | handover)
+    return rest - usual - held_up, held_up, handover
 
 
 def _by_fetches(timeline: Timeline, first: Indices, last: Indices, covered: Floats) -> Losses:

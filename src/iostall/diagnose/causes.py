@@ -16,7 +16,7 @@ class Cause(Enum):
     HUNG = ("storage.hung", True, "a storage request hangs")
     CHECKPOINT_WRITE = ("checkpoint.write", True, "the loop waits while checkpoints are written")
     FABRIC_CONTENTION = ("fabric.contention", True, "storage traffic slows the collectives")
-    FABRIC_CONGESTION = ("fabric.congestion", True, "the path to the storage loses packets")
+    FABRIC_CONGESTION = ("fabric.congestion", True, "the path to the storage loses or holds back packets")
     SERIALIZE = ("checkpoint.serialize", False, "checkpoints cost CPU time, not write time")
     LOADER_CPU = ("loader.cpu", False, "making batches takes too much CPU time")
     LOADER_STARTUP = ("loader.startup", False, "workers start again each epoch")

@@ -120,7 +120,7 @@ def diagnose_attempt(
         mounts=sorted(survey.mounts, key=lambda mount: -mount.blocked_seconds),
         ranks=ranks,
         hosts=survey.hosts,
-        notes=evidence.notes(findings, Curve.sum_of(lost.values())),
+        notes=[*evidence.notes(findings, Curve.sum_of(lost.values())), *imports.notes],
     )
     return Diagnosis(report, losses.series if series else None, [*parts, *imports.parts], origin, lost)
 

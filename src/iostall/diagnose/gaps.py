@@ -13,8 +13,8 @@ from iostall.units import plural
 
 _HIDDEN_SHARE = 0.2
 _CLIENT_COUNTERS = (
-    ("nfs", "nfs_round_trip_seconds", "NFS counters tell the server's time from the client's queue"),
-    ("lustre", "lustre_wait_seconds", "Lustre counters (often for root only) name a slow OST or MDT"),
+    ("nfs", "nfs_round_trip_seconds", "NFS counters to tell the server's time from the client's queue"),
+    ("lustre", "lustre_wait_seconds", "Lustre counters (often for root only) to name a slow OST or MDT"),
 )
 HIDDEN_LOADER = (
     "the loop waits for other threads or processes, but no loader wait was seen: wrap its loader in iostall.iterate()"
@@ -68,7 +68,7 @@ def of_counters(
     for mount in (mount for mount in mounts if mount.host == host and mount.mount in top.mounts[:1]):
         for fstype, needed, what in _CLIENT_COUNTERS:
             if mount.fstype.startswith(fstype) and needed not in seen:
-                gaps.append(f"no {what} for {mount.mount}")
+                gaps.append(f"{mount.mount} has no {what}")
     if top.cause == Cause.FABRIC_CONGESTION.code:
         if "link_pauses_per_second" in seen and "link_paused_fraction" not in seen:
             gaps.append(f"{host} counts pause frames but not their duration")

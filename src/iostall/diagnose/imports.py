@@ -5,10 +5,17 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cache
 
-from iostall.analysis.signals import Mark, Signal
+import numpy as np
+
+from iostall.analysis.arrays import Intervals
+from iostall.analysis.signals import Mark, Signal, Signals
 from iostall.diagnose.names import find_host
 from iostall.diagnose.overview import marks_of, signals_of
+from iostall.diagnose.report import Note
+from iostall.diagnose.symptoms.catalogue import symptoms_of
+from iostall.diagnose.symptoms.disks import unjudged_disks
 from iostall.recording.reader import Part
+from iostall.recording.signal_names import SIGNALS
 from iostall.units import format_duration, format_moment
 
 _OF_A_CLIENT = ("gpu_", "gds_", "nfs_", "lustre_")
@@ -19,6 +26,7 @@ class Imports:
         """``span`` is the job's, in Unix seconds, and ``hosts`` are its own."""
         self.parts: list[Part] = []  # those that meet the span
         self.marks: list[Mark] = []
+        self.notes: list[Note] = []  # on files without times
         self.missing: list[str] = []
         self.of_host: dict[str, list[Signal]] = defaultdict(list)
         self.elsewhere: dict[str, list[Signal]] = defaultdict(list)  # switches, servers and other clients
@@ -28,7 +36,10 @@ class Imports:
             signals, marks = signals_of([part], origin), marks_of([part], origin)
             self.missing += [f"{part.imported_from}: {damage}; the rest was read" for damage in sorted(part.damage)]
             if not signals and not marks:
-                self.missing.append(f"{part.imported_from} has nothing with a time, so no rule could use it")
+                self.notes += _notes_on_means(part)
+                self.missing.append(
+                    f"{part.imported_from} has no times, so it cannot be held against stalls; import --start gives them"
+                )
             elif part.extent[0] > span[1] or part.extent[1] < span[0]:
                 self.missing.append(_missed(part, span))
             else:
@@ -42,11 +53,34 @@ class Imports:
                 self.of_host[host].append(replace(signal, host=host))
             else:
                 self.elsewhere[signal.host].append(signal)
+        if disks := unjudged_disks(Signals(signals)):
+            self.missing.append(
+                f"{part.imported_from} does not say whether {', '.join(disks[:3])} is flash, for which its await was "
+                "long; if so, give import --label medium=flash"
+            )
         is_a_clients = any(signal.name.startswith(_OF_A_CLIENT) or not signal.host for signal in signals)
         if self._has_hosts and is_a_clients and not any(self._find(signal.host) for signal in signals):
             self.missing.append(
                 f"{part.imported_from} names none of the job's hosts; if it is one's, give import --host"
             )
+
+
+def _notes_on_means(part: Part) -> list[Note]:
+    """Of a file without times only each series' mean is kept. The rules see it as one reading."""
+    once, by_host = Intervals(np.zeros(1), np.ones(1)), defaultdict(list)
+    for series in part.records("series"):
+        if series["name"] in SIGNALS and isinstance(mean := series.get("mean"), (int, float)):
+            values = np.array([mean], np.float64)
+            by_host[series.get("kind") == "average", series["host"]].append(
+                Signal(series["name"], series["host"], series["labels"], once, values, "")
+            )
+    notes: dict[str, Note] = {}
+    for (since_boot, host), signals in sorted(by_host.items()):
+        for symptom in symptoms_of(Signals(signals)):
+            if (check := symptom.check).worth_a_note:
+                evidence = f"{symptom.text}, on average{' since boot' * since_boot} in {part.imported_from}"
+                notes.setdefault(check.code, Note(check.code, [host] if host else [], evidence, check.remedy))
+    return list(notes.values())
 
 
 def _missed(part: Part, span: tuple[float, float]) -> str:

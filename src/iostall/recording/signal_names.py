@@ -70,6 +70,8 @@ SIGNALS: dict[str, SignalName] = {
         nfs_round_trip_seconds="Mean time on the network and at the server",
         nfs_queue_seconds="Mean time queued in the client",
         nfs_retransmits_per_second="Calls sent again",
+        nfs_connects_per_second="Connections made again",
+        nfs_backlog_requests="Mean number of calls waiting for a slot",
     ),
     **_each(
         "filesystem target operation",  # target: such as OST0001
@@ -78,6 +80,10 @@ SIGNALS: dict[str, SignalName] = {
         lustre_wait_seconds="Mean time of an RPC",
         lustre_in_flight_requests="RPCs in flight",
         lustre_evictions_per_second="Evictions of this client",
+        lustre_timeouts_per_second="RPCs that timed out",
+        lustre_disconnected_targets="1 while this client is not connected to the target",
+        lustre_calls_per_second="Calls by applications, cached ones included",
+        lustre_call_seconds="Mean time of such a call",
     ),
     **_each(
         "target",  # as a storage server reports itself

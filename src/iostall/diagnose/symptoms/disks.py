@@ -79,6 +79,13 @@ def disk_symptoms(signals: Signals) -> Iterator[Symptom]:
                 yield Symptom(check, signal.host, Where.DISK, device, signal.intervals, bad, text)
 
 
+def unjudged_disks(signals: Signals) -> list[str]:
+    """Those that were too slow for flash, and may be flash."""
+    slow = (signal for signal in signals.named(*_AWAITS) if signal.values.max() > _FLASH_SECONDS)
+    unknown = (signal for signal in slow if "medium" not in signal.labels and not _is_flash(signal))
+    return sorted({signal.labels.get("device", "a disk") for signal in unknown})
+
+
 def is_over_fabric(disk: str, signals: Signals) -> bool:
     controllers = signals.named("nvme_in_flight_commands", "nvme_capacity_commands", "nvme_paths_down")
     return any(

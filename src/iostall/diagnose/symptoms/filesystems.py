@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -59,16 +60,26 @@ _EVICTION = Check(
     momentary=True,
     names_culprit=True,
 )
+_UNREACHABLE = replace(
+    _EVICTION,
+    code="lustre.unreachable",
+    remedy="Requests wait until the target is back or has failed over: give the storage's operator its name.",
+)
 
 
 def filesystem_symptoms(signals: Signals) -> Iterator[Symptom]:
     yield from _nfs_retransmits(signals)
     for signal in signals.named("nfs_round_trip_seconds"):
         yield from _nfs_times(signal, signals)
-    for signal in signals.named("lustre_evictions_per_second"):
-        if (bad := signal.values > 0).any():
-            text = f"Lustre target {_target(signal)} evicted this client"
-            yield Symptom(_EVICTION, signal.host, Where.LUSTRE, _filesystem(signal), signal.intervals, bad, text)
+    for name, check, words in (
+        ("lustre_evictions_per_second", _EVICTION, "evicted this client"),
+        ("lustre_disconnected_targets", _UNREACHABLE, "was disconnected"),
+        ("lustre_timeouts_per_second", _UNREACHABLE, "let RPCs time out"),
+    ):
+        for signal in signals.named(name):
+            if (bad := signal.values > 0).any():
+                text = f"Lustre target {_target(signal)} {words}"
+                yield Symptom(check, signal.host, Where.LUSTRE, _filesystem(signal), signal.intervals, bad, text)
     yield from _lustre(signals)
 
 
