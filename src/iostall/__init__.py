@@ -7,11 +7,12 @@ TYPE_CHECKING = False  # typing takes milliseconds to import, and this file load
 if TYPE_CHECKING:
     from .checkpoint.checkpointer import Checkpointer
     from .errors import CheckpointError
+    from .stage.api import Stage
     from .trace.api import iterate, span, step
 
 __version__ = "0.1.0"
-__all__ = ["CheckpointError", "Checkpointer", "iterate", "span", "step"]
-_HOMES = {"Checkpointer": ".checkpoint.checkpointer", "CheckpointError": ".errors"}
+__all__ = ["CheckpointError", "Checkpointer", "Stage", "iterate", "span", "step"]
+_HOMES = {"Checkpointer": ".checkpoint.checkpointer", "CheckpointError": ".errors", "Stage": ".stage.api"}
 
 
 def __getattr__(name: str) -> object:

@@ -96,6 +96,7 @@ class Queue:
             "activity": self._progress.activity if self.has_work else "idle",
             "governor": governor.state,
             "governor_reason": governor.reason,
+            "has_trainer": self._speaker is not None,
             "mode": throttle and throttle.pace.mode,
             "left_bytes": throttle and throttle.left_bytes,
             "warnings": warnings,

@@ -19,7 +19,6 @@ from iostall.pacing.policy import fingerprint_of, parse_policy
 _WRITERS, _OBJECTIVE_SECONDS = 8, 600.0
 _CONTINUOUS_SHARE, _FREE_SHARE = 0.1, 0.9  # of a node's link: for each writer, and for all together
 _UNKNOWN_LINK_BYTES_PER_SECOND = 1.25e9
-_SIZE_TOLERANCE = 1.25
 
 
 class Site:
@@ -31,6 +30,8 @@ class Site:
         self.max_writers = policy.writes.max_writers if policy else _WRITERS
         self.objective_seconds = (policy and policy.writes.recovery_objective_seconds) or _OBJECTIVE_SECONDS
         self.may_overlap = not policy or policy.overlaps.writes
+        self.may_read = not policy or policy.overlaps.reads
+        self.measured_nodes = policy.fingerprint.nodes if policy else None
         self.storage, self.is_remote, self.wire = "", False, Wire([])
         self._links: list[dict[str, Any]] = []
 
@@ -38,27 +39,20 @@ class Site:
         stale, self.governor = self.governor.stale_reasons, Governor(self._policy)
         self.governor.stale_reasons = stale
 
-    def inspect(self, manifest: Manifest) -> None:
-        """Before each flush. It may hang."""
+    def inspect(self, manifest: Manifest | None = None) -> None:
+        """Before each flush, with its manifest, and before fills. It may hang."""
         topology = describe_topology(Path("/proc"), Path("/sys"), os.path.realpath(self.destination))
         self.storage, self.is_remote = topology["source"], topology["remote"]
         if topology["links"] != self._links:
             self._links, self.wire = topology["links"], Wire(topology["links"])
         if self._policy:
-            then, now = self._policy.fingerprint, fingerprint_of([topology])
-            size = sum(entry.size_bytes for entry in manifest.files.values()) // manifest.nodes
-            now = replace(
-                now,
-                nodes=None if manifest.kind == FOLDER or manifest.label else manifest.nodes,
-                ranks=None if manifest.kind == FOLDER or manifest.label else len(manifest.ranks),
-                links=None if set(now.links or ()) <= set(then.links or ()) else now.links,  # those are of all nodes
-                client_version=None
-                if (now.client_version or "") in (then.client_version or "")
-                else now.client_version,
-                checkpoint_bytes_per_node=size
-                if size > _SIZE_TOLERANCE * (then.checkpoint_bytes_per_node or 0)
-                else None,
-            )
+            now = fingerprint_of([topology])
+            if manifest:
+                size = sum(entry.size_bytes for entry in manifest.files.values()) // manifest.nodes
+                now = replace(now, checkpoint_bytes_per_node=size)
+            if manifest and manifest.kind != FOLDER and not manifest.label:  # else one node's, whatever the job's size
+                now = replace(now, nodes=manifest.nodes, ranks=len(manifest.ranks))
+            now = self._policy.fingerprint.differences_on_one_node(now)
             self.governor.stale_reasons = self._policy.stale_reasons(now, datetime.date.today())
 
     def rates(self, writers: int) -> tuple[float, float]:

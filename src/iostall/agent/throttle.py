@@ -13,7 +13,7 @@ from iostall.pacing.pacer import Pacer, piece_bytes
 from iostall.pacing.slots import ServerAwayError, Slot
 
 FREE, GAPS, CONTINUOUS, DEADLINE, HELD = "free", "gaps", "continuous", "deadline", "held"
-_CAUTIOUS = 0.25  # of the continuous rate, while the other jobs cannot be heard
+CAUTIOUS = 0.25  # of the continuous rate, while the other jobs cannot be heard
 _RESERVE = 0.8  # of the recovery objective. The rest is for the commit, and for surprises
 _GAP_SECONDS, _HELD_SECONDS, _AWAY_SECONDS = 0.0005, 0.05, 2.0
 
@@ -109,6 +109,6 @@ class Throttle:
             if self._is_late:
                 pace = Pace(DEADLINE, min(needed, site.ceiling(self._writers)))
         if self.warning and pace.bytes_per_second:
-            cautious = continuous * (1 if pace.mode in (FREE, DEADLINE) else _CAUTIOUS)
+            cautious = continuous * (1 if pace.mode in (FREE, DEADLINE) else CAUTIOUS)
             return Pace(pace.mode.replace(GAPS, CONTINUOUS), min(pace.bytes_per_second, cautious))
         return pace

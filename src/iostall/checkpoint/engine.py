@@ -15,7 +15,6 @@ from iostall.checkpoint.buffers import Threads
 from iostall.checkpoint.flatten import Leaf
 from iostall.checkpoint.peers import Peers
 from iostall.checkpoint.persisting import Order, Persister
-from iostall.checkpoint.pulse import Listener, pulse
 from iostall.checkpoint.restoring import Restorer, Wish
 from iostall.checkpoint.snapshot import Snapshot
 from iostall.checkpoint.store.link import Link
@@ -24,6 +23,7 @@ from iostall.checkpoint.store.manifest import DCP, STATE, new_name, serial_of, s
 from iostall.checkpoint.store.settings import Settings
 from iostall.errors import CheckpointError
 from iostall.trace import api
+from iostall.trace.pulse import Listener, pulse
 from iostall.units import format_duration
 
 log = logging.getLogger("iostall")

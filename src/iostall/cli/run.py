@@ -5,10 +5,11 @@ import shlex
 import signal
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from iostall.cli import stage as staging
 from iostall.errors import IostallError
 from iostall.units import parse_duration
 
@@ -35,6 +36,19 @@ def run(
     hung_after: Annotated[
         str, typer.Option(metavar="TIME", help="Report a storage request that stands still for this long.")
     ] = "5s",
+    stage: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SOURCE", help="Serve the job's reads under this folder from a node-local cache."),
+    ] = None,
+    stage_dir: staging.Folder = None,
+    stage_size: staging.Size = None,
+    stage_reserve: staging.Reserve = None,
+    stage_include: staging.Include = None,
+    stage_exclude: staging.Exclude = None,
+    stage_keep: staging.Keep = None,
+    stage_peers: staging.Peers = None,
+    stage_listen: staging.Listen = None,
+    policy: staging.Policy = None,
 ) -> None:
     """Run a job unchanged, record it, and say why it stalled.
 
@@ -44,15 +58,33 @@ def run(
     from iostall.launch.manifest import default_output
     from iostall.launch.signals import RELAYED, exit_like
     from iostall.launch.supervisor import RunSettings, run_job
+    from iostall.stage.settings import check_settings
 
     if not command or not command[0]:
         raise IostallError("the command to run is missing; for example: iostall run -- python train.py")
+    options: dict[str, Any] = {
+        "size": stage_size,
+        "reserve": stage_reserve,
+        "include": stage_include or (),
+        "exclude": stage_exclude or (),
+        "keep": stage_keep,
+        "peers": stage_peers or (),
+        "listen": stage_listen,
+    }
+    if not stage and (given := [name for name, value in {"dir": stage_dir, **options}.items() if value]):
+        raise IostallError(f"--stage-{given[0]} needs --stage SOURCE")
+    if policy:
+        from iostall.pacing.policy import find_policy
+
+        find_policy(policy)
+        os.environ["IOSTALL_POLICY"] = os.path.abspath(policy)  # for the job's Checkpointer too
     outcome = run_job(
         RunSettings(
             command=command,
             output=Path(output or default_output(os.environ)),
             spool=Path(spool) if spool else None,
             hung_seconds=parse_duration(hung_after),
+            stage=check_settings(stage, stage_dir, **options) if stage else None,
         )
     )
 

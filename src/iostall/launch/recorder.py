@@ -32,7 +32,11 @@ _THREAD_SAMPLER_CPU = 0.03  # of one core; with many threads, samples come furth
 class Recorder:
     """The samplers have threads of their own, because a read of /proc can wait for a process that is stuck."""
 
-    def __init__(self, spool: Spool, hung_seconds: float) -> None:
+    def __init__(
+        self, spool: Spool, hung_seconds: float, before_flush: Callable[[bool], None] = lambda _: None
+    ) -> None:
+        """``before_flush`` is told whether that is the last."""
+        self._before_flush = before_flush
         self._writer = writer = spool.writer
         self._started = time.monotonic()
         self._stop = threading.Event()
@@ -69,9 +73,10 @@ class Recorder:
             sampler.join(0.3)
         self._events.drain()
         self._writer.note("end", exit_code=code)
-        self._flush()
+        self._flush(is_last=True)
 
-    def _flush(self) -> None:
+    def _flush(self, is_last: bool = False) -> None:
+        self._before_flush(is_last)
         self._writer.add("ticks", time.monotonic_ns())
         self._writer.flush()
 

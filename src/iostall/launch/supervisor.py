@@ -8,6 +8,7 @@ Where ptrace is restricted to ancestors, the recorder must be the job's parent. 
 to the supervisor, a subreaper, which still passes on its signals and its exit status.
 """
 
+import contextlib
 import os
 import signal
 import time
@@ -24,6 +25,8 @@ from iostall.launch.manifest import describe_run
 from iostall.launch.recorder import Recorder
 from iostall.launch.signals import RELAYED, Relay
 from iostall.launch.spool import Spool
+from iostall.launch.staging import Staging
+from iostall.stage.settings import Settings as StageSettings
 from iostall.trace.ring import SOCKET_VARIABLE
 
 _AWAITED = RELAYED | {signal.SIGCHLD}
@@ -36,6 +39,7 @@ class RunSettings:
     output: Path
     spool: Path | None = None
     hung_seconds: float = 5.0
+    stage: StageSettings | None = None
 
 
 @dataclass(frozen=True)
@@ -51,16 +55,22 @@ def run_job(settings: RunSettings) -> Outcome:
     children.become_subreaper()
     children.reserve_streams()
     children.undo_locale_coercion()
+    with contextlib.closing(Staging(settings.stage)) as staging:
+        return _supervise(settings, staging, mask)
+
+
+def _supervise(settings: RunSettings, staging: Staging, mask: set[int]) -> Outcome:
     try:
         spool = Spool.create(settings.spool, describe_run(settings.command, os.environ))
     except OSError as error:
         warn(f"the job runs unrecorded, because there is no room to spool: {error}")
-        return Outcome(_wait(children.spawn_job(settings.command, dict(os.environ), mask), 0, lambda: None), None)
+        environment = _hooked_environment(staging.variables) if staging.variables else dict(os.environ)
+        return Outcome(_wait(children.spawn_job(settings.command, environment, mask), 0, lambda: None), None)
 
     recording, recorder_alive = os.pipe()
     warn_once = children.WarnOnce()
     try:
-        recorder, job = _start_recorder(settings, spool, mask, warn_once)
+        recorder, job = _start_recorder(settings, spool, staging, mask, warn_once)
     except CannotStartError:
         spool.remove()
         raise
@@ -73,7 +83,7 @@ def run_job(settings: RunSettings) -> Outcome:
 
 
 def _start_recorder(
-    settings: RunSettings, spool: Spool, mask: set[int], warn_once: Callable[[str], None]
+    settings: RunSettings, spool: Spool, staging: Staging, mask: set[int], warn_once: Callable[[str], None]
 ) -> tuple[int, int]:
     """The process ids of the recorder and of the job."""
     answer, tell = os.pipe()
@@ -82,9 +92,10 @@ def _start_recorder(
     def work() -> None:
         children.become_subreaper()
         try:
-            recorder = Recorder(spool, settings.hung_seconds)
+            recorder = Recorder(spool, settings.hung_seconds, staging.start_recording(spool))
+            environment = {**traced_environment(spool.socket), **staging.variables}
             try:
-                job = children.spawn_job(settings.command, traced_environment(spool.socket), mask)
+                job = children.spawn_job(settings.command, environment, mask)
             except CannotStartError as error:
                 os.write(tell, b"%d" % -error.number)
                 return
@@ -106,9 +117,13 @@ def _start_recorder(
 
 
 def traced_environment(socket: Path) -> dict[str, str]:
+    return _hooked_environment({SOCKET_VARIABLE: str(socket)})
+
+
+def _hooked_environment(variables: dict[str, str]) -> dict[str, str]:
     boot = str(Path(trace.__file__).parent / "boot")
     path = os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")]))
-    return {**os.environ, "PYTHONPATH": path, SOCKET_VARIABLE: str(socket)}
+    return {**os.environ, "PYTHONPATH": path, **variables}
 
 
 def _wait(job: int, recorder: int, check: Callable[[], None]) -> int:

@@ -12,6 +12,7 @@ from .wrap import Compiler
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 
@@ -20,27 +21,33 @@ if TYPE_CHECKING:
 _TAKEOVER_STEPS = 8
 
 
-class StepCounter:
-    """With several optimizers (a GAN, one wrapping another, one per parameter) only the leader counts."""
+class Leader:
+    """With several optimizers (a GAN, one wrapping another, one per parameter) only the leader's steps count."""
 
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
+    def __init__(self, on_change: Callable[[Any], None]) -> None:
+        self._on_change = on_change
         self._leader: weakref.ref[Any] | None = None
         self._steps_since_leader: dict[int, int] = {}
 
-    def __call__(self, optimizer: Any, *_: Any) -> None:
-        if Compiler.is_compiling():
-            return
+    def counts(self, optimizer: Any) -> bool:
         leader = self._leader() if self._leader else None
         if leader is not optimizer:
             steps = self._steps_since_leader[id(optimizer)] = self._steps_since_leader.get(id(optimizer), 0) + 1
             if leader is not None and steps <= _TAKEOVER_STEPS:
-                return
+                return False
             self._leader = weakref.ref(optimizer)
-            self._find_device(optimizer)
+            self._on_change(optimizer)
         if self._steps_since_leader:
             self._steps_since_leader.clear()
-        if not self._tracer.manual_steps:
+        return True
+
+
+class StepCounter:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer, self._leader = tracer, Leader(self._find_device)
+
+    def __call__(self, optimizer: Any, *_: Any) -> None:
+        if not Compiler.is_compiling() and self._leader.counts(optimizer) and not self._tracer.manual_steps:
             self._tracer.step()
 
     def _find_device(self, optimizer: Any) -> None:

@@ -13,8 +13,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from iostall.checkpoint.store.programs import environment_for_iostall
 from iostall.errors import CheckpointError
+from iostall.programs import environment_for_iostall
 
 _START_SECONDS, _ANSWER_SECONDS = 30.0, 10.0
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from iostall.checkpoint.store import shared
 from iostall.checkpoint.store.manifest import MANIFEST, METADATA, is_name
-from iostall.checkpoint.store.programs import environment_for_iostall
 from iostall.errors import CheckpointError
+from iostall.programs import environment_for_iostall
 from iostall.units import format_duration
 
 

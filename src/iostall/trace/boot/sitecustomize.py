@@ -1,6 +1,6 @@
 """Every Python that a traced job starts imports this file, because its folder leads PYTHONPATH.
 
-It does as little as it can: the tracer is loaded only once the job imports PyTorch or safetensors,
+It does as little as it can: the tracer is loaded only once the job imports PyTorch, safetensors or h5py,
 or calls iostall. Any Python 3 must be able to parse it, so the annotations are strings.
 """
 
@@ -13,7 +13,14 @@ if TYPE_CHECKING:
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
-_ROOTS = ("torch", "torchdata", "safetensors")
+_ROOTS = ("torch", "torchdata", "safetensors", "h5py")
+# By the variable that asks for it: the module that has its Hooks.
+_FEATURES = {
+    "_IOSTALL_SOCKET": "trace.hooks",
+    "_IOSTALL_STAGE": "stage.hooks.install",
+    "_IOSTALL_ISOLATE": "trace.isolation.hooks",
+}
+_SETTINGS = {name: os.environ[name] for name in _FEATURES if name in os.environ}
 
 
 def _spec(name: "str") -> "Any":
@@ -23,35 +30,42 @@ def _spec(name: "str") -> "Any":
 
 
 class _Boot:
-    """An import finder that calls the tracer's hooks as each module of interest finishes loading."""
+    """An import finder that calls the hooks of each feature as a module of interest to it finishes loading."""
 
     def __init__(self) -> None:
-        self._hooks: Any = None
-        self._broken = False
+        self._loaded: dict[str, Any] = {}
 
     def hooks(self) -> "Any":
-        """The tracer's entry point, or None. A private name keeps it apart from the job's own iostall."""
-        if self._hooks is None and not self._broken:
+        """The tracer's entry point, or None."""
+        return self.feature("_IOSTALL_SOCKET")
+
+    def feature(self, variable: "str") -> "Any":
+        """None if it is not asked for, or broken. A private name keeps it apart from the job's own iostall."""
+        if variable not in self._loaded:
+            self._loaded[variable] = None
             try:
                 from importlib import import_module
                 from importlib.util import module_from_spec
 
-                spec = _spec("_iostall")
-                sys.modules["_iostall"] = module_from_spec(spec)
-                spec.loader.exec_module(sys.modules["_iostall"])
-                self._hooks = import_module("_iostall.trace.hooks").Hooks(os.environ["_IOSTALL_SOCKET"])
+                setting = _SETTINGS[variable]
+                if "_iostall" not in sys.modules:
+                    spec = _spec("_iostall")
+                    sys.modules["_iostall"] = module_from_spec(spec)
+                    spec.loader.exec_module(sys.modules["_iostall"])
+                self._loaded[variable] = import_module("_iostall." + _FEATURES[variable]).Hooks(setting)
             except Exception:
-                self._broken = True  # the report says that no Python process was traced
-        return self._hooks
+                pass  # the report says that no Python process was traced, or that nothing was staged
+        return self._loaded[variable]
 
     def find_spec(self, name: "str", path: "Any" = None, target: "Any" = None) -> "Any":
         if name == "iostall":  # for a job in another environment, such as with pipx
             return self._delegate(name, path, target) or _spec(name)
-        if name.partition(".")[0] not in _ROOTS or not self.hooks() or not self._hooks.wants(name):
+        if name.partition(".")[0] not in _ROOTS:
             return None
-        spec = self._delegate(name, path, target)
+        features = [hooks for hooks in map(self.feature, _SETTINGS) if hooks and hooks.wants(name)]
+        spec = self._delegate(name, path, target) if features else None
         if spec is not None and hasattr(spec.loader, "exec_module"):
-            spec.loader = _Loader(spec.loader, self._hooks)
+            spec.loader = _Loader(spec.loader, features)
         return spec
 
     def _delegate(self, name: "str", path: "Any", target: "Any") -> "Any":
@@ -64,9 +78,9 @@ class _Boot:
 
 
 class _Loader:
-    def __init__(self, loader: "Any", hooks: "Any") -> None:
+    def __init__(self, loader: "Any", features: "Any") -> None:
         self._loader = loader
-        self._hooks = hooks
+        self._features = features
 
     def __getattr__(self, name: "str") -> "Any":
         return getattr(object.__getattribute__(self, "_loader"), name)
@@ -74,15 +88,19 @@ class _Loader:
     def exec_module(self, module: "Any") -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        self._hooks.imported(module)
+        for hooks in self._features:
+            hooks.imported(module)
 
 
 def _start() -> None:
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
-    if "_IOSTALL_SOCKET" in os.environ and sys.version_info[:2] >= (3, 8):
+    if _SETTINGS and sys.version_info[:2] >= (3, 8):
         boot: Any = _Boot()
         sys.meta_path.insert(0, boot)
         vars(sys)["_iostall_hooks"] = boot.hooks
+        for variable in ("_IOSTALL_STAGE", "_IOSTALL_ISOLATE"):  # these must see every file that is opened
+            if variable in _SETTINGS:
+                boot.feature(variable)
     # Run the sitecustomize that this one hides, such as Debian's, and leave it in this one's place.
     ours = sys.modules.pop("sitecustomize")
     try:

@@ -1,35 +1,35 @@
-"""Times the training's steps for the governor, with no marks in the user's loop. No fault here may reach the job."""
+"""Times the training's steps for a governor, with no marks in the user's loop. No fault here may reach the job."""
+
+from __future__ import annotations
 
 import functools
 import logging
+import sys
 import weakref
 from collections import deque
 from time import monotonic_ns
 from typing import Any, cast
 
-import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
-
-from iostall.trace import collectives
-from iostall.trace.tracer import Tracer
-from iostall.trace.wrap import Compiler, replace
-
-_TAKEOVER_STEPS = 8
+from . import collectives
+from .steps import Leader
+from .tracer import Tracer
+from .wrap import Compiler, replace
 
 
 class Pulse:
-    """One for the process. To the tracer's hook on backward, it looks like a tracer."""
+    """One for the process, which has imported PyTorch. To the tracer's hook on backward, it looks like a tracer."""
 
     device = None
 
     def __init__(self) -> None:
         self.distributed = False  # whether the wait for gradients is timed
         self.listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
-        self._last_ns = self._collective_ns = self._wait_ns = self._others_steps = 0
-        self._leader: int | None = None
+        self._last_ns = self._collective_ns = self._wait_ns = 0
+        self._leader = Leader(self._on_new_leader)
         try:
+            self._torch = torch = sys.modules["torch"]
             Compiler.watch()
-            register_optimizer_step_post_hook(self._on_step)
+            sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(self._on_step)
             replace(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", self._timing_waits)
             collectives.hook_backward(cast(Tracer, self), torch.autograd)
         except Exception as error:
@@ -47,24 +47,18 @@ class Pulse:
     def record(self, _: int, start_ns: int, *__: object) -> None:
         self._collective_ns += monotonic_ns() - start_ns
 
+    def _on_new_leader(self, _: Any) -> None:
+        group, self._last_ns = self._torch.distributed, 0
+        # On a GPU the host does not wait for the gradients, so its times would say nothing.
+        self.distributed = group.is_available() and group.is_initialized() and not self._torch.cuda.is_initialized()
+
     def _on_step(self, optimizer: Any, *_: Any) -> None:
-        if Compiler.is_compiling():
+        if Compiler.is_compiling() or not self._leader.counts(optimizer):
             return
-        if id(optimizer) != self._leader:
-            self._others_steps += 1
-            if self._leader and self._others_steps <= _TAKEOVER_STEPS:
-                return
-            self._leader, self._last_ns = id(optimizer), 0
-            # On a GPU the host does not wait for the gradients, so its times would say nothing.
-            self.distributed = (
-                torch.distributed.is_available()
-                and torch.distributed.is_initialized()
-                and not torch.cuda.is_initialized()
-            )
         now = monotonic_ns()
         for listener in [one for one in self.listeners if self._last_ns and not one.is_deaf]:
-            listener.steps.append(((now - self._last_ns) / 1e9, self._collective_ns / 1e9 or None, self._wait_ns / 1e9))
-        self._last_ns, self._collective_ns, self._wait_ns, self._others_steps = now, 0, 0, 0
+            listener.hear(((now - self._last_ns) / 1e9, self._collective_ns / 1e9 or None, self._wait_ns / 1e9))
+        self._last_ns, self._collective_ns, self._wait_ns = now, 0, 0
 
     def _timing_waits(self, original: Any) -> Any:
         def __next__(iterator: Any) -> Any:
@@ -83,6 +77,10 @@ class Listener:
         self.steps: deque[tuple[float, float | None, float]] = deque(maxlen=1000)
         self.is_deaf = False  # while the local write competes for the CPU, steps are neither baseline nor harm
         pulse().listeners.add(self)
+
+    def hear(self, step: tuple[float, float | None, float]) -> None:
+        """Its seconds: in all, in collectives, and waiting for the loader."""
+        self.steps.append(step)
 
     def take(self) -> list[tuple[float, float | None, float]]:
         return [self.steps.popleft() for _ in range(len(self.steps))]

@@ -1,0 +1,1 @@
+"""Background reads into the stage's cache, under the limits that flushes obey."""

@@ -1,0 +1,136 @@
+"""iostall.Stage"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import posix
+import sys
+import weakref
+from collections.abc import Sequence
+from typing import BinaryIO, cast
+
+from ..trace.ring import SOCKET_VARIABLE
+from .board import Board
+from .job import Job
+from .settings import Settings, check_settings
+
+
+class Stage:
+    """Serves the files under ``source`` from a cache in ``local``, a folder on this node's own disk.
+
+    Each file is checked against the source once in the life of a Stage. Its copies in forked or spawned workers share
+    that. Whenever the cache cannot serve a file, the source does.
+
+    ``size`` caps the cache, and ``reserve`` stays free on its disk. ``include`` and ``exclude`` are glob patterns.
+    ``keep`` is ``"job"``, or how long the copies may stay after their last use. ``peers`` are the HOST:PORT of all
+    nodes that pool their caches, and ``listen`` is this node's, where that is not plain.
+    """
+
+    _job: Job | None
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        local: str | os.PathLike[str] | None = None,
+        size: str | int | None = None,
+        *,
+        reserve: str | int | None = None,
+        include: Sequence[str] = (),
+        exclude: Sequence[str] = (),
+        keep: str | None = None,
+        peers: Sequence[str] = (),
+        listen: str | None = None,
+        policy: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._settings = check_settings(
+            [os.fspath(source)],
+            None if local is None else os.fspath(local),
+            size=size,
+            reserve=reserve,
+            include=include,
+            exclude=exclude,
+            keep=keep,
+            peers=peers,
+            listen=listen,
+            policy=None if policy is None else os.fspath(policy),
+        )
+        self._begin()
+
+    def open(self, path: str | os.PathLike[str]) -> BinaryIO:
+        """A seekable binary file. A relative path that does not lead into the source counts from the source."""
+        path = self._absolute(path)
+        file = self._job.reader.open(path) if self._job else None
+        return cast(BinaryIO, open(path, "rb", opener=posix.open) if file is None else file)
+
+    def path(self, path: str | os.PathLike[str]) -> str:
+        """For libraries that open files in C, to read: a complete copy, or the source while a large one fills."""
+        path = self._absolute(path)
+        return (self._job and self._job.reader.path(path)) or path
+
+    def close(self) -> None:
+        """Ends the job, as the end of the process would. Later reads go to the source."""
+        job, self._job = self._job, None
+        if job:
+            job.end()
+
+    def __enter__(self) -> Stage:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Stage({self._settings.sources[0]!r}, local={self._settings.local!r})"
+
+    def __copy__(self) -> Stage:
+        return self
+
+    def __deepcopy__(self, _: object) -> Stage:
+        return self
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"settings": self._settings._asdict(), "job": self._job.handle() if self._job else ""}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """On another node, or once its job has ended, it begins a job of its own and so checks everything anew."""
+        self._settings = Settings(**cast(dict, state["settings"]))  # type: ignore[type-arg]
+        try:
+            self._job = Job.join(str(state["job"]), _tally_of_run())
+        except (OSError, ValueError):
+            self._settings = self._settings._replace(peers=(), listen=None)  # this may be another node
+            self._begin()
+
+    def _begin(self) -> None:
+        self._job = None
+        try:
+            self._job = job = Job.begin(self._settings, tally=_tally_of_run())
+            weakref.finalize(self, job.end)
+            job.start_filler()
+        except OSError as error:
+            import logging
+
+            logging.getLogger("iostall").warning("iostall: nothing is staged, and the source is read: %s", error)
+            return
+        if "torch" in sys.modules:
+            from .hooks.steps import report_steps
+
+            report_steps(job)
+
+    def _absolute(self, path: str | os.PathLike[str]) -> str:
+        path, source = os.fsdecode(path), self._settings.sources[0]
+        if path.startswith("/"):
+            return path
+        from_here = os.path.join(os.getcwd(), path)
+        is_inside = os.path.normpath(from_here).startswith(f"{source}/") or (
+            self._job and self._job.reader.locate(from_here)
+        )
+        return from_here if is_inside else os.path.join(source, path)
+
+
+def _tally_of_run() -> Board | None:
+    """Under `iostall run`, the counts go into its recording."""
+    with contextlib.suppress(OSError, KeyError, ValueError):
+        return Board(json.loads(os.readlink(f"{os.environ[SOCKET_VARIABLE]}.board")))
+    return None

@@ -1,0 +1,124 @@
+"""What the processes of one job on one node share: counters, a few signals, and a pipe to the background filler.
+
+It is anonymous memory, which others reach through its maker's /proc entry. So it cannot outlive the job, and a full
+or truncated disk cannot fault it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import mmap
+import os
+import posix
+import select
+import zlib
+from typing import Any
+
+COUNTERS = (
+    "hit_bytes",  # read from this node's cache
+    "peer_bytes",  # from a peer's
+    "missed_bytes",  # from the source, on their way into the cache
+    "passed_bytes",  # the size of files for which the job was given the source itself
+    "background_bytes",  # from the source, ahead of the job or for a peer
+    "timed_bytes",  # of the misses that had the path to themselves
+    "timed_ns",
+    "waited_ns",  # for another process's fill, or for a peer
+    "refusals",  # for lack of room
+    "failures",
+)
+HIT, PEER, MISSED, PASSED, BACKGROUND, TIMED_BYTES, TIMED_NS, WAITED_NS, REFUSALS, FAILURES = range(len(COUNTERS))
+# Words of the header, after its token. Times are monotonic.
+ENDED, JOB_WAITED_NS, SOURCE_USED_NS, FILLS_IN_FLIGHT, USUAL_NS_PER_MB = range(2, 7)
+
+_ROW_WORDS, _ROWS = 16, 4096  # a row for each process. Two that share one can only lose a count
+_NOTE_BYTES, _NOTES = 2048, 64
+_NOTES_AT = 8 * _ROW_WORDS * (1 + _ROWS)
+_SIZE_BYTES = _NOTES_AT + _NOTE_BYTES * _NOTES
+_F_SETPIPE_SZ = 1031
+
+
+class Board:
+    def __init__(self, address: list[Any] | None = None) -> None:
+        """A new one, or the one at an address. Raises OSError if that is gone."""
+        self.pipe = self._memory_file = -1
+        if address is None:
+            address = self._create()
+        else:
+            self._attach(*address)
+        self.address = address
+        self.words = memoryview(self._memory).cast("q")
+
+    def __del__(self, close: Any = os.close) -> None:
+        for descriptor in (self.pipe, self._memory_file):
+            if descriptor >= 0:
+                close(descriptor)
+
+    def _create(self) -> list[Any]:
+        self._memory_file = os.memfd_create("iostall-stage")
+        os.ftruncate(self._memory_file, _SIZE_BYTES)
+        self._memory = mmap.mmap(self._memory_file, _SIZE_BYTES)
+        self._memory[:16] = token = os.urandom(16)
+        ends = os.pipe()
+        self.pipe = _open_pipe(f"/proc/self/fd/{ends[0]}")
+        for end in ends:
+            os.close(end)
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(self.pipe, _F_SETPIPE_SZ, 1 << 20)
+        return [os.getpid(), self._memory_file, self.pipe, token.hex()]
+
+    def _attach(self, pid: int, memory_file: int, pipe: int, token: str) -> None:
+        if not _is_board(pid, memory_file):
+            raise FileNotFoundError("the job has ended")
+        self._memory_file = posix.open(f"/proc/{pid}/fd/{memory_file}", os.O_RDWR)
+        if os.pread(self._memory_file, 16, 0).hex() != token:
+            raise FileNotFoundError("the job has ended")
+        self._memory = mmap.mmap(self._memory_file, _SIZE_BYTES)
+        self.pipe = _open_pipe(f"/proc/{pid}/fd/{pipe}")
+
+    def is_over(self) -> bool:
+        return bool(self.words[ENDED]) or not _is_board(*self.address[:2])
+
+    def add(self, counter: int, amount: int) -> None:
+        self.words[(1 + os.getpid() % _ROWS) * _ROW_WORDS + counter] += amount
+
+    def totals(self) -> dict[str, int]:
+        rows = self.words[_ROW_WORDS : _NOTES_AT // 8]
+        return {name: sum(rows[index::_ROW_WORDS]) for index, name in enumerate(COUNTERS)}
+
+    def send(self, *message: object) -> None:
+        """Never waits. What does not fit in the pipe, or in one write to it, is dropped."""
+        line = json.dumps(message, separators=(",", ":")).encode() + b"\n"
+        if len(line) <= select.PIPE_BUF:
+            with contextlib.suppress(BlockingIOError):
+                os.write(self.pipe, line)
+
+    def post(self, topic: str, value: object) -> None:
+        text = json.dumps([topic, value]).encode().ljust(_NOTE_BYTES - 4)
+        if len(text) == _NOTE_BYTES - 4:
+            self._memory[_place_of(topic)] = zlib.crc32(text).to_bytes(4, "little") + text
+
+    def posted(self, topic: str) -> Any:
+        note = self._memory[_place_of(topic)]
+        if zlib.crc32(note[4:]).to_bytes(4, "little") != note[:4]:
+            return None
+        found, value = json.loads(note[4:])
+        return value if found == topic else None
+
+
+def _place_of(topic: str) -> slice:
+    start = _NOTES_AT + zlib.crc32(ascii(topic).encode()) % _NOTES * _NOTE_BYTES
+    return slice(start, start + _NOTE_BYTES)
+
+
+def _is_board(pid: int, descriptor: int) -> bool:
+    try:
+        return os.readlink(f"/proc/{pid}/fd/{descriptor}").startswith("/memfd:iostall-stage")
+    except OSError:
+        return False
+
+
+def _open_pipe(path: str) -> int:
+    """Both ways, so that a write never meets SIGPIPE."""
+    return posix.open(path, os.O_RDWR | os.O_NONBLOCK)

@@ -1,0 +1,1 @@
+"""What `iostall run --stage` puts around the job's own calls."""

@@ -1,0 +1,103 @@
+"""Python's own ways to a file. Reads go to the cache. Whatever changes a file goes to the source, and is noted."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import functools
+import io
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ..reader import READ_MODES, Reader
+
+_CHANGING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
+_HARMLESS = os.O_CLOEXEC | os.O_NOCTTY | getattr(os, "O_NOATIME", 0)
+
+
+class _Builtin:
+    """Like the function that it stands for, and unlike one of Python's, it is no method when a class holds it."""
+
+    def __init__(self, original: Any, call: Callable[..., Any], module: str) -> None:
+        functools.update_wrapper(self, original)
+        self._call, self._name, self.__module__ = call, original.__name__, module
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return str(self._name)
+
+
+def hook_files(reader: Reader) -> None:
+    _replace(io, "open", _open(reader, io.open))
+    builtins.open = io.open
+    _replace(os, "open", _os_open(reader, os.open))
+    for name in ("remove", "unlink", "truncate"):
+        _replace(os, name, _changing(reader, getattr(os, name), ("path", "dir_fd")))
+    for name in ("rename", "replace"):
+        _replace(os, name, _changing(reader, getattr(os, name), ("src", "src_dir_fd"), ("dst", "dst_dir_fd")))
+
+
+def _replace(module: Any, name: str, call: Callable[..., Any]) -> None:
+    original = getattr(module, name)
+    setattr(module, name, ours := _Builtin(original, call, module.__name__))
+    if original in os.supports_dir_fd:  # shutil asks
+        os.supports_dir_fd.add(ours)
+    # Until Python 3.11 pathlib keeps its own references, and a .pth file may have imported it already.
+    accessor = getattr(sys.modules.get("pathlib"), "_NormalAccessor", None)
+    if getattr(accessor, name, None) is original:
+        setattr(accessor, name, ours)
+
+
+def _open(reader: Reader, original: Any) -> Callable[..., Any]:
+    def call(
+        file: Any,
+        mode: str = "r",
+        buffering: int = -1,
+        encoding: str | None = None,
+        errors: str | None = None,
+        newline: str | None = None,
+        closefd: bool = True,
+        opener: Any = None,
+    ) -> Any:
+        opened = None
+        if not isinstance(file, int) and isinstance(mode, str):
+            if mode not in READ_MODES:
+                reader.note_write(file)
+            elif closefd and opener is None:
+                opened = reader.open(file, mode, buffering, encoding, errors, newline)
+        if opened is not None:
+            return opened
+        return original(file, mode, buffering, encoding, errors, newline, closefd, opener)
+
+    return call
+
+
+def _os_open(reader: Reader, original: Any) -> Callable[..., Any]:
+    def call(path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> Any:
+        if flags & _CHANGING:
+            _note(reader, path, dir_fd)
+        elif not flags & ~_HARMLESS and dir_fd is None and (descriptor := reader.descriptor(path)) is not None:
+            return descriptor
+        return original(path, flags, mode, dir_fd=dir_fd)
+
+    return call
+
+
+def _changing(reader: Reader, original: Any, *parameters: tuple[str, str]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for position, (path, folder) in enumerate(parameters):
+            _note(reader, args[position] if position < len(args) else kwargs.get(path), kwargs.get(folder))
+        return original(*args, **kwargs)
+
+    return call
+
+
+def _note(reader: Reader, path: Any, folder: int | None) -> None:
+    with contextlib.suppress(OSError, TypeError):
+        if folder is not None:
+            path = os.path.join(os.readlink(f"/proc/self/fd/{folder}"), os.fsdecode(path))
+        reader.note_write(path)

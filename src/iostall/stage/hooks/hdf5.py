@@ -1,0 +1,110 @@
+"""h5py opens files in C, but also reads through a file object, which the cache provides.
+
+Through one, HDF5 misreads whatever lies in another file: it follows an external link back into the same file, and
+gives a virtual dataset's fill value. So those are looked up in the source, opened as the job asked.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import weakref
+from typing import Any
+
+from ...trace.faults import pass_on_if_from_signal
+from ...trace.wrap import replace
+from ..job import Job
+
+_NEED_THE_SOURCE = ("driver", "swmr")
+
+
+class _Origin:
+    """HDF5 holds this as its file object, so it lives just as long as the file is open."""
+
+    def __init__(self, stream: Any, name: str, options: dict[str, Any]) -> None:
+        self.read, self.readinto, self.seek, self.tell = stream.read, stream.readinto, stream.seek, stream.tell
+        self.name, self.path, self.options = name, os.path.join(os.getcwd(), name), options
+        self.source: Any = None
+        weakref.finalize(self, stream.close).atexit = False
+
+
+class _Redirection:
+    def __init__(self, job: Job, h5py: Any) -> None:
+        self._reader, self._h5py, self._initialize = job.reader, h5py, h5py.File.__init__
+        self._origins: weakref.WeakValueDictionary[Any, _Origin] = weakref.WeakValueDictionary()
+
+    def open(self, file: Any, name: Any, mode: str = "r", *args: Any, **options: Any) -> None:
+        if isinstance(name, (str, bytes, os.PathLike)):
+            if mode not in ("r", None):
+                self._reader.note_write(name)
+            elif not args and not any(map(options.get, _NEED_THE_SOURCE)) and (stream := self._reader.open(name)):
+                try:
+                    self._initialize(file, origin := _Origin(stream, os.fsdecode(name), options), "r", **options)
+                    self._origins[file.id.fileno] = origin
+                    return
+                except Exception as error:  # if the source gives it too, it then names the source
+                    pass_on_if_from_signal(error)
+        self._initialize(file, name, mode, *args, **options)
+
+    def looking_up(self, original: Any) -> Any:
+        def call(group: Any, name: Any, *args: Any, **kwargs: Any) -> Any:
+            if (origin := self.origin_of(group)) is None:
+                return original(group, name, *args, **kwargs)
+            if self._stays_inside(group, name):
+                found = original(group, name, *args, **kwargs)
+                if not (isinstance(found, self._h5py.Dataset) and found.is_virtual):
+                    return found
+            return original(self._source(origin)[group.name], name, *args, **kwargs)
+
+        return call
+
+    def closing(self, original: Any) -> Any:
+        def close(file: Any) -> None:
+            if (origin := self.origin_of(file)) and origin.source:
+                origin.source.close()
+            original(file)
+
+        return close
+
+    def origin_of(self, group: Any) -> _Origin | None:
+        return self._origins.get(group.id.fileno) if self._origins and group.id.valid else None
+
+    def close_all(self) -> None:
+        """HDF5 would close them after Python has ended, and call into it."""
+        for file in self._h5py.h5f.get_obj_ids(types=self._h5py.h5f.OBJ_ALL & ~self._h5py.h5f.OBJ_DATATYPE):
+            with contextlib.suppress(Exception):
+                if self.origin_of(opened := self._h5py.File(self._h5py.h5i.get_file_id(file))):
+                    opened.close()
+
+    def _stays_inside(self, group: Any, name: Any) -> bool:
+        """A soft link may lead through an external one."""
+        if not isinstance(name, (str, bytes)):
+            return True
+        path, links = name.encode("utf-8", "surrogateescape") if isinstance(name, str) else name, group.id.links
+        steps = path.split(b"/")
+        for count, step in enumerate(steps, 1):
+            if step not in (b"", b"."):
+                try:
+                    if links.get_info(b"/".join(steps[:count])).type != self._h5py.h5l.TYPE_HARD:
+                        return False
+                except (KeyError, RuntimeError, ValueError):  # there is none
+                    break
+        return True
+
+    def _source(self, origin: _Origin) -> Any:
+        if not origin.source:
+            origin.source = self._h5py.File.__new__(self._h5py.File)
+            self._initialize(origin.source, origin.path, "r", **origin.options)
+        return origin.source
+
+
+def hook_h5py(job: Job, h5py: Any) -> None:
+    """The file is redirected last, so not unless all that makes it safe is in place."""
+    ours, filename = _Redirection(job, h5py), h5py.File.filename.fget
+    for name in ("__getitem__", "__contains__", "get"):
+        replace(h5py.Group, name, ours.looking_up)
+    replace(h5py.File, "close", ours.closing)
+    h5py.File.filename = property(lambda file: getattr(ours.origin_of(file), "name", None) or filename(file))
+    atexit.register(ours.close_all)
+    replace(h5py.File, "__init__", lambda _: lambda file, *args, **kwargs: ours.open(file, *args, **kwargs))

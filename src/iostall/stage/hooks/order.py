@@ -1,0 +1,68 @@
+"""Sees which batches a sampler will give next, without drawing from it.
+
+Nearly every sampler makes its whole order at the start of an epoch, and then walks a list or a range. That iterator
+can be found behind the generators and read where it stands. No code of the sampler runs, so the order cannot change.
+"""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+_WALKS: tuple[type, ...] = (type(iter([])), type(iter(range(1))), type(iter(())))
+_WRAPPERS = (types.GeneratorType, types.FrameType, enumerate, itertools.islice)
+_DEEPEST, _MOST_SHARDS = 8, 4096
+
+
+class Order:
+    """Of one epoch. A shard's batches lie a stride apart in the order of all."""
+
+    def __init__(self, sampling: Any) -> None:
+        self.sampling = sampling
+        self._walk: Any = None
+        self._back = self._stride = self._position = 0
+
+    def follow(self, batch: list[Any]) -> bool:
+        """Call it with each batch as it is drawn. False while the order is not known."""
+        if self._walk is not None:
+            items, position = _state_of(self._walk)
+            self._stride, self._position = position - self._position, position
+            if self._stride > 0 and list(items[position - self._back : position - self._back + len(batch)]) == batch:
+                return True
+        self._walk = None
+        for walk in _walks(self.sampling, _DEEPEST):
+            items, position = _state_of(walk)
+            for back in range(len(batch), min(position, _MOST_SHARDS * len(batch)) + 1, len(batch)):
+                if list(items[position - back : position - back + len(batch)]) == batch:
+                    self._walk, self._back, self._position = walk, back, position
+                    return False
+        return False
+
+    def batch(self, ahead: int, length: int) -> Sequence[Any]:
+        """0 is the one just drawn, and those before it are negative."""
+        start = self._position - self._back + ahead * self._stride
+        return _state_of(self._walk)[0][start : start + length] if start >= 0 else ()
+
+
+def _walks(thing: Any, depth: int) -> Iterator[Any]:
+    if isinstance(thing, _WALKS):
+        yield thing
+    elif depth and (isinstance(thing, _WRAPPERS) or type(thing).__name__.endswith(("Iter", "Iterator"))):
+        referents = gc.get_referents(thing)
+        for inner in itertools.chain(referents, *(one.values() for one in referents if _is_small_dict(one))):
+            yield from _walks(inner, depth - 1)
+
+
+def _is_small_dict(thing: Any) -> bool:
+    return type(thing) is dict and len(thing) < 16  # an object's attributes
+
+
+def _state_of(walk: Any) -> tuple[Sequence[Any], int]:
+    """What it walks, and how far it has come. From Python 3.12 a range's iterator forgets what lies behind it."""
+    _, (items,), *position = walk.__reduce__()
+    if isinstance(items, range) and items.step == 1:
+        return range(items.stop), items.start + (position[0] or 0 if position else 0)
+    return items, position[0] or 0 if position else 0

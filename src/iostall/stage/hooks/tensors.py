@@ -1,0 +1,68 @@
+"""PyTorch's mapped loads and safetensors open paths in C, so they are given the path of a complete copy."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Callable
+from typing import Any
+
+from ...trace.faults import pass_on_if_from_signal
+from ...trace.wrap import replace
+from ..job import Job
+
+
+def hook_torch(job: Job, module: Any) -> None:
+    def maps_privately(kwargs: dict[str, Any]) -> bool:
+        """Through a shared map, a change to a tensor is a write to its file."""
+        options = getattr(module, "get_default_mmap_options", lambda: mmap.MAP_PRIVATE)
+        return bool(kwargs.get("mmap")) and options() != mmap.MAP_SHARED
+
+    replace(module, "load", _reading(job, "f", maps_privately))
+    replace(module, "save", _writing(job, "f"))
+
+
+def hook_safetensors(job: Job, module: Any) -> None:
+    replace(module, "serialize_file", _writing(job, "filename"))
+    original = module.safe_open
+    call = _reading(job, "filename", lambda _: True)(original)
+
+    class Kind(type):
+        """It is a class that cannot be inherited from, and that annotations and isinstance still name."""
+
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return call(*args, **kwargs)
+
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, original)
+
+    module.safe_open = Kind("safe_open", (), {"__module__": module.__name__, "__doc__": original.__doc__})
+
+
+def _reading(job: Job, parameter: str, applies: Callable[[dict[str, Any]], bool]) -> Callable[[Any], Any]:
+    """For a function whose first parameter is the path."""
+
+    def wrapper(original: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if applies(kwargs) and (copy := job.reader.path(args[0] if args else kwargs.get(parameter))):
+                try:
+                    return original(copy, *args[1:], **kwargs) if args else original(**{**kwargs, parameter: copy})
+                except Exception as error:  # if the source gives it too, it then names the source
+                    pass_on_if_from_signal(error)
+            return original(*args, **kwargs)
+
+        return call
+
+    return wrapper
+
+
+def _writing(job: Job, parameter: str) -> Callable[[Any], Any]:
+    """For a function whose second parameter is the path."""
+
+    def wrapper(original: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            job.reader.note_write(args[1] if len(args) > 1 else kwargs.get(parameter))
+            return original(*args, **kwargs)
+
+        return call
+
+    return wrapper

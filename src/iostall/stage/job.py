@@ -1,0 +1,122 @@
+"""One job's use of the cache on one node, from its beginning to its end, and how its other processes join in."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+from typing import Any
+
+from . import board as counters
+from .board import Board
+from .dataset import Dataset
+from .names import Names
+from .reader import Reader
+from .settings import Settings
+from .store.cache import Cache, boot_id
+from .store.locks import Lock
+
+VARIABLE, FILLER_VARIABLE = "_IOSTALL_STAGE", "_IOSTALL_FILL"
+_DEFAULT_SHARE, _RESERVED_SHARE = 0.5, 0.1  # of the space that is free or the cache's already
+_RESERVED_CHECKPOINTS = 3  # one being written, one being flushed, and one to restart from
+
+
+class Job:
+    def __init__(self, settings: Settings, generation: int, board: Board, tally: Board | None = None) -> None:
+        """``tally`` takes the counts, where they are wanted elsewhere than on the job's own board."""
+        self.settings, self.generation, self.board, self.tally = settings, generation, board, tally or board
+        self.cache = Cache(settings.local, settings.size_bytes or 0, settings.reserve_bytes or 0)
+        self._peers = None
+        if settings.peers:
+            from .peers.client import Peers
+
+            self._peers = Peers(settings.peers, settings.listen, board)
+        names = [Names(source, settings.include, settings.exclude) for source in settings.sources]
+        self.reader = Reader([Dataset(one, self.cache, generation, board, self.tally, self._peers) for one in names])
+        self.listener: object = None  # to the training's steps, which lasts as long as the job
+        self._locks: list[Lock] = []
+        self._pid = os.getpid()
+
+    @classmethod
+    def begin(cls, settings: Settings, board: Board | None = None, tally: Board | None = None) -> Job:
+        """Raises OSError if the cache cannot be used."""
+        checkpoint_bytes = _checkpoint_bytes(settings.policy)
+        cache = Cache(settings.local)
+        cache.prepare()
+        cache.sweep()
+        space = cache.free_bytes() + cache.used_bytes()
+        reserve = max(int(_RESERVED_SHARE * space), _RESERVED_CHECKPOINTS * checkpoint_bytes)
+        settings = settings._replace(
+            size_bytes=settings.size_bytes or int(_DEFAULT_SHARE * space),
+            reserve_bytes=reserve if settings.reserve_bytes is None else settings.reserve_bytes,
+        )
+        job = cls(settings, cache.next_generation(), board or Board(), tally)
+        job.cache.shrink([dataset.shelf for dataset in job.reader.datasets])
+        try:
+            for source in settings.sources:
+                job._locks.append(cache.join(source, job.generation, settings.keep_seconds))
+        except BaseException:
+            job.end()
+            raise
+        notes = job.reader.datasets[0].shelf.notes() or {}
+        job.tally.words[counters.USUAL_NS_PER_MB] = notes.get("source_ns_per_mb", 0)
+        return job
+
+    @classmethod
+    def join(cls, handle: str, tally: Board | None = None) -> Job:
+        """Raises OSError if that job has ended, or runs on another node."""
+        settings, generation, node, address = json.loads(handle)
+        if node != boot_id() or (board := Board(address)).is_over():
+            raise FileNotFoundError("the job has ended")
+        return cls(Settings(*settings), generation, board, tally)
+
+    @staticmethod
+    def cache_in(handle: str) -> tuple[str, str]:
+        """Its local folder and its generation, which hold after it has ended."""
+        settings, generation, *_ = json.loads(handle)
+        return Settings(*settings).local, str(generation)
+
+    def handle(self) -> str:
+        return json.dumps([self.settings, self.generation, boot_id(), self.board.address])
+
+    def start_filler(self) -> None:
+        """It is no child of the job, which might wait for all of those, and it ends by itself after the job."""
+        import subprocess
+
+        from ..programs import environment_for_iostall
+
+        quiet: Any = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+        subprocess.run(
+            ["/bin/sh", "-c", '"$@" &', "sh", sys.executable, "-m", "iostall.agent.fills.filler"],
+            env={**environment_for_iostall(), FILLER_VARIABLE: json.dumps([self.handle(), self.tally.address])},
+            cwd="/",
+            start_new_session=True,
+            **quiet,
+        )
+
+    def end(self) -> None:
+        """Only in the process that began it. It removes what was to be kept no longer than the job."""
+        if self._peers:
+            self._peers.close()
+        if os.getpid() != self._pid or not self._locks:
+            return
+        self.board.words[counters.ENDED] = 1
+        totals = self.tally.totals()
+        cost = totals["timed_bytes"] and {"source_ns_per_mb": totals["timed_ns"] * 10**6 // totals["timed_bytes"]}
+        for dataset in self.reader.datasets:
+            with contextlib.suppress(OSError):
+                self.cache.amend(dataset.shelf, **(cost or {}))
+        while self._locks:
+            self._locks.pop().release()
+        with contextlib.suppress(OSError):
+            self.cache.sweep()
+
+
+def _checkpoint_bytes(policy: str | None) -> int:
+    if not policy:
+        return 0
+    from ..pacing.policy import find_policy
+
+    found = find_policy(policy)
+    return (found and found.fingerprint.checkpoint_bytes_per_node) or 0

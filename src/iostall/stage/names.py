@@ -1,0 +1,68 @@
+"""Decides whether a path lies in a source, and under what name, without asking the source."""
+
+from __future__ import annotations
+
+import fnmatch
+import os
+import re
+from collections.abc import Sequence
+
+_MOST_FOLDERS = 4096
+
+
+class Names:
+    def __init__(self, source: str, include: Sequence[str], exclude: Sequence[str]) -> None:
+        """``source`` has no links in it."""
+        self.prefix = source.rstrip("/") + "/"
+        self._include, self._exclude = _compile(include), _compile(exclude)
+        self._folders: dict[str, str] = {}
+
+    def name_of(self, path: str) -> str | None:
+        """None if it is outside, or not to be staged."""
+        if not path.startswith("/"):
+            path = f"{os.getcwd()}/{path}"
+        if not path.startswith(self.prefix) or "/." in path or "//" in path:
+            folder, _, last = path.rpartition("/")
+            path = f"{self._resolve(folder)}/{last}"
+            if not path.startswith(self.prefix) or last in (".", ".."):
+                return None
+        name = path[len(self.prefix) :]
+        return name if name and not name.endswith("/") and self.is_wanted(name) else None
+
+    def is_wanted(self, name: str) -> bool:
+        included = self._include is None or self._include.match(name)
+        return bool(included) and not self.is_excluded(name)
+
+    def is_excluded(self, name: str) -> bool:
+        return bool(self._exclude and self._exclude.match(name))
+
+    def holds(self, descriptor: int) -> bool:
+        """Where an open file really lies. A link may lead out of the source, or to a file that is excluded."""
+        path = os.readlink(f"/proc/self/fd/{descriptor}")
+        return path.startswith(self.prefix) and not self.is_excluded(path[len(self.prefix) :])
+
+    def _resolve(self, folder: str) -> str:
+        """Links are followed up to the source. Inside it only `..` needs a look, since it undoes a link."""
+        if not folder:
+            return ""
+        if (resolved := self._folders.get(folder)) is None:
+            parent, _, last = folder.rpartition("/")
+            resolved = self._resolve(parent)
+            if last not in ("", "."):
+                is_plain = last != ".." and f"{resolved}/".startswith(self.prefix)
+                resolved = f"{resolved}/{last}" if is_plain else os.path.realpath(f"{resolved}/{last}").rstrip("/")
+            if len(self._folders) >= _MOST_FOLDERS:
+                self._folders.clear()
+            self._folders[folder] = resolved
+        return resolved
+
+
+def _compile(patterns: Sequence[str]) -> re.Pattern[str] | None:
+    """A pattern matches a file or a folder above it, at any depth unless it starts with a slash."""
+    globs = [
+        f"{head}{pattern.removeprefix('./').strip('/')}{tail}"
+        for pattern in patterns
+        for head in (("",) if pattern.startswith(("/", "./")) else ("", "*/"))
+        for tail in ("", "/*")
+    ]
+    return re.compile("|".join(map(fnmatch.translate, globs))) if globs else None

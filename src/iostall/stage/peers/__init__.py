@@ -1,0 +1,1 @@
+"""Nodes that pool their caches."""

@@ -1,0 +1,131 @@
+"""Turns a job's request for a file into one on the cache. No fault of the cache leaves a method here."""
+
+from __future__ import annotations
+
+import _io  # the job's io.open may be ours
+import io
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ..trace.faults import pass_on_if_from_signal
+from . import board as counters
+from . import large_file
+from .dataset import SMALL_BYTES, Dataset, Found
+from .store.locks import BusyError
+from .store.records import WHOLE, WRITTEN
+
+READ_MODES = frozenset(("r", "rb", "rt", "br", "tr"))
+_T = TypeVar("_T")
+
+
+class Reader:
+    def __init__(self, datasets: list[Dataset]) -> None:
+        self.datasets = datasets
+        # While a list, it gets each path that is read and the range, or a length of 0 for the whole file.
+        self.seen: list[tuple[str, int, int]] | None = None
+
+    def locate(self, path: str) -> tuple[Dataset, str] | None:
+        for dataset in self.datasets:
+            if name := dataset.names.name_of(path):
+                return dataset, name
+        return None
+
+    def open(self, file: Any, mode: str = "rb", buffering: int = -1, *text: Any) -> Any:
+        """As the built-in, whose other arguments are ``text``. None if the source is to be opened as usual."""
+        opened = self._guarded(file, self._open)
+        if opened is None:
+            return None
+        if isinstance(opened, int):
+            unused = [opened]
+            try:
+                return _io.open(file, mode, buffering, *text, opener=lambda *_: unused.pop())  # type: ignore[call-overload]
+            finally:
+                if unused:
+                    os.close(opened)
+        opened.name = os.fspath(file)
+        return _layered(opened, mode, buffering, *text)
+
+    def descriptor(self, file: Any) -> int | None:
+        return self._guarded(file, self._descriptor)
+
+    def path(self, file: Any) -> str | None:
+        """Of a complete copy."""
+        return self._guarded(file, self._path, needs_own_copy=True)
+
+    def note_write(self, file: Any) -> None:
+        try:
+            if place := self.locate(os.fsdecode(file)):
+                place[0].note_write(place[1])
+        except Exception as error:
+            pass_on_if_from_signal(error)
+
+    def _guarded(self, file: Any, use: Callable[[Dataset, Found, str], _T], needs_own_copy: bool = False) -> _T | None:
+        place = None
+        try:
+            path = file if type(file) is str else os.fsdecode(file)
+            if (place := self.locate(path)) and (found := place[0].find(place[1], needs_own_copy)):
+                return use(place[0], found, path)
+        except Exception as error:
+            pass_on_if_from_signal(error)
+            is_the_sources = place and getattr(error, "filename", None) == place[0].names.prefix + place[1]
+            if place and not is_the_sources and not isinstance(error, (BusyError, ValueError)):
+                place[0].tally.add(counters.FAILURES, 1)
+        return None
+
+    def _open(self, dataset: Dataset, found: Found, path: str) -> int | large_file.LargeFile | None:
+        if not _is_large(found):
+            return self._descriptor(dataset, found, path)
+        return large_file.LargeFile(dataset, found, path, lambda start, length: self._see(path, start, length))
+
+    def _descriptor(self, dataset: Dataset, found: Found, path: str) -> int | None:
+        try:
+            if _is_large(found):
+                return large_file.take_descriptor(dataset, found)
+            self._see(path, 0, 0)
+            if found.copy is not None:
+                descriptor, found.copy = found.copy, None
+                dataset.tally.add(found.counter, found.record.size_bytes)
+                return descriptor
+            source, found.source = found.source, None
+            dataset.tally.add(counters.PASSED, found.record.size_bytes)
+            return source
+        finally:
+            found.close()
+
+    def _path(self, dataset: Dataset, found: Found, path: str) -> str | None:
+        try:
+            if large_file.is_whole(dataset, found) if _is_large(found) else found.record.kind == WHOLE:
+                self._see(path, 0, 0)
+                dataset.tally.add(found.counter, found.record.size_bytes)
+                return dataset.shelf.copy_path(found.key, found.record)
+            dataset.tally.add(counters.PASSED, found.record.size_bytes)
+            return None
+        finally:
+            found.close()
+
+    def _see(self, path: str, start: int, length: int) -> None:
+        if (seen := self.seen) is not None:
+            seen.append((path, start, length))
+
+
+def _is_large(found: Found) -> bool:
+    return found.record.size_bytes > SMALL_BYTES and found.record.kind != WRITTEN
+
+
+def _layered(raw: large_file.LargeFile, mode: str, buffering: int, *text: Any) -> Any:
+    """The layers that the built-in puts on a file, and its refusals."""
+    is_binary = "b" in mode
+    try:
+        _io.open(os.devnull, mode, buffering, *text).close()
+        if buffering == 0:
+            return raw
+        buffered = io.BufferedReader(raw, buffering if buffering > 1 else 8192)
+        if is_binary:
+            return buffered
+        wrapper: Any = io.TextIOWrapper(buffered, *text)
+        wrapper.mode = mode
+        return wrapper
+    except BaseException:
+        raw.close()
+        raise

@@ -1,0 +1,132 @@
+"""What a user asks of staging, checked before any of it starts."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..errors import IostallError
+from .store.cache import root_in
+
+FOLDER_VARIABLE = "IOSTALL_STAGE_DIR"
+
+
+class Settings(NamedTuple):
+    sources: Sequence[str]
+    local: str
+    size_bytes: int | None = None
+    reserve_bytes: int | None = None
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    keep_seconds: float | None = None  # after its last use; 0 is until the job ends
+    peers: Sequence[str] = ()
+    listen: str | None = None
+    policy: str | None = None  # the file
+
+
+def local_folder(given: str | None) -> str:
+    return os.path.realpath(os.path.expanduser(given or os.environ.get(FOLDER_VARIABLE) or "/var/tmp"))
+
+
+def check_settings(
+    sources: Sequence[str],
+    local: str | None = None,
+    *,
+    size: str | int | None = None,
+    reserve: str | int | None = None,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    keep: str | float | None = None,
+    peers: Sequence[str] = (),
+    listen: str | None = None,
+    policy: str | None = None,
+) -> Settings:
+    from .peers.addresses import check_peers
+
+    folder, real = local_folder(local), sorted({_source(source) for source in sources})
+    for source in real:
+        _check_apart(source, folder)
+        if outer := next((other for other in real if source.startswith(f"{other}/")), None):
+            raise IostallError(f"{source} lies inside {outer}; stage only one of them")
+    if (size_bytes := _size("size", size)) == 0:
+        raise IostallError("the cache's size must be more than 0")
+    peers, listen = check_peers(peers, listen)
+    policy = policy or os.environ.get("IOSTALL_POLICY")
+    return Settings(
+        real,
+        folder,
+        size_bytes,
+        _size("reserve", reserve),
+        _patterns(include, real),
+        _patterns(exclude, real),
+        _keep(keep),
+        peers,
+        listen,
+        os.path.abspath(policy) if policy else None,
+    )
+
+
+def _source(given: str) -> str:
+    source = os.path.realpath(os.path.expanduser(given))
+    if not given or not os.path.isdir(source):
+        problem = "is not a folder; stage the one that holds it" if os.path.isfile(source) else "does not exist"
+        raise IostallError(f"the source {given!r} {problem}")
+    return source
+
+
+def _check_apart(source: str, local: str) -> None:
+    """A local folder around the source is fine, since the cache keeps to a folder of its own in it."""
+    from ..formats import mountinfo
+
+    if _lies_in(root_in(local), source):
+        raise IostallError(
+            f"the cache folder {local} lies inside the source {source}, which is never written; name another one"
+        )
+    if _lies_in(source, root_in(local)):
+        raise IostallError(f"the source {source} lies inside the cache itself")
+    with open("/proc/self/mountinfo", errors="surrogateescape") as file:
+        mount = mountinfo.containing(mountinfo.parse(file.read()), local)
+    if mount and mount.remote:
+        raise IostallError(f"the cache folder {local} is on {mount.fstype}; name one on this node's own disk")
+
+
+def _lies_in(path: str, folder: str) -> bool:
+    """By identity, so that a bind mount does not hide it."""
+    if os.path.exists(path) and os.path.exists(folder) and os.path.samefile(path, folder):
+        return True
+    return path != "/" and _lies_in(os.path.dirname(path), folder)
+
+
+def _size(what: str, given: str | int | None) -> int | None:
+    from ..units import parse_size
+
+    if isinstance(given, str):
+        try:
+            return 0 if given.strip() == "0" else parse_size(given)
+        except IostallError as error:
+            raise IostallError(f"the cache's {what}: {error}") from None
+    if given is not None and not 0 <= given < 2**63:
+        raise IostallError(f"the cache's {what} cannot be {given!r}")
+    return None if given is None else int(given)
+
+
+def _keep(given: str | float | None) -> float | None:
+    from ..units import parse_duration
+
+    if given is None or given == "job":
+        return None if given is None else 0.0
+    try:
+        return parse_duration(given if isinstance(given, str) else f"{given}s")
+    except IostallError:
+        raise IostallError(f"keep must be 'job' or a time such as 12h, not {given!r}") from None
+
+
+def _patterns(given: Sequence[str], sources: Sequence[str]) -> list[str]:
+    """One that is written with the source's own path is anchored there."""
+    patterns = [given] if isinstance(given, str) else list(given)
+    if not all(pattern.strip("/") for pattern in patterns):
+        raise IostallError("a pattern to include or exclude is empty")
+    for source in sources:
+        patterns = [one.removeprefix(source) if one.startswith(f"{source}/") else one for one in patterns]
+    return patterns

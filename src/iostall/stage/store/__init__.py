@@ -1,0 +1,1 @@
+"""The cache on disk. It never opens a source."""

@@ -1,0 +1,72 @@
+"""The copy of a large file: its bytes with holes, then one byte for each block, which is set once that is filled.
+
+The map comes last, so whatever truncates the copy takes the map first, and no hole is ever read as data.
+"""
+
+from __future__ import annotations
+
+import os
+
+from .locks import Lock
+
+BLOCK_BYTES = 32 * 1024
+
+
+def blocks_in(size_bytes: int) -> int:
+    return -(-size_bytes // BLOCK_BYTES)
+
+
+def write_all(descriptor: int, data: bytes, position: int) -> None:
+    if os.pwrite(descriptor, data, position) != len(data):
+        raise OSError("the cache's disk is full")
+
+
+class Copy:
+    """An open copy, whole or not. It does not own its descriptor."""
+
+    def __init__(self, descriptor: int, size_bytes: int, is_whole: bool) -> None:
+        self.descriptor, self.size_bytes, self.is_whole = descriptor, size_bytes, is_whole
+
+    def read_into(self, buffer: memoryview, position: int) -> bool:
+        """False unless all of it is there."""
+        length = len(buffer)
+        return (
+            not self.missing(position, position + length) and os.preadv(self.descriptor, [buffer], position) == length
+        )
+
+    def missing(self, start: int, end: int) -> tuple[int, int] | None:
+        """The first run of unfilled blocks that meets a range, in bytes."""
+        if self.is_whole:
+            return None
+        first, count = start // BLOCK_BYTES, blocks_in(end) - start // BLOCK_BYTES
+        marks = os.pread(self.descriptor, count, self.size_bytes + first).ljust(count, b"\0")
+        if (begin := marks.find(0)) < 0:
+            return None
+        stop = (marks + b"\1").find(1, begin)
+        return (first + begin) * BLOCK_BYTES, min((first + stop) * BLOCK_BYTES, self.size_bytes)
+
+    def filled_bytes(self) -> int:
+        return os.pread(self.descriptor, blocks_in(self.size_bytes), self.size_bytes).count(1) * BLOCK_BYTES
+
+
+class Claim(Copy):
+    """The right to fill a range of a copy that has holes."""
+
+    def __init__(self, path: str, size_bytes: int, start: int, end: int, patience_seconds: float) -> None:
+        first = start // BLOCK_BYTES
+        self.lock = Lock(path, first, blocks_in(end) - first, patience_seconds)
+        super().__init__(self.lock.descriptor, size_bytes, False)
+
+    def __enter__(self) -> Claim:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.lock.release()
+
+    def is_intact(self) -> bool:
+        """Not if it was truncated, or has become a whole copy since it was opened."""
+        return os.fstat(self.descriptor).st_size == self.size_bytes + blocks_in(self.size_bytes)
+
+    def fill(self, data: bytes, position: int) -> None:
+        write_all(self.descriptor, data, position)
+        write_all(self.descriptor, b"\1" * blocks_in(len(data)), self.size_bytes + position // BLOCK_BYTES)

@@ -1,0 +1,197 @@
+"""One user's cache in a local folder: its shelves, who uses them, and the room that they share.
+
+Everything lies in one private folder of the cache's own making, and nothing outside that is ever written or removed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import posix
+import re
+import stat
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from . import locks
+from .locks import BusyError, Lock
+from .records import key_of
+from .shelf import Shelf
+
+# Bytes of the lock file. After these, each shelf has a range, in which a job holds the byte of its generation.
+_ROOM, _EVICTING, _JOINING, _FILLING = range(4)
+_GENERATIONS = 1 << 42
+_PATIENCE_SECONDS, _JOINING_SECONDS = 2.0, 30.0
+_FEWEST_EVICTED_BYTES = 0.002  # of the cap, so that a folder is not listed anew for each small file
+_SHELF = re.compile("[0-9a-f]{24}")
+
+
+def root_in(local: str) -> str:
+    return os.path.join(local, f"iostall-stage-1-{os.geteuid()}")
+
+
+def boot_id() -> str:
+    with open("/proc/sys/kernel/random/boot_id", "rb") as file:
+        return file.read().decode().strip()
+
+
+class Cache:
+    def __init__(self, local: str, size_bytes: int = 0, reserve_bytes: int = 0) -> None:
+        self.root, self.size_bytes, self.reserve_bytes = root_in(local), size_bytes, reserve_bytes
+        self._lock = f"{self.root}/lock"
+
+    def prepare(self, create: bool = True) -> None:
+        if create:
+            os.makedirs(self.root, 0o700, exist_ok=True)
+        found = os.lstat(self.root)
+        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o077:
+            raise PermissionError(f"{self.root} is not a private folder of this user")
+        os.close(posix.open(self._lock, os.O_WRONLY | os.O_CREAT, 0o600))
+
+    def shelf(self, source: str) -> Shelf:
+        return Shelf(f"{self.root}/{key_of(source)}")
+
+    def shelves(self) -> list[Shelf]:
+        return [Shelf(f"{self.root}/{name}") for name in os.listdir(self.root) if _SHELF.fullmatch(name)]
+
+    def used_bytes(self) -> int:
+        total = 0
+        for shelf in self.shelves():
+            with contextlib.suppress(FileNotFoundError):  # being made or removed
+                total += shelf.usage()[0]
+        return total
+
+    def free_bytes(self) -> int:
+        disk = os.statvfs(self.root)
+        return disk.f_bavail * disk.f_frsize
+
+    def room_bytes(self) -> int:
+        return min(self.size_bytes - self.used_bytes(), self.free_bytes() - self.reserve_bytes)
+
+    def next_generation(self) -> int:
+        """It rises with each job, even if the clock is set back or this count is lost."""
+        with Lock(self._lock, _ROOM, 1, _PATIENCE_SECONDS) as lock:
+            last = int.from_bytes(os.pread(lock.descriptor, 8, 0), "little") % (_GENERATIONS - 1)
+            generation = max(last + 1, time.time_ns() // 1_000_000)
+            os.pwrite(lock.descriptor, generation.to_bytes(8, "little"), 0)
+        return generation
+
+    def join(self, source: str, generation: int, keep_seconds: float | None) -> Lock:
+        """While the lock is held, the source's shelf is neither evicted nor removed."""
+        shelf = self.shelf(source)
+        with Lock(self._lock, _JOINING, 1, _JOINING_SECONDS):
+            with contextlib.suppress(BusyError), self._exclusively(shelf):
+                if _is_due(shelf.notes()):
+                    shelf.remove()
+                else:
+                    shelf.tidy()
+            lock = Lock(self._lock, _range_of(shelf) + generation, 1, _JOINING_SECONDS, shared=True)
+            try:
+                if not os.path.lexists(shelf.path):
+                    shelf.create({"source": source, "boot_id": boot_id(), "keep_seconds": None})
+                if (notes := shelf.notes()) is None:
+                    raise OSError(f"{shelf.path} is damaged, and another job uses it")
+                keep_seconds = notes["keep_seconds"] if keep_seconds is None else keep_seconds
+                shelf.write_notes({**notes, "generation": generation, "keep_seconds": keep_seconds})
+            except BaseException:
+                lock.release()
+                raise
+        return lock
+
+    def amend(self, shelf: Shelf, **news: object) -> None:
+        """It also counts as a use."""
+        with Lock(self._lock, _JOINING, 1, _PATIENCE_SECONDS):
+            if notes := shelf.notes():
+                shelf.write_notes({**notes, **news})
+
+    def is_in_use(self, shelf: Shelf, until_generation: int = _GENERATIONS - 1) -> bool:
+        return locks.is_held(self._lock, _range_of(shelf), until_generation + 1)
+
+    def serves_other_jobs(self, generation: int) -> bool:
+        return any(
+            locks.is_held(self._lock, _range_of(shelf) + start, length)
+            for shelf in self.shelves()
+            for start, length in ((0, generation), (generation + 1, _GENERATIONS - generation - 1))
+        )
+
+    def turn_to_fill(self) -> Lock:
+        """One process at a time spends the node's budget for background reads."""
+        return Lock(self._lock, _FILLING, 1, 0)
+
+    def charge(self, shelf: Shelf, size_bytes: int, files: int = 0) -> bool:
+        """False if it does not fit. Nothing that a running job holds makes way: a cache that keeps beats one that
+        churns, since a shuffled epoch comes back to each file once."""
+        for _ in range(3):  # another process may take the room that was made
+            with Lock(self._lock, _ROOM, 1, _PATIENCE_SECONDS):
+                if size_bytes <= self.room_bytes():
+                    shelf.book(size_bytes, files)
+                    return True
+            if not self.make_room(size_bytes):
+                break
+        return False
+
+    def make_room(self, size_bytes: int) -> bool:
+        """Takes from the shelves that no job uses, the least recently used first."""
+        if size_bytes <= self.room_bytes():
+            return True
+        if size_bytes > self.size_bytes:
+            return False
+        with contextlib.suppress(BusyError), Lock(self._lock, _EVICTING, 1, _PATIENCE_SECONDS):
+            for shelf in self._unused():
+                if (lacking := size_bytes - self.room_bytes()) > 0:
+                    with contextlib.suppress(BusyError), self._exclusively(shelf):
+                        _evict(shelf, max(lacking, int(_FEWEST_EVICTED_BYTES * self.size_bytes)))
+        return size_bytes <= self.room_bytes()
+
+    def shrink(self, spared: list[Shelf]) -> None:
+        """To a cap that is lower than the last job's. The shelves about to be used go last."""
+        for shelf in sorted(self._unused(), key=lambda shelf: any(shelf.path == one.path for one in spared)):
+            if (excess := self.used_bytes() - self.size_bytes) > 0:
+                with contextlib.suppress(BusyError), self._exclusively(shelf):
+                    _evict(shelf, excess)
+
+    def sweep(self) -> list[Shelf]:
+        """Removes, and returns, the shelves whose time is up."""
+        removed = []
+        for shelf in self.shelves():
+            if _is_due(shelf.notes()):
+                with contextlib.suppress(BusyError), self._exclusively(shelf):
+                    if _is_due(shelf.notes()):
+                        shelf.remove()
+                        removed.append(shelf)
+        return removed
+
+    def remove(self, shelf: Shelf) -> None:
+        """Raises BusyError if a job uses it."""
+        with self._exclusively(shelf):
+            shelf.remove()
+
+    def _exclusively(self, shelf: Shelf) -> Lock:
+        return Lock(self._lock, _range_of(shelf), _GENERATIONS, 0)
+
+    def _unused(self) -> Iterator[Shelf]:
+        unused = [shelf for shelf in self.shelves() if not self.is_in_use(shelf)]
+        return iter(sorted(unused, key=lambda shelf: (shelf.notes() or {}).get("used_unix_seconds", 0)))
+
+
+def expiry_of(notes: dict[str, Any]) -> float | None:
+    return None if notes["keep_seconds"] is None else float(notes["used_unix_seconds"] + notes["keep_seconds"])
+
+
+def _is_due(notes: dict[str, Any] | None) -> bool:
+    """Copies are not synced, so none is trusted after a reboot."""
+    if notes is None or notes.get("boot_id") != boot_id():
+        return True
+    return notes["keep_seconds"] == 0 or (expiry_of(notes) or float("inf")) <= time.time()
+
+
+def _range_of(shelf: Shelf) -> int:
+    return (1 + int(shelf.path[-5:], 16)) * _GENERATIONS
+
+
+def _evict(shelf: Shelf, size_bytes: int) -> None:
+    for key in shelf.keys() if shelf.notes() else ():
+        if (record := shelf.look(key)) and (size_bytes := size_bytes - shelf.drop(key, record)) <= 0:
+            return
+    shelf.remove()
