@@ -1,0 +1,115 @@
+"""Storage that shares a VLAN, a traffic class or a NIC with PXE, backup or collectives."""
+
+from collections.abc import Iterator
+
+from iostall.audit.checks import remedies
+from iostall.audit.checks.congestion import storage_queues
+from iostall.audit.checks.priorities import priority_of
+from iostall.audit.facts import Host, Interface
+from iostall.audit.path import Path, Site, group, name_ports
+from iostall.audit.result import ERROR, HOST_ADMIN, NETWORK_ADMIN, USER, WARNING, Finding, Looked, Missing, Outcome
+from iostall.audit.roles import RIVALS, STORAGE, UPLINK, rivals, roles
+from iostall.formats.switches.model import Port
+from iostall.units import format_ranges
+
+Clue = tuple[list[str], str]  # who shares, and the evidence
+
+
+def check_vlans(site: Site) -> Iterator[Outcome]:
+    for path in site.paths:
+        where = [path.switch.name]
+        if not path.vlans:
+            yield Missing("shared_vlan", where, "no VLAN is known to carry storage; --vlan names it")
+            continue
+        yield Looked("shared_vlan")
+        if unnamed := [port for port in path.ports if not port.description and not port.routed]:
+            yield Missing("shared_vlan", where, f"no description says what is plugged into {name_ports(unnamed)}")
+        if clues := list(_in_vlans(path)):
+            yield _finding("shared_vlan", ERROR, where, "its VLAN", clues, [NETWORK_ADMIN])
+
+
+def _in_vlans(path: Path) -> Iterator[Clue]:
+    names = path.switch.vlan_names
+    for vlan in sorted(path.vlans):
+        if found := rivals(names.get(vlan, "")):
+            yield found, f'VLAN {vlan} carries storage, and is named "{names[vlan]}"'
+    guests = [port for port in path.switch.ports if port.vlans & path.vlans and _rivals_without_vlan(port, path)]
+    for (found, vlans), ports in group(guests, lambda p: (_rivals_without_vlan(p, path), p.vlans & path.vlans)).items():
+        yield (
+            list(found),
+            f'storage VLAN {format_ranges(list(vlans))} is on {name_ports(ports)} ("{ports[0].description}")',
+        )
+
+
+def _rivals_without_vlan(port: Port, path: Path) -> tuple[str, ...]:
+    """On a trunk, what the description names may be in another of its VLANs."""
+    others = port.vlans - path.vlans - {1}
+    is_shared_trunk = others and roles(port.description) & {STORAGE, UPLINK}
+    housed = {role for vlan in others & set(path.switch.vlan_names) for role in rivals(path.switch.vlan_names[vlan])}
+    return (
+        () if port.logical or is_shared_trunk else tuple(one for one in rivals(port.description) if one not in housed)
+    )
+
+
+def check_classes(site: Site) -> Iterator[Outcome]:
+    for path in site.paths:
+        where = [path.switch.name]
+        known = [port for port in path.queued if port.qos.pfc is not None and port.qos.ecn is not None]
+        if len(known) < len(path.queued) or not path.ports:
+            yield Missing("shared_class", where, "the class of storage cannot be told from the files")
+        if known and path.ports:
+            yield Looked("shared_class")
+            if clues := list(_in_classes(path, known)):
+                yield _finding("shared_class", WARNING, where, "its traffic class", clues, [NETWORK_ADMIN])
+
+
+def _in_classes(path: Path, ports: list[Port]) -> Iterator[Clue]:
+    queues = {queue for port in ports for queue in storage_queues(port)}
+    for name, queue in {name: queue for port in path.switch.ports for name, queue in port.qos.classes.items()}.items():
+        if queue in queues and (found := rivals(name)):
+            yield found, f"the class {name} is put in queue {queue}, as storage is"
+    for port in path.switch.ports:
+        if port not in path.ports and port.qos.default_queue in queues - {0} and (found := rivals(port.description)):
+            yield found, f'{port.name} ("{port.description}") puts its traffic in queue {port.qos.default_queue}'
+    for vlan, name in path.switch.vlan_names.items():
+        plain = [port for port in ports if vlan in port.vlans - path.vlans and not storage_queues(port)]
+        if plain and (found := rivals(name)):
+            yield (
+                found,
+                f'storage has no class of its own on {name_ports(plain)}, which carry VLAN {vlan} ("{name}") too',
+            )
+
+
+def check_nics(site: Site) -> Iterator[Outcome]:
+    for host in (host for host in site.hosts if any(mount.remote for mount in host.mounts)):
+        where = [host.name]
+        if not host.interfaces:
+            yield Missing("shared_nic", where, "the NIC that leads to storage is not known")
+            continue
+        yield Looked("shared_nic")
+        clues = [(["PXE"], f"the host was booted over {nic.name}") for nic in host.nics if nic.booted_from]
+        if host.gpus and host.collective_devices is None:
+            yield Missing(
+                "shared_nic", where, "the NIC of the collectives; run the audit with the job's NCCL_ variables"
+            )
+        elif host.gpus:
+            clues += [clue for interface in host.interfaces for clue in _with_collectives(host, interface)]
+        if clues:
+            yield _finding("shared_nic", WARNING, where, "its NIC", clues, [USER, HOST_ADMIN, NETWORK_ADMIN])
+
+
+def _with_collectives(host: Host, interface: Interface) -> Iterator[Clue]:
+    rdma, devices = interface.rdma, host.collective_devices or []
+    if interface.name in devices:
+        yield ["collectives"], f"collectives would use {interface.name} too; NCCL_SOCKET_IFNAME chooses another"
+    elif rdma and rdma.name in devices:
+        yield ["collectives"], f"NCCL may use {rdma.name}, which is {interface.name}; NCCL_IB_HCA can leave it out"
+        priorities = {priority_of(interface, dscp) for dscp in (rdma.dscp, host.collective_dscp) if dscp is not None}
+        if None not in (rdma.dscp, host.collective_dscp, *priorities) and len(priorities) == 1:
+            yield ["collectives"], f"NCCL_IB_TC puts it in priority {priorities.pop()}, with storage"
+
+
+def _finding(check: str, severity: str, where: list[str], what: str, clues: list[Clue], who: list[str]) -> Finding:
+    others = " and ".join(role for role in RIVALS if any(role in found for found, _ in clues))
+    evidence = [line for _, line in clues]
+    return Finding(check, severity, where, f"Storage shares {what} with {others}", evidence, remedies.SEPARATE, who)

@@ -1,0 +1,140 @@
+"""What is known of one host. These classes are the stored format too: add to them only fields that have a default.
+
+None always means that it could not be seen.
+"""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class PciDevice:
+    address: str
+    numa_node: int | None = None
+    lanes: int | None = None
+    max_lanes: int | None = None
+    gigatransfers: float | None = None
+    max_gigatransfers: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rdma:
+    name: str
+    is_roce: bool
+    dscp: int | None = None  # with which it sends
+    ecn_priorities: list[int] | None = None  # at which it both sends and obeys congestion notifications
+    nearest_gpu: str | None = None  # as nvidia-smi names the distance
+
+
+@dataclass(frozen=True, kw_only=True)
+class Interface:
+    name: str
+    lowers: list[str] = field(default_factory=list)  # the members of a bond, or the carrier of a VLAN
+    is_up: bool = True
+    mtu_bytes: int | None = None
+    vlan: int | None = None
+    bytes_per_second: float | None = None
+    max_bytes_per_second: float | None = None
+    is_infiniband: bool = False
+    booted_from: bool = False
+    pci: PciDevice | None = None
+    rdma: Rdma | None = None
+    link_pause: bool | None = None
+    pfc_priorities: list[int] | None = None
+    dscps: dict[str, list[int]] | None = None  # of each priority; empty where the NIC goes by PCP
+    offloads: dict[str, bool] | None = None
+    irq_cpus: list[str] | None = None  # one list of CPUs for each interrupt
+
+
+@dataclass(frozen=True, kw_only=True)
+class Route:
+    server: str
+    interface: str
+    gateway: str | None = None
+    mtu_bytes: int | None = None  # where the route has its own, or has learned one
+    probed_mtu_bytes: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Disk:
+    name: str
+    scheduler: str | None = None
+    readahead_bytes: int | None = None
+    nr_requests: int | None = None
+    pci: PciDevice | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lustre:
+    """The lowest value among the targets. A stripe count of -1 means all of them."""
+
+    targets: int | None = None
+    stripe_count: int | None = None
+    stripe_bytes: int | None = None
+    rpcs_in_flight: int | None = None
+    rpc_bytes: int | None = None
+    dirty_bytes: int | None = None
+    readahead_bytes: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mount:
+    point: str
+    fstype: str
+    source: str
+    remote: bool = False
+    answers: bool | None = None
+    options: dict[str, str] = field(default_factory=dict)
+    readahead_bytes: int | None = None
+    route: Route | None = None
+    lustre: Lustre | None = None
+
+    @property
+    def is_nfs(self) -> bool:
+        return self.fstype in ("nfs", "nfs4")
+
+    @property
+    def uses_rdma(self) -> bool:
+        return self.options.get("proto", "").startswith("rdma") or "@o2ib" in self.source
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gds:
+    module_loaded: bool
+    iommu_translates: bool
+    drivers: dict[str, bool] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Host:
+    name: str
+    path: str | None = None
+    client_version: str = ""
+    links: list[str] = field(default_factory=list)  # as in a policy's fingerprint
+    mounts: list[Mount] = field(default_factory=list)
+    interfaces: list[Interface] = field(default_factory=list)  # on the way to the mounts
+    disks: list[Disk] = field(default_factory=list)
+    gpus: list[PciDevice] = field(default_factory=list)
+    gpu_nodes: list[int] = field(default_factory=list)  # of the GPUs that the process can see
+    node_cpus: dict[str, str] = field(default_factory=dict)  # by NUMA node
+    process_cpus: str | None = None
+    shm_bytes: int | None = None
+    tcp_ecn: int | None = None
+    gds: Gds | None = None  # only with an NVIDIA GPU
+    collective_devices: list[str] | None = None  # the interfaces and RDMA devices that NCCL or gloo would use
+    collective_dscp: int | None = None
+    reasons: dict[str, str] = field(default_factory=dict)  # why something could not be seen, by its field's name
+
+    def stack(self, mount: Mount) -> list[Interface]:
+        """From the interface that leads to the mount, down to the NICs."""
+        by_name = {interface.name: interface for interface in self.interfaces}
+        names = [mount.route.interface] if mount.route else []
+        for name in names:
+            names += [lower for lower in (by_name[name].lowers if name in by_name else []) if lower not in names]
+        return [by_name[name] for name in names if name in by_name]
+
+    @property
+    def nics(self) -> list[Interface]:
+        return [interface for interface in self.interfaces if not interface.lowers]
+
+    def why(self, name: str) -> str:
+        return self.reasons.get(name, "the kernel does not say")

@@ -1,0 +1,1 @@
+"""Reads this host's facts. It changes nothing, and leaves a mount to children that it can abandon."""

@@ -1,0 +1,128 @@
+"""All the facts of one host."""
+
+import dataclasses
+import errno
+import os
+import re
+import socket
+import sys
+
+from iostall.audit.facts import Gds, Host, Mount
+from iostall.audit.gather import network, routes, storage
+from iostall.audit.gather.machine import Machine, NoAnswerError, pci_device, read_number
+from iostall.collect.procfs import KernelFile, read_optional
+from iostall.collect.topology import describe_topology
+from iostall.errors import IostallError, NotMeasurableError
+from iostall.formats import gpu_paths, mountinfo
+from iostall.pacing.policy import fingerprint_of
+
+_NVIDIA, _AMD = "0x10de", "0x1002"
+_GPU_CLASSES = ("0x0300", "0x0302", "0x0380", "0x1200")
+_NOT_DATA = re.compile(r"fuse\.(gvfsd|portal|lxcfs|snapfuse)")
+_RESOLVE = """
+import os, sys
+try:
+    real = os.path.realpath(sys.argv[1], strict=True)
+    os.statvfs(real)
+    sys.stdout.buffer.write(os.fsencode(real))
+except OSError as error:
+    print(error.errno, end="")
+"""
+_USERS_ERRORS = (errno.ENOENT, errno.EACCES, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
+
+
+def read_host(machine: Machine, path: str | None, *, ping: bool) -> Host:
+    """Without a path, of every remote mount and the root's disks."""
+    real, answers = _resolve(machine, os.path.abspath(path)) if path else (None, None)
+    table = mountinfo.parse(KernelFile(machine.proc / "self/mountinfo").text())
+    entries = [entry for entry in [mountinfo.containing(table, real or "/")] if entry]
+    if not real:
+        entries += [entry for entry in table if entry.remote and not _NOT_DATA.match(entry.fstype)]
+    entries = list({entry.point: entry for entry in entries}.values())
+    options = storage.read_options(machine)
+    mounts = [
+        storage.read_mount(machine, one, options.get(one.point, {}), real if answers else None) for one in entries
+    ]
+    gpus = [
+        folder
+        for folder in sorted(machine.sys.glob("bus/pci/devices/*"))
+        if read_optional(folder / "vendor") in (_NVIDIA, _AMD) and read_optional(folder / "class")[:6] in _GPU_CLASSES
+    ]
+    has_nvidia = any(read_optional(folder / "vendor") == _NVIDIA for folder in gpus)
+    seen = machine.ask("gpu_nodes", gpu_paths.parse_topology, "nvidia-smi", "topo", "-m") if has_nvidia else None
+    devices = list(filter(None, map(pci_device, gpus)))
+    names = [mount.route.interface for mount in mounts if mount.route]
+    fingerprint = fingerprint_of([describe_topology(machine.proc, machine.sys, real or "/")])
+    cpus = re.search(r"Cpus_allowed_list:\s*(\S+)", read_optional(machine.proc / "self/status"))
+    traffic_class = machine.environment.get("NCCL_IB_TC", "")
+    host = Host(
+        name=socket.gethostname(),
+        path=real,
+        client_version=fingerprint.client_version or "",
+        links=list(fingerprint.links or ()),
+        mounts=[dataclasses.replace(mount, answers=answers) for mount in mounts],
+        interfaces=network.read_interfaces(machine, names, seen.nearest_gpu if seen else {}),
+        disks=storage.read_disks(machine, entries),
+        gpus=devices,
+        gpu_nodes=(seen and seen.numa_nodes) or sorted({gpu.numa_node for gpu in devices if gpu.numa_node is not None}),
+        node_cpus={
+            node.name.removeprefix("node"): listed
+            for node in sorted(machine.sys.glob("devices/system/node/node*"))
+            if (listed := read_optional(node / "cpulist"))
+        },
+        process_cpus=cpus[1] if cpus else None,
+        shm_bytes=_shm_bytes(machine, options.get("/dev/shm")),
+        tcp_ecn=read_number(machine.proc / "sys/net/ipv4/tcp_ecn"),
+        gds=_gds(machine) if has_nvidia else None,
+        collective_devices=network.collective_devices(machine),
+        collective_dscp=int(traffic_class) >> 2 if traffic_class.isdecimal() else None,
+    )
+    mounts = [_probed(machine, host, mount) if ping else mount for mount in host.mounts]
+    return dataclasses.replace(host, mounts=mounts, reasons=dict(machine.reasons))
+
+
+def _resolve(machine: Machine, path: str) -> tuple[str, bool]:
+    """The path without its symbolic links, and whether its file system answers."""
+    try:
+        answer = machine.run(sys.executable, "-I", "-S", "-c", _RESOLVE, path)
+    except NoAnswerError:
+        machine.reasons["answers"] = "it did not answer in time"
+        return path, False
+    if not answer.isdecimal():
+        return answer, True
+    if int(answer) in _USERS_ERRORS:
+        raise IostallError(f"--path {path}: {os.strerror(int(answer))}")
+    machine.reasons["answers"] = os.strerror(int(answer))
+    return path, False
+
+
+def _probed(machine: Machine, host: Host, mount: Mount) -> Mount:
+    if not (route := mount.route):
+        return mount
+
+    def probe() -> int:
+        if not (own := next((interface.mtu_bytes for interface in host.stack(mount)), None)):
+            raise NotMeasurableError(f"the MTU of {route.interface} is not known")
+        return routes.probe_mtu(route.server, min(own, route.mtu_bytes or own))
+
+    probed = machine.learn("probed_mtu_bytes", probe)
+    return dataclasses.replace(mount, route=dataclasses.replace(route, probed_mtu_bytes=probed))
+
+
+def _shm_bytes(machine: Machine, options: dict[str, str] | None) -> int | None:
+    """The kernel leaves out a size that is the default, which is half of the memory."""
+    if options is None:
+        return None
+    if (kibibytes := options.get("size", "").removesuffix("k")).isdecimal() and int(kibibytes):
+        return int(kibibytes) * 1024
+    memory = re.search(r"MemTotal:\s*(\d+)", read_optional(machine.proc / "meminfo"))
+    return int(memory[1]) * 512 if memory else None
+
+
+def _gds(machine: Machine) -> Gds:
+    domains = {read_optional(path) for path in machine.sys.glob("kernel/iommu_groups/*/type")}
+    return Gds(
+        module_loaded=(machine.sys / "module/nvidia_fs").exists(),
+        iommu_translates=any(domain.startswith("DMA") for domain in domains) and "identity" not in domains,
+        drivers=machine.ask("drivers", gpu_paths.parse_gds_drivers, "gdscheck", "-p"),
+    )

@@ -1,0 +1,99 @@
+"""The machine that is read: its /proc and /sys, its tools, and its routes."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+from iostall.audit.facts import PciDevice, Route
+from iostall.audit.gather import routes
+from iostall.collect.procfs import read_optional
+from iostall.errors import FormatError, NotMeasurableError
+
+T = TypeVar("T")
+
+_PATIENCE_SECONDS = 5.0
+_TOOL_FOLDERS = ("/usr/sbin", "/sbin", "/usr/local/cuda/gds/tools")
+
+
+class NoAnswerError(NotMeasurableError):
+    """A tool did not end in time."""
+
+
+class Machine:
+    def __init__(self, proc: Path, sys: Path, environment: Mapping[str, str]) -> None:
+        self.proc, self.sys, self.environment = proc, sys, environment
+        self.reasons: dict[str, str] = {}  # why a fact is unknown
+
+    def learn(self, fact: str, find: Callable[[], T]) -> T | None:
+        """One failure costs one fact."""
+        try:
+            return find()
+        except (NotMeasurableError, FormatError, OSError) as error:
+            self.reasons[fact] = str(error)
+            return None
+
+    def ask(self, fact: str, parse: Callable[[str], T], *command: str) -> T | None:
+        return self.learn(fact, lambda: parse(self.run(*command)))
+
+    def run(self, *command: str) -> str:
+        folders = os.pathsep.join([self.environment.get("PATH", os.defpath), *_TOOL_FOLDERS])
+        name = os.path.basename(command[0])
+        if not (program := shutil.which(command[0], path=folders)):
+            raise NotMeasurableError(f"{name} is not installed")
+        child = subprocess.Popen(
+            [program, *command[1:]],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            cwd="/",
+            env={**self.environment, "LC_ALL": "C"},
+        )
+        try:
+            output, errors = child.communicate(timeout=_PATIENCE_SECONDS)
+        except subprocess.TimeoutExpired:
+            child.kill()
+            with contextlib.suppress(subprocess.TimeoutExpired):  # a wait for a hung mount can outlast any signal
+                child.communicate(timeout=0.2)
+            raise NoAnswerError(f"{name} did not answer within {_PATIENCE_SECONDS:g} s") from None
+        if child.returncode:
+            last_line = (os.fsdecode(errors or output).strip() or f"exit code {child.returncode}").splitlines()[-1]
+            raise NotMeasurableError(f"{name}: {last_line}")
+        return os.fsdecode(output)
+
+    def route(self, server: str) -> Route:
+        return routes.look_up(server)
+
+
+def read_number(path: Path, scale: int = 1) -> int | None:
+    """The kernel writes -1 for what it does not know."""
+    text = read_optional(path)
+    return int(text) * scale if text.isdecimal() else None
+
+
+def pci_device(folder: Path) -> PciDevice | None:
+    """The nearest PCI device at or above a folder of /sys."""
+    real = Path(os.path.realpath(folder))
+    device = next((one for one in (real, *real.parents) if one.name.count(":") == 2 and "." in one.name), None)
+    if not device:
+        return None
+
+    def speed(name: str) -> float | None:
+        text = read_optional(device / name).partition(" ")[0]  # 16.0 GT/s PCIe
+        return float(text) if text.replace(".", "", 1).isdecimal() else None
+
+    def lanes(name: str) -> int | None:
+        width = read_number(device / name)
+        return width if width and width <= 32 else None  # virtual functions say 0 or 63
+
+    return PciDevice(
+        address=device.name,
+        numa_node=read_number(device / "numa_node"),
+        lanes=lanes("current_link_width"),
+        max_lanes=lanes("max_link_width"),
+        gigatransfers=speed("current_link_speed"),
+        max_gigatransfers=speed("max_link_speed"),
+    )

@@ -1,0 +1,111 @@
+"""Mounts, the disks below them and Lustre's tunables, from /proc and /sys."""
+
+import contextlib
+import ipaddress
+import os
+import re
+from pathlib import Path
+
+from iostall.audit.facts import Disk, Lustre, Mount, Route
+from iostall.audit.gather.machine import Machine, pci_device, read_number
+from iostall.collect.procfs import KernelFile, read_optional
+from iostall.errors import FormatError, NotMeasurableError
+from iostall.formats import mountinfo
+
+# Other file systems' options can hold passwords, and a saved audit is passed around.
+_KEPT_OPTIONS = re.compile(r"r[ow]|sync|addr|size")
+_OWN_OPTIONS = ("clientaddr", "mountaddr", "mountport", "port")
+_MIB = 1 << 20
+
+
+def read_options(machine: Machine) -> dict[str, dict[str, str]]:
+    """By mount point. A later mount hides an earlier one."""
+    found = {}
+    for line in KernelFile(machine.proc / "self/mounts").text().splitlines():
+        if len(fields := line.split(" ")) >= 4:
+            pairs = (option.partition("=") for option in fields[3].split(","))
+            is_known = fields[2] in ("nfs", "nfs4", "lustre")
+            found[mountinfo.unescape(fields[1])] = {
+                key: value
+                for key, _, value in pairs
+                if (is_known and key not in _OWN_OPTIONS) or _KEPT_OPTIONS.fullmatch(key)
+            }
+    return found
+
+
+def read_mount(machine: Machine, entry: mountinfo.Mount, options: dict[str, str], folder: str | None) -> Mount:
+    """``folder`` lies on the mount and has just answered. No other is ever touched."""
+    is_lustre = entry.fstype == "lustre"
+    source = entry.source if is_lustre else entry.source.rpartition("@")[2]  # without user and password
+    return Mount(
+        point=entry.point,
+        fstype=entry.fstype,
+        source=source,
+        remote=entry.remote,
+        options=options,
+        readahead_bytes=read_number(machine.sys / "class/bdi" / entry.device / "read_ahead_kb", 1024),
+        route=machine.learn("route", lambda: _route(machine, source, options)) if entry.remote else None,
+        lustre=_lustre(machine, source.rpartition(":/")[2].partition("/")[0], folder) if is_lustre else None,
+    )
+
+
+def _route(machine: Machine, source: str, options: dict[str, str]) -> Route:
+    """A name is not looked up, since that would send a packet and could block."""
+    for text in (options.get("addr", ""), *re.findall(r"^\[([\da-f:]+)\]", source), re.split("[:,@]", source)[0]):
+        with contextlib.suppress(ValueError):
+            return machine.route(str(ipaddress.ip_address(text.partition("%")[0])))
+    raise NotMeasurableError("the mount table does not give the address of its server")
+
+
+def _lustre(machine: Machine, name: str, folder: str | None) -> Lustre:
+    def lowest(pattern: str, scale: int = 1) -> int | None:
+        """Release by release, the files have moved from /proc to /sys."""
+        paths = [path for root in (machine.sys, machine.proc) for path in root.glob(f"fs/lustre/{pattern}")]
+        texts = (re.fullmatch(r"(-?\d+)(\.\d*)?", read_optional(path)) for path in paths)
+        return min((int(match[1]) * scale for match in texts if match), default=None)
+
+    if not re.fullmatch(r"[\w-]+", name):
+        return Lustre()
+    layout = machine.ask("stripe_count", _parse_layout, "lfs", "getstripe", "-d", folder) if folder else None
+    return Lustre(
+        targets=lowest(f"lov/{name}-*/numobd"),
+        stripe_count=layout[0] if layout else None,
+        stripe_bytes=layout[1] if layout else None,
+        rpcs_in_flight=lowest(f"osc/{name}-OST*/max_rpcs_in_flight"),
+        rpc_bytes=lowest(f"osc/{name}-OST*/max_pages_per_rpc", os.sysconf("SC_PAGE_SIZE")),
+        dirty_bytes=lowest(f"osc/{name}-OST*/max_dirty_mb", _MIB),
+        readahead_bytes=lowest(f"llite/{name}-*/max_read_ahead_mb", _MIB),
+    )
+
+
+def _parse_layout(text: str) -> tuple[int, int]:
+    """Of the last component, which holds most of a large file."""
+    if not (components := re.findall(r"stripe_count:\s*(-?\d+)\s+(?:lmm_)?stripe_size:\s*(\d+)", text)):
+        raise FormatError("lfs getstripe printed no layout")
+    return int(components[-1][0]), int(components[-1][1])
+
+
+def read_disks(machine: Machine, entries: list[mountinfo.Mount]) -> list[Disk]:
+    """Those below some mounts, and every NVMe disk, since checkpoints and caches may be staged there."""
+    folders = [machine.sys / "dev/block" / entry.device for entry in entries]
+    folders += machine.sys.glob("block/nvme*")
+    found = {}
+    for link in folders:
+        folder = Path(os.path.realpath(link))
+        folder = folder.parent if (folder / "partition").exists() else folder
+        if folder.name not in found and (folder / "queue").exists():
+            found[folder.name] = _disk(folder)
+            folders += [*folder.glob("slaves/*"), *folder.glob("multipath/*")]
+    return [found[name] for name in sorted(found)]
+
+
+def _disk(folder: Path) -> Disk:
+    schedulers = read_optional(folder / "queue/scheduler")  # [none] mq-deadline
+    active = re.search(r"\[(\S+)\]", schedulers)
+    return Disk(
+        name=folder.name,
+        scheduler=active[1] if active else schedulers or None,
+        readahead_bytes=read_number(folder / "queue/read_ahead_kb", 1024),
+        nr_requests=read_number(folder / "queue/nr_requests"),
+        pci=pci_device(folder),
+    )

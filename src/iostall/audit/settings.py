@@ -1,0 +1,118 @@
+"""Hosts and switches as flat lists of settings, to compare with their peers and with their past."""
+
+import dataclasses
+from typing import Any
+
+from iostall.audit.facts import Host
+from iostall.audit.path import Path
+from iostall.audit.result import PortFacts, SwitchFacts
+from iostall.formats.switches.model import Port, Qos
+from iostall.units import format_ranges, format_size
+
+Settings = dict[str, str | None]  # None for what could not be seen
+
+# What differs from one run or one node to the next, and means nothing by that.
+_PASSING = {"name", "point", "path", "reasons", "answers", "irq_cpus", "process_cpus", "gpu_nodes", "address", "addr"}
+_PASSING |= {"server", "gateway", "description", "on_path", "collective_devices", "collective_dscp"}
+
+
+def of_host(host: Host) -> Settings:
+    facts = dataclasses.asdict(host)
+    gpus = facts.pop("gpus")
+    settings: Settings = {"gpus": str(len(gpus)), "gpus.lanes": _spell([gpu["lanes"] for gpu in gpus])}
+    for kind, key in (("mounts", "point"), ("interfaces", "name"), ("disks", "name")):
+        items = facts.pop(kind)
+        settings[kind] = _spell(sorted(item[key] for item in items))
+        for item in items:
+            settings |= _flatten(item, f"{item[key]} ")
+    for mount in host.mounts:  # a route has no MTU of its own as a rule, and that is not a gap
+        settings[f"{mount.point} route.mtu_bytes"] = _spell(
+            mount.route and (mount.route.mtu_bytes or "that of the NIC")
+        )
+    # The default size of /dev/shm follows the memory, of which each boot reserves a little more or less.
+    return settings | _flatten(facts, "") | {"shm_bytes": format_size(host.shm_bytes) if host.shm_bytes else None}
+
+
+def of_switch(switch: SwitchFacts) -> Settings:
+    settings: Settings = {"storage_vlans": _spell(switch.storage_vlans)}
+    for port in switch.ports:
+        settings |= {port.name: "in use"} | _flatten(dataclasses.asdict(port), f"{port.name} ")
+    return settings
+
+
+def _flatten(facts: dict[str, Any], prefix: str) -> Settings:
+    settings: Settings = {}
+    for key, value in facts.items():
+        if key in _PASSING:
+            continue
+        if key == "options":
+            settings |= {
+                f"{prefix}option {name}": text or "set" for name, text in value.items() if name not in _PASSING
+            }
+        elif isinstance(value, dict):
+            settings |= _flatten(value, f"{prefix}{key}.")
+        elif key in ("vlan", "bundle"):
+            settings[prefix + key] = _spell(value or "")
+        elif key not in ("pci", "rdma", "route", "lustre", "gds", "offloads", "dscps"):
+            settings[prefix + key] = _spell(value)
+        elif key in ("pci", "route", "offloads", "dscps"):
+            settings[f"{prefix}{key}."] = None
+    return settings
+
+
+def _spell(value: Any) -> str | None:
+    if isinstance(value, list):
+        return ", ".join(map(str, value)) or "none"
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return None if value is None else str(value).lower() if isinstance(value, bool) else str(value) or "none"
+
+
+def look_up(settings: Settings, key: str) -> str | None:
+    """A key that is absent is unset, unless the group that would hold it could not be seen."""
+    if key in settings:
+        return settings[key]
+    return None if key.endswith(".") or f"{key.rpartition('.')[0]}." in settings else "absent"
+
+
+def has_owner(settings: Settings, key: str) -> bool:
+    """A disk or a port that is absent is one difference, not one for each of its settings."""
+    owner, space, _ = key.partition(" ")
+    return not space or key in settings or any(other.startswith(owner + space) for other in settings)
+
+
+def describe_switch(path: Path) -> SwitchFacts:
+    switch, on_path = path.switch, {port.name for port in path.ports + path.maybe}
+    return SwitchFacts(
+        name=switch.name,
+        dialect=switch.dialect,
+        files=list(switch.files),
+        storage_vlans=sorted(path.vlans),
+        ports=[_describe_port(port, port.name in on_path) for port in switch.ports],
+    )
+
+
+def _describe_port(port: Port, on_path: bool) -> PortFacts:
+    qos = Qos(pfc={}, ecn={}, by_dscp={}, by_pcp={}) if port.logical else port.qos
+    marks = [
+        f"queue {queue}"
+        + f" from {format_size(ecn.min_bytes or 0)} to {format_size(ecn.max_bytes or 0)}" * bool(ecn.max_bytes)
+        for queue, ecn in sorted((qos.ecn or {}).items())
+    ]
+    maps = [
+        f"{kind} {format_ranges([mark for mark in table if table[mark] == queue])} to queue {queue}"
+        for kind, table in (("DSCP", qos.by_dscp or {}), ("PCP", qos.by_pcp or {}))
+        for queue in sorted(set(table.values()) - {qos.default_queue})
+    ]
+    return PortFacts(
+        name=port.name,
+        description=port.description,
+        on_path=on_path,
+        bundle=port.bundle,
+        mtu_bytes=port.mtu_bytes,
+        bytes_per_second=port.bytes_per_second,
+        vlans=format_ranges(list(port.vlans)),
+        pfc_priorities=None if qos.pfc is None else sorted(qos.pfc),
+        ecn=None if qos.ecn is None else "; ".join(marks) or "off",
+        classification=None if qos.by_dscp is None else "; ".join(maps) or "none",
+    )

@@ -1,0 +1,170 @@
+"""Cisco NX-OS: `show running-config`, or `show running-config interface` with `show policy-map`.
+
+    policy-map type network-qos LOSSLESS
+      class type network-qos c-8q-nq3
+        pause pfc-cos 3
+        mtu 9216
+    system qos
+      service-policy type network-qos LOSSLESS
+
+A policy counts only where it is attached. A port has an MTU of 1500 whatever `system jumbomtu` says, except for
+a vPC peer link. Traffic that no policy classifies goes to group 0.
+"""
+
+import dataclasses
+import re
+
+from iostall.formats.switches import ranges, sections
+from iostall.formats.switches.model import Ecn, Port, Qos, Switch
+from iostall.formats.switches.sections import Lines, number, value
+
+DIALECT = "NX-OS"
+_DEFAULT_MTU, _JUMBO_MTU = 1500, 9216
+_CLASS = r"class (?:type \S+ )?(\S+).*"
+_EXCERPT = re.compile(r"\bsh\w* +run\S* +int|\bsh\w* +policy-map|Type \S+ policy-maps")
+_NO_SYSTEM = "`system qos` is not in the files, so no policy is known to apply; save all of `show running-config`"
+_ATTACHMENTS = {
+    "qos": "service-policy(?: type qos)? input",
+    "queuing": "service-policy type queuing output",
+    "network-qos": "service-policy type network-qos",
+}
+
+Classes = list[tuple[str, Lines]]
+
+
+def parse(text: str) -> Switch:
+    return _Configuration(text).switch()
+
+
+class _Configuration:
+    def __init__(self, text: str) -> None:
+        self._sections = found = sections.parse(text)
+        self._commands = sections.commands(found)
+        self._policies = {
+            kind: sections.named(found, rf"policy-map (?:type {kind} ){'?' * (kind == 'qos')}(?:match-first )?(\S+)")
+            for kind in _ATTACHMENTS
+        }
+        self._class_maps = sections.named(found, r"class-map (?:type \S+ )?(?:match-\w+ )?(\S+)")
+        self._profiles = sections.named(found, r"port-profile (?:type \S+ )?(\S+)")
+        system = sections.named(found, "(system qos)")
+        self._system = system.get("system qos", [])
+        has_globals = value(self._commands, "hostname|switchname|feature") or any(self._policies.values())
+        self._is_whole = bool(system or (has_globals and not _EXCERPT.search(text)))
+        self._gaps: list[str] = []
+        self._network = self._attached("network-qos", [])
+        self._jumbo_mtu = number(self._commands, "system jumbomtu") or _JUMBO_MTU
+
+    def switch(self) -> Switch:
+        found = list(sections.interfaces(self._sections, "port-channel", self._with_profiles))
+        sets_mtus = any(number(lines, "mtu") and not sections.is_routed(name, lines) for name, _, lines in found)
+        ports = [self._port(name, bundle, lines, sets_mtus) for name, bundle, lines in found]
+        attached = {line.split()[-1] for line in self._commands if line.startswith("service-policy")}
+        marking = [name for name, lines in self._policies["queuing"].items() if sections.marking(lines, None)]
+        vlans = sections.named(self._sections, r"vlan (\d+)")
+        return Switch(
+            dialect=DIALECT,
+            name=value(self._commands, "hostname|switchname") or "",
+            ports=[port for port in ports if port.routed or not port.logical],
+            vlan_names=sections.vlan_names(self._sections),
+            tunnelled_vlans=frozenset(int(vlan) for vlan, lines in vlans.items() if value(lines, "vn-segment")),
+            idle_ecn_policies=tuple(name for name in marking if self._is_whole and name not in attached),
+            gaps=tuple(dict.fromkeys(self._gaps)),
+        )
+
+    def _with_profiles(self, lines: Lines, depth: int = 4) -> Lines:
+        if not (name := value(lines, "inherit port-profile")) or not depth:
+            return lines
+        if name not in self._profiles:
+            self._gaps.append(f"the port profile {name} is not defined")
+            return ["mtu unknown", *lines]
+        return self._with_profiles(self._profiles[name], depth - 1) + lines
+
+    def _port(self, name: str, bundle: str | None, lines: Lines, sets_mtus: bool) -> Port:
+        routed, speed = sections.is_routed(name, lines), sections.speed(lines)
+        mtu, is_default = number(lines, "mtu"), value(lines, "mtu") is None
+        if is_default:
+            mtu = self._jumbo_mtu if "vpc peer-link" in lines else _DEFAULT_MTU
+            for_all = number(dict(self._network or []).get("class-default", []), "mtu") or 0
+            if for_all > mtu and not (routed or sets_mtus):
+                self._gaps.append("only class-default sets the MTU, which a Nexus 5000 obeys and a Nexus 9000 does not")
+                mtu = None
+        logical = name.startswith("Vlan") or "." in name
+        return Port(
+            name=name,
+            description=value(lines, "description") or "",
+            bundle=bundle,
+            logical=logical,
+            routed=routed,
+            addresses=sections.addresses(lines),
+            vlans=sections.vlans(name, lines),
+            mtu_bytes=mtu,
+            mtu_is_default=is_default,
+            bytes_per_second=speed,
+            qos=Qos() if logical else self._classify(self._queues(self._pauses(lines), lines, speed), lines),
+        )
+
+    def _attached(self, kind: str, lines: Lines) -> Classes | None:
+        """The classes of the port's policy, or else of the system's."""
+        name = (value(lines, _ATTACHMENTS[kind]) or value(self._system, _ATTACHMENTS[kind]) or "").partition(" ")[0]
+        if name in self._policies[kind]:
+            return list(sections.subsections(self._policies[kind][name], _CLASS))
+        if re.fullmatch(r"default-(8q-)?(nq|in|out)-policy", name) or (self._is_whole and not name):
+            return []
+        self._gaps.append(f"the policy {name} is not defined" if name else _NO_SYSTEM)
+        return None
+
+    def _group(self, name: str, lines: Lines) -> int:
+        """The names of the built-in classes end in their group."""
+        stated = number([*self._class_maps.get(name, []), *lines], "match qos-group")
+        built_in = re.fullmatch(r"c-.*q(\d)", name)
+        return stated if stated is not None else int(built_in[1]) if built_in else 0
+
+    def _pauses(self, lines: Lines) -> Qos:
+        mode = (value(lines, "priority-flow-control mode") or "auto").split()[0]
+        if mode == "off" or self._network is None:
+            return Qos(pfc_mode=mode, pfc={} if mode == "off" else None)
+        pfc, mtus, headrooms = {}, [], []
+        for name, commands in self._network:
+            if (pause := value(commands, "pause")) is None:
+                continue
+            group = self._group(name, commands)
+            pfc |= dict.fromkeys(ranges.numbers(pause.partition("pfc-cos")[2]) or [group], group)
+            mtus.append(number(commands, "mtu") or _DEFAULT_MTU)
+            if sizes := re.search(r"buffer-size (\d+) pause-threshold (\d+)", pause):
+                headrooms.append(int(sizes[1]) - int(sizes[2]))
+        return Qos(
+            pfc_mode=mode, pfc=pfc, class_mtu_bytes=min(mtus, default=None), headroom_bytes=min(headrooms, default=None)
+        )
+
+    def _queues(self, qos: Qos, lines: Lines, speed: float | None) -> Qos:
+        if (classes := self._attached("queuing", lines)) is None:
+            return qos
+        # The Nexus 3000 turns ECN on in the network policy.
+        ecn = {
+            self._group(name, commands): Ecn()
+            for name, commands in self._network or []
+            if "ecn" in (value(commands, "congestion-control") or "").split()
+        }
+        limits = {}
+        for name, commands in classes:
+            if marking := sections.marking(commands, speed):
+                ecn[self._group(name, commands)] = marking
+            limit = re.fullmatch(r"(\d+) ?([a-z]+)?", value(commands, "queue-limit") or "")
+            if limit and (size := sections.queue_bytes(int(limit[1]), limit[2], speed)):
+                limits[self._group(name, commands)] = size
+        return dataclasses.replace(qos, ecn=ecn, queue_limit_bytes=limits)
+
+    def _classify(self, qos: Qos, lines: Lines) -> Qos:
+        if (classes := self._attached("qos", lines)) is None:
+            return qos
+        groups = {name: number(commands, "set qos-group") or 0 for name, commands in classes}
+        default = groups.pop("class-default", 0)
+        by_dscp, by_pcp, has_other_rules = dict[int, int](), dict[int, int](), False
+        for name, group in reversed(groups.items()):  # the first match wins
+            matches = sections.class_matches(self._class_maps.get(name))
+            by_dscp |= dict.fromkeys(matches.dscps, group)
+            by_pcp |= dict.fromkeys(matches.pcps, group)
+            has_other_rules |= matches.has_others and group in (qos.pfc or {}).values()
+        return dataclasses.replace(
+            qos, by_dscp=by_dscp, by_pcp=by_pcp, default_queue=default, has_other_rules=has_other_rules, classes=groups
+        )
