@@ -199,6 +199,9 @@ def _explain(imported: Imported, pace: Pace, destination: Destination | None) ->
         readings.note(f"what has no time is not on the timeline; give {needed}")
     if imported.format == "csv" and not any(levels.name in SIGNALS for levels in imported.levels):
         readings.note("no rule knows its columns; name their signals with --map")
+    nodes = {one.host for one in imported.levels if one.name.startswith(("disk_", "gpu_", "nfs_")) and one.host}
+    if nodes and destination.hosts and not nodes & set(destination.hosts):
+        readings.note(f"{min(nodes)} is not a host of the recording; if it is one by another name, give --host")
     if extent and destination.extent:
         apart = max(extent[0] - destination.extent[1], destination.extent[0] - extent[1])
         if apart > 0:

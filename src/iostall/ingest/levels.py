@@ -1,6 +1,7 @@
 """Turns readings into levels over intervals: counters into rates, and reports' numbers into times."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 from iostall.formats.saved.readings import Kind, Labels, Series, Term
 
 Floats = NDArray[np.float64]
+
+_Part = tuple[Series, Term, Floats]  # with the starts, ends and amounts of the counter's increases
 
 _LONE_SECONDS = 1.0  # how long a level holds if nothing says so
 _GAP_STEPS = 2.5  # readings that are further apart than this many usual steps have a gap between them
@@ -59,14 +62,14 @@ def rates(counters: list[Series], pace: Pace) -> list[Levels]:
     for series, (_, ends, amounts) in increases:
         if series.terms:
             resets[_thing(series)] += ends[amounts < 0].tolist()
-    signals: dict[object, list[tuple[Series, Term, Floats]]] = defaultdict(list)
+    signals: dict[object, dict[str, list[_Part]]] = defaultdict(lambda: defaultdict(list))
     for series, table in ((series, np.array(found)) for series, found in increases):
         sound = (table[2] >= 0) & ~np.isin(table[1], resets.get(_thing(series), []))
         own = Term(f"{series.name.removesuffix('_total')}_per_second", series.labels)
         for term in series.terms or (own,):
             key = (term.signal, series.host, series.dated, frozenset(term.labels.items()))
-            signals[key].append((series, term, table[:, sound]))
-    return [levels for parts in signals.values() if len((levels := _combined(parts, pace)).values)]
+            signals[key][term.source].append((series, term, table[:, sound]))
+    return [levels for sources in signals.values() for levels in _largest(list(sources.values()), pace)]
 
 
 def _thing(series: Series) -> tuple[object, ...]:
@@ -83,7 +86,8 @@ def _times(series: Series, pace: Pace) -> Floats | None:
         return times
     if pace.interval_seconds is None and times[-1] > 0:
         return None
-    return (pace.start_unix_seconds or 0) + times * (pace.interval_seconds or 0)
+    paced: Floats = (pace.start_unix_seconds or 0) + times * (pace.interval_seconds or 0)
+    return paced
 
 
 def _increases(series: Series, pace: Pace) -> tuple[Floats, Floats, Floats] | None:
@@ -99,18 +103,29 @@ def _increases(series: Series, pace: Pace) -> tuple[Floats, Floats, Floats] | No
     return times[:-1][seen], times[1:][seen], np.array(amounts, float)[seen]
 
 
-def _combined(parts: list[tuple[Series, Term, Floats]], pace: Pace) -> Levels:
-    """Over the intervals that all its counters have."""
-    series, first, (starts, ends, _) = parts[0]
+def _largest(sources: list[list[_Part]], pace: Pace) -> Iterator[Levels]:
+    """Of the sources that were read at the same times, as a driver's and the kernel's count of drops are."""
+    series, term, _ = sources[0][0]
+    by_times: dict[bytes, tuple[Floats, Floats, Floats]] = {}
+    for starts, ends, values in map(_combined, sources):
+        other = by_times.get(ends.tobytes())
+        by_times[ends.tobytes()] = starts, ends, np.maximum(values, other[2]) if other else values
+    for starts, ends, values in by_times.values():
+        if len(values):
+            times = (starts, ends) if _is_placed(series, pace) else (None, None)
+            yield Levels("level", term.signal, term.labels, series.host, values, *times)
+
+
+def _combined(parts: list[_Part]) -> tuple[Floats, Floats, Floats]:
+    """Starts, ends and levels, over the intervals that all the counters have."""
+    starts, ends, _ = parts[0][2]
     for _, _, table in parts[1:]:
         shared = np.isin(starts, table[0]) & np.isin(ends, table[1])
         starts, ends = starts[shared], ends[shared]
     sums = {False: np.zeros(len(ends)), True: np.zeros(len(ends))}
     for _, term, table in parts:
         sums[term.divisor] += term.scale * table[2][np.searchsorted(table[1], ends)]
-    is_mean = first.signal.endswith("_seconds") or any(term.divisor for _, term, _ in parts)
+    is_mean = parts[0][1].signal.endswith("_seconds") or any(term.divisor for _, term, _ in parts)
     whole = sums[True] if is_mean else ends - starts
     known = (whole > 0) & (sums[False] >= 0) & any(not term.divisor for _, term, _ in parts)
-    values = sums[False][known] / whole[known]
-    times = (starts[known], ends[known]) if _is_placed(series, pace) else (None, None)
-    return Levels("level", first.signal, first.labels, series.host, values, *times)
+    return starts[known], ends[known], sums[False][known] / whole[known]

@@ -14,7 +14,7 @@ from iostall.durable import sync_folder, sync_path
 from iostall.errors import RecordingError
 from iostall.ingest.imported import Imported, summarise
 from iostall.recording import schema
-from iostall.recording.reader import Part, open_parts
+from iostall.recording.reader import open_parts
 from iostall.recording.writer import PartWriter
 
 _ROW = np.dtype([(name, "<" + code) for name, code in schema.LEVELS])
@@ -36,7 +36,7 @@ class Destination:
 
     def add(self, imports: list[Imported]) -> None:
         """Parts are written out of sight and then renamed, so that no reader meets half an import."""
-        starts = [extent[0] for one in [*imports, *self._parts] if (extent := one.extent)]
+        starts = [one.extent[0] for one in imports if one.extent] + [part.extent[0] for part in self._parts]
         try:
             self.directory.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=".import-", dir=self.directory) as hidden:
@@ -96,9 +96,9 @@ class Destination:
 
     def _remove_replaced(self, nodes: set[str]) -> None:
         """Only to free their space: readers take the later of two imports of a file."""
-        replaced: list[Part] = [part for part in self._parts if part.imported and part.manifest["node"] in nodes]
-        for part in replaced:
-            shutil.rmtree(part.path, ignore_errors=True)
+        for part in self._parts:
+            if part.imported and part.manifest["node"] in nodes:
+                shutil.rmtree(part.path, ignore_errors=True)
 
 
 def _node(imported: Imported) -> str:

@@ -30,9 +30,8 @@ def show_imports(console: Console, result: ImportResult, *, everything: bool) ->
             console.print()
         _show_file(console, file, everything)
     if result.recording:
-        console.print(
-            text(f"\nAdded to {result.recording}. See it with: iostall report {shlex.quote(result.recording)}")
-        )
+        console.print()
+        console.print(text(f"Added to {result.recording}. See it with: iostall report {shlex.quote(result.recording)}"))
 
 
 def _show_file(console: Console, file: FileSummary, everything: bool) -> None:

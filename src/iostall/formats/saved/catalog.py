@@ -96,7 +96,8 @@ _CSV = Format("csv", "", table.read)
 _BARE_METRICS = Format("prometheus", r"\A\s*[a-zA-Z]\w*_[\w:]+ [-+.\deE]+( \d+)?$", prometheus.read_text, True)
 _AUDITED = (
     r"^(interface \S+$|hostname \S+$|nv set |net add |iface \S|policy-map |qos (profile|map)|!Command|system qos)"
-    r"|^Type \S+ policy-maps|\"(PORT|PORT_QOS_MAP|DEVICE_METADATA|WRED_PROFILE|BUFFER_POOL)[\"|]|^GPU0\s+GPU1\b|\bCPU Affinity\b"
+    r"|^Type \S+ policy-maps|^GPU0\s+GPU1\b|\bCPU Affinity\b"
+    r"|\"(PORT|PORT_QOS_MAP|DEVICE_METADATA|WRED_PROFILE|BUFFER_POOL)[\"|]"
 )
 
 

@@ -88,7 +88,7 @@ def _add_latencies(out: Readings, labels: Labels, figures: dict[str, Any]) -> No
 def _add_printed_latencies(out: Readings, labels: Labels, block: str) -> None:
     for name, unit, mean in re.findall(r" ([sc]?lat) \(([num]sec)\): .*avg= *([\d.]+)", block):
         out.add("result", f"fio_{name}_mean_seconds", scaled(number(mean), _SECONDS[unit]), labels)
-    if table := re.search(r" (c?lat) percentiles \(([num]sec)\):((?:\n +\|.*)*)", block):
+    if table := re.search(r" (c?lat) percentiles \(([num]sec)\): *((?:\n +\|.*)*)", block):
         for share, value in re.findall(r"(\d+\.\d+)th=\[ *(\d+)\]", table[3]):
             if statistic := _PERCENTILES.get(float(share)):
                 out.add("result", f"fio_{table[1]}_{statistic}_seconds", scaled(int(value), _SECONDS[table[2]]), labels)

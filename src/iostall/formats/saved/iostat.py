@@ -8,6 +8,7 @@ The first report after the banner is the average since boot, unless -y was given
 
 import re
 
+from iostall.errors import FormatError
 from iostall.formats.saved import sysstat
 from iostall.formats.saved.cells import documents
 from iostall.formats.saved.readings import Kind, Readings
@@ -42,6 +43,8 @@ def read(text: str, out: Readings) -> None:
 def read_json(text: str, out: Readings) -> None:
     text = re.sub(r'(": ?\d+),(?=\d)', r"\1.", text)  # some releases print the locale's decimal comma
     for host in (host for document in documents(text, out.notes) for host in document["sysstat"]["hosts"]):
+        if "file-date" in host:
+            raise FormatError("it is the JSON of sadf -j, which is not read; use sadf -d, or sar")
         out.host = str(host.get("nodename", ""))
         out.at(None)
         for index, report in enumerate(host.get("statistics", [])):

@@ -36,10 +36,14 @@ _TERMS: dict[str, list[Term]] = {
         for way in ("rx", "tx")
         for what in ("bytes", "drops", "errors")
     },
+    "link drops": [_sum("link_drops_per_second")],
+    "link pauses": [_sum("link_pauses_per_second")],
+    "link paused time": [_sum("link_paused_fraction")],
+    "rdma bytes": [_sum("rdma_bytes_per_second")],
     **{f"rdma {way} bytes": [_sum("rdma_bytes_per_second", direction=way)] for way in ("rx", "tx")},
     **{
         f"rdma {name}": [_sum("rdma_retries_per_second")]
-        for name in ("local_ack_timeout_err", "packet_seq_err", "roce_adp_retrans")
+        for name in ("retries", "local_ack_timeout_err", "packet_seq_err", "roce_adp_retrans")
     },
     "rdma out_of_buffer": [_sum("link_drops_per_second")],
     "rdma np_ecn_marked_roce_packets": [_sum("link_ecn_marks_per_second", direction="rx")],
@@ -62,6 +66,7 @@ _TERMS: dict[str, list[Term]] = {
     "lustre calls": [_sum("lustre_calls_per_second"), _per("lustre_call_seconds")],
     "lustre call time": [_sum("lustre_call_seconds")],
     "lustre timeouts": [_sum("lustre_timeouts_per_second")],
+    "lustre evictions": [_sum("lustre_evictions_per_second")],
     "gds direct bytes": [_sum("gds_direct_bytes_per_second")],
     "gds fallbacks": [_sum("gds_fallback_operations_per_second")],
 }

@@ -12,7 +12,7 @@ from typing import Any
 
 from iostall.errors import FormatError
 from iostall.formats.saved.cells import documents, number
-from iostall.formats.saved.prometheus_names import Metric
+from iostall.formats.saved.prometheus_names import UNAME, Metric, instance_host
 from iostall.formats.saved.readings import Labels, Readings
 
 _SAMPLE = re.compile(r"\s*([a-zA-Z_:][\w:]*)(?:\s*\{(.*)\}\s*|\s+)(\S+)(?:\s+(\d+(?:\.\d+)?(?:e\+?\d+)?))?\s*")
@@ -28,12 +28,18 @@ def read_text(text: str, out: Readings) -> None:
     host, saved = out.host, out.now
     for scrape in _scrapes(text):
         scraped = next((value for (name, _, _), value in scrape.items() if name == "node_time_seconds"), saved)
+        hosts = {"": host} | _hosts(_labels(labels) for name, labels, _ in scrape if name == UNAME)
         for (name, labels, moment), value in scrape.items():
             if (name, labels) not in metrics:
-                metrics[name, labels] = Metric(name, _labels(labels), types.get(name, ""), host)
+                metrics[name, labels] = Metric(name, _labels(labels), types.get(name, ""), hosts)
             out.at(moment or scraped)
             metrics[name, labels].add(out, value)
     out.host = host
+
+
+def _hosts(unames: Iterable[Labels]) -> dict[str, str]:
+    """Servers often know their nodes by address, and node_exporter tells the names."""
+    return {instance_host(labels): labels["nodename"] for labels in unames if "nodename" in labels}
 
 
 def _scrapes(text: str) -> Iterable[_Scrape]:
@@ -69,9 +75,12 @@ def add_answer(answer: dict[str, Any], out: Readings, unnamed: str = "value") ->
     for warning in answer.get("warnings", []):
         out.note(f"Prometheus warns: {warning}")
     data, host = answer.get("data", answer), out.host
-    for result in [{"value": data["result"]}] if data.get("resultType") == "scalar" else data["result"]:
+    results = [{"value": data["result"]}] if data.get("resultType") == "scalar" else data["result"]
+    named = (result.get("metric", {}) for result in results)
+    hosts = {"": host} | _hosts(labels for labels in named if labels.get("__name__") == UNAME)
+    for result in results:
         labels = {str(name): str(value) for name, value in result.get("metric", {}).items()}
-        metric = Metric(labels.pop("__name__", unnamed), labels, "", host)
+        metric = Metric(labels.pop("__name__", unnamed), labels, "", hosts)
         for moment, value in [result["value"]] if "value" in result else result.get("values", []):
             out.at(float(moment))
             metric.add(out, number(value))

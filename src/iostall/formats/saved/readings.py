@@ -23,6 +23,7 @@ class Term:
     labels: Labels
     scale: float = 1.0
     divisor: bool = False
+    source: str = ""  # two sources may count the same events, so only one source's terms are added up
 
 
 @dataclass
@@ -79,15 +80,16 @@ class Readings:
             if series is None or kind != "level" or series.times[-1] == self.now:
                 return
             value = math.nan  # it keeps its place, so that its neighbours are not stretched over it
+        last = series or (self.series.get(("average", *key[1:])) if kind == "level" else None)
+        if last and self.now is None and last.times[-1] == self.reports - 1 and kind != "result":
+            if last.command != self.command:
+                return  # two commands that print the same counter are still one snapshot
+            self.reports += 1
         if series is None:
             if len(self.series) >= MOST_SERIES:
                 raise FormatError(f"it holds more than the limit of {MOST_SERIES:,} series; select fewer")
             series = Series(kind, name, labels, self.host, self.now is not None, self.command, terms, wraps_at)
             self.series[key] = series
-        elif self.now is None and series.times[-1] == self.reports - 1 and kind != "result":
-            if series.command != self.command:
-                return  # two commands that print the same counter are still one snapshot
-            self.reports += 1
         series.times.append(self.reports - 1 if self.now is None else self.now)
         series.seconds.append(self._seconds)
         series.values.append(value)

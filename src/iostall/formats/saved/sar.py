@@ -76,7 +76,7 @@ def read_sadf(text: str, out: Readings) -> None:
 def _add_row(out: Readings, row: dict[str, str]) -> None:
     labels = sysstat.disk_labels(row.pop("DEV")) if "DEV" in row else {}
     labels |= {label: row.pop(column) for column, label in _LABELS.items() if column in row}
-    if labels.get("cpu") in ("all", "-1"):
+    if not labels.get("cpu", "0").isdecimal():  # all, in any language, or -1
         del labels["cpu"]
     if "atmptf/s" in row and "retrans/s" in row:  # the NFS client has a column of the same name
         row["retrseg/s"] = row.pop("retrans/s")

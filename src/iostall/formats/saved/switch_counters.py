@@ -24,16 +24,16 @@ _SPELLINGS = {
     "tx_bytes": "eth_outbytes vdc_lvl_out_bytes outoctets counter_bytes tx_byts",
     "rx_discards": "input_discard input_discards indiscards eth_indiscard eth_indisc rx_drp rx_no_buffer_discard",
     "tx_discards": "output_discard output_discards outdiscards eth_outdiscard eth_outdisc tx_drp drop_pkts "
-    "wreddrp_pkts wred_afd_tail_drop_pkts tx_unicast_no_buffer_discard",
+    "wreddrp_pkts wred_afd_tail_drop_pkts wd_tail_drop_pkts tx_unicast_no_buffer_discard",
     "rx_errors": "input_error input_errors rcv_err eth_rcv_err eth_inerr totalinerrors rx_err",
     "tx_errors": "output_error output_errors xmit_err eth_xmit_err eth_outerr totalouterrors tx_err",
     "rx_pause": "pause_input eth_inpause rxpause",
     "tx_pause": "pause_output eth_outpause txpause",
-    "rx_pfc": "rxppp rxframes rxpfc rx_pause_packets rx_stats",
-    "tx_pfc": "txppp txframes txpfc tx_pause_packets tx_stats",
+    "rx_pfc": "rxppp rxframes rxpfc rx_pause_packets",
+    "tx_pfc": "txppp txframes txpfc tx_pause_packets",
     "rx_pause_us": "total_rx_pause_time_us rx_pause_duration",
     "tx_pause_us": "tx_pause_duration",
-    "tx_ecn_marked": "ecnmarked_pkts ecn_pkts tx_ecn_marked_packets",
+    "tx_ecn_marked": "ecnmarked_pkts ecn_pkts ecn_marked_pkts tx_ecn_marked_packets",
 }
 _COMMON = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings.split()}
 _SHORT_PORTS = {"Eth": "Ethernet", "Et": "Ethernet", "Po": "port-channel"}

@@ -113,18 +113,19 @@ def _read_queuing(lines: list[str], out: Readings) -> None:
             name, group = found[1], ""
         elif found := re.match(r"\s*\|\s*(\w*) ?QOS GROUP ?(\d*)\s*\|", line):
             group = (found[1] or found[2]).lower()
-        elif name and group and (found := re.fullmatch(r"\s*\|([^|\d]+)\|([\d |]+)\|\s*", line)):
+        elif name and group and (found := re.fullmatch(r"\s*\|([^|\d]+)\|([-\d |]+)\|\s*", line)):
             port, total = Port(out, name, {"queue": group}), sum(map(int, re.findall(r"\d{1,30}", found[2])))
             (port.level if "Depth" in found[1] else port.counter)(slug(found[1]), total)
 
 
 def _read_roce_tree(lines: list[str], out: Readings) -> None:
     """Cumulus Linux's `nv show interface PORT qos roce counters`. Its sizes are rounded, so they give no rates."""
-    port = Port(out, found[1] if (found := re.search(r"interface (\S+)", out.command)) else "switch port")
-    direction = ""
+    interface = found[1] if (found := re.search(r"interface (\S+)", out.command)) else "unnamed"
+    port, direction = Port(out, interface), ""
     for line in lines:
-        if found := re.match(r"\s*([rt]x)-stats\s*$", line):
+        if found := re.fullmatch(r"\s*([rt]x)-([a-z-]+)-stats\s*", line):  # the same keys come under each
             direction = found[1]
+            port = Port(out, interface, {} if found[2] in ("pfc", "ecn") else {"traffic": found[2]})
         elif direction and (found := re.match(r"\s+([a-z][a-z-]+) +([\d.]+)( [KMGT]?B(?:ytes)?)?(?: |$)", line)):
             name = slug(f"{direction} {found[1]}")
             if found[3] or "usage" in name:

@@ -14,6 +14,7 @@ _PROMPT = re.compile(
     r") ?(?P<command>.*)$",
     re.M,
 )
+_NEAR_CHARACTERS = 1 << 20
 _STAMP = re.compile(r"^[-=#*\[ ]{0,40}(?:(?i:date|time|timestamp)[:=] ?)?(\w[^\n]{8,44}\w)[-=#*\] ]{0,40}$", re.M)
 
 
@@ -28,7 +29,9 @@ class Section:
 
 def sections(text: str) -> Iterator[Section]:
     host, command, start = "", "", 0
-    for prompt in _PROMPT.finditer(text):
+    # A long file with no prompt near either end is one command's, and need not be searched.
+    is_session = _PROMPT.search(text, 0, _NEAR_CHARACTERS) or _PROMPT.search(text, max(0, len(text) - _NEAR_CHARACTERS))
+    for prompt in _PROMPT.finditer(text) if is_session else ():
         yield Section(host, command, text[start : prompt.start()])
         host, command, start = prompt["host"] or prompt["switch"] or host, prompt["command"].strip(), prompt.end() + 1
     yield Section(host, command, text[start:])
@@ -45,9 +48,11 @@ def dated_pieces(text: str, clock: Clock) -> Iterator[tuple[float | None, str]]:
 
 
 def is_cut_short(text: str) -> bool:
-    """Whether the last line is a table's row whose last number has fewer decimals than the one above it."""
-    above, last = ["", *text[-4096:].split("\n")][-2:]
-    whole = re.search(r" \d+[.,](\d+) *$", above)
+    """Whether the last line is a table's row whose last number has fewer decimals than that of a row above it."""
+    *above, last = text[-4096:].split("\n")
     cut = re.search(r" \d+[.,]?(\d*)$", last)
-    fits = ", " not in last and len(above.split()) == len(last.split()) > 3
-    return bool(fits and whole and cut and len(cut[1]) < len(whole[1]))
+    if not cut or ", " in last or len(last.split()) < 4:
+        return False
+    alike = (line for line in reversed(above) if len(line.split()) == len(last.split()))
+    whole = next(filter(None, (re.search(r" \d+[.,](\d+) *$", line) for line in alike)), None)
+    return bool(whole and len(cut[1]) < len(whole[1]))

@@ -39,7 +39,7 @@ def read_text(path: Path) -> str:
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if wide else "utf-8-sig", "replace")
     if text.count("\0", 0, 4096) > 16:
-        raise FormatError(f"{path} is not text; save what the tool prints, or unpack the archive first")
+        raise FormatError(f"{path} is not text; unpack it, or save what its tool prints (sar -A -f FILE)")
     return clean(text)
 
 
