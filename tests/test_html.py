@@ -1,19 +1,28 @@
 """The pages, in a real browser without a network."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from iostall.bench.as_scope import benchmark_as_scope
+from iostall.bench.matrix.result import Attempt, Tuning
+from iostall.bench.recorded import find_benchmark
 from iostall.cli.compare import compare
 from iostall.cli.import_ import import_files
 from iostall.cli.report import report
+from iostall.diagnose.diagnosis import diagnose
+from iostall.diagnose.report import Note
+from iostall.diagnose.scope import scope_of
 from iostall.recording.schema import State
+from iostall.render.html.pages import job_page, matrix_page
+from iostall.render.output_file import page_file
 from iostall.units import format_moment
 from tests.browsing import CHROMIUM, Tab, chromium
 from tests.running import iostall, python
-from tests.synthetic import WALL, FakePart
+from tests.synthetic import START_NS, WALL, FakePart
 from tests.synthetic_day import DAY_SECONDS, STALL_SHARE, write_day
 from tests.synthetic_matrix import FakeMatrix
 
@@ -182,6 +191,39 @@ def test_a_matrix_and_a_comparison_of_two(open_page):
     assert tab.peak("[data-lane]:has-text('Step')").startswith("peak 125 ms"), "the rests between trials are no steps"
     compare(REC, Path("after"), html=PAGE)
     assert "Phase E: faster fail → pass" in open_page(**PHONE).text()
+
+
+def test_a_ramp_a_search_and_a_stop(open_page):
+    run = FakeMatrix(run={"phases": ["E"]})
+    for nodes in (1, 2):
+        run.visit("C", stage="ramp", nodes=nodes)
+    run.note("stopped", reason="the storage hung", cause="hang", stage=None, phase=None)
+    tuning = Tuning(False, "no rate is safe", [Attempt(2, 1e8, 0.07, None, False)], None, {})
+    matrix = replace(run.finish(), tuning=tuning)
+    page_file(Path(PAGE)).write([matrix_page(matrix, benchmark_as_scope(find_benchmark([REC]), [REC]))])
+    tab = open_page()
+    assert "Stopped: the storage hung Policy: no rate is safe" in tab.text("header")
+    assert "2 nodes pass 200 MB/s 100 MB/s" in tab.text("#ramp")
+    tab.page.get_by_text("Rates that the search tried").click()
+    assert "2 writers 100 MB/s 7.0% \N{EN DASH} refused" in tab.text("#figures")
+
+
+def test_a_hang_and_a_note(open_page):
+    part = FakePart(REC)
+    mount = part.mount()
+    owner = part.rank(wait=np.full(50, 0.001))
+    request = {"owner": owner, "tid": 2, "target": mount, "state": State.READ, "path": f"/data/{MARKUP}"}
+    part.note("hung", 16, **request, since_ns=START_NS + 6 * 10**9, ended=False)
+    part.seconds = 60
+    part.finish(ended=False)
+    diagnosis = diagnose([REC])
+    diagnosis.report.notes.append(Note("link.paused", ["node0"], "eth0 was paused", "Ask `the operator`."))
+    page_file(Path(PAGE)).write([job_page(diagnosis, scope_of(diagnosis))])
+    tab = open_page()
+    assert tab.text(".label") == "storage.hung on /data"
+    tab.page.locator(".marks.bad canvas").hover()
+    assert f"read of /data/{MARKUP} for 54 s" in tab.text(".tip")
+    assert "link.paused node0 Evidence eth0 was paused Remedy Ask the operator." in tab.text("#notes")
 
 
 def test_a_probe_writes_the_page_that_its_recording_gives(open_page, disk_path):

@@ -38,7 +38,7 @@ class OutputFile:
         target = self.path.resolve()
         temporary = target.with_name(f".iostall-{os.urandom(4).hex()}.tmp")
         try:
-            with open(temporary, "x", encoding="utf-8") as file:
+            with open(temporary, "x", encoding="utf-8", errors="backslashreplace") as file:
                 file.write(self.opening)
                 file.writelines(pieces)
             self.check()  # the work may have taken hours

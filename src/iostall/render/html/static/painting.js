@@ -217,7 +217,7 @@ class HeatMap {
     const pixels = this.seconds.flatMap((seconds, level) => {
       const place = 3 * Math.min(1, Math.max(0, seconds - this.usual) / (top - this.usual || 1));
       const stop = Math.min(2, Math.floor(place));
-      const mixed = (index) => channel(stop, index) + (channel(stop + 1, index) - channel(stop, index)) * (place - stop);
+      const mixed = (index) => channel(stop, index) * (stop + 1 - place) + channel(stop + 1, index) * (place - stop);
       return [mixed(0), mixed(1), mixed(2), level ? 255 : 0];
     });
     return new Uint32Array(new Uint8ClampedArray(pixels).buffer);
@@ -232,18 +232,17 @@ class HeatMap {
       if (cells[cell] > cells[worst]) worst = cell;
     }
     const top = Math.max(this.seconds[cells[worst]], this.notable);
-    const [palette, image, sheet] = [this.palette(top), new ImageData(width, rows), new OffscreenCanvas(width, rows)];
-    const pixels = new Uint32Array(image.data.buffer);
-    cells.forEach((level, cell) => (pixels[cell] = palette[level]));
-    sheet.getContext("2d").putImageData(image, 0, 0);
+    const palette = this.palette(top);
+    const pixels = new Uint32Array(cells).map((level) => palette[level]);
+    const sheet = new OffscreenCanvas(width, rows);
+    sheet.getContext("2d").putImageData(new ImageData(new Uint8ClampedArray(pixels.buffer), width), 0, 0);
     pen.imageSmoothingEnabled = false;
     pen.drawImage(sheet, 0, 0, width, height);
     this.element.querySelector("output").value = duration(top);
 
     const each = height / rows;
-    for (let row = 0; row < rows; row += 2 ** Math.max(0, Math.ceil(Math.log2((each < 14 ? 40 : 14) / each)))) {
-      caption(pen, `rank ${this.ranks[row]}`, 3, row * each + 3);
-    }
+    const stride = each >= 14 ? 1 : 2 ** Math.ceil(Math.log2(40 / each));
+    for (let row = 0; row < rows; row += stride) caption(pen, `rank ${this.ranks[row]}`, 3, row * each + 3);
     if (top === this.notable || cells.filter((level) => level === cells[worst]).length > RINGED_CELLS) return;
     Object.assign(pen, { strokeStyle: colourOf(this.element, "ink"), lineWidth: 1.5 });
     pen.beginPath();
