@@ -1,7 +1,5 @@
 """The rules on counters: each fires with the stalls, stays quiet without them, and says what it lacks."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -10,53 +8,8 @@ from iostall.analysis.overlap import overlap
 from iostall.diagnose.diagnosis import diagnose
 from iostall.diagnose.names import find_host, same_disk
 from iostall.recording import schema
-from iostall.recording.schema import State
-from tests.synthetic import START_NS, FakePart, events, table
-
-REC = Path("rec")
-SECONDS = 120
-STORM = (np.arange(SECONDS) >= 40) & (np.arange(SECONDS) < 70)
-MOUNTS = {
-    "nfs": {"fstype": "nfs4", "source": "filer:/export", "device": "0:50", "remote": True},
-    "lustre": {"fstype": "lustre", "source": "10.0.0.1@o2ib:/scratch", "device": "0:51", "remote": True},
-    "nvme": {"fstype": "ext4", "source": "/dev/nvme0n1p1", "device": "259:1", "remote": False},
-}
-
-
-def job(mount="nfs", stalled=STORM, *, host="node0", received=20e6):
-    """Four steps a second, which spend 60% of the stalled seconds waiting for small reads."""
-    part, wait = FakePart(REC, host), np.repeat(stalled, 4)[4:] * 0.15
-    on = (State.READ, part.define("mount", point="/data", **MOUNTS[mount]))
-    part.rank(wait=wait, compute=0.25 - wait, blocked=wait, on=on, request_bytes=4096)
-    part.counters("interfaces", {"name": "eth0", "bytes_per_second": 100e6}, rx_bytes=received, tx_bytes=1e5)
-    part.finish()
-
-
-def imported(*series, host="node0", clock=0.0, marks=()):
-    """Each series is a name, its labels, and its level in each second."""
-    about = {"file": f"{host}.csv", "format": "csv", "duration_ns": SECONDS * 10**9, "written_ns": 0}
-    part = FakePart(REC, "imported", clock=clock, node=f"file of {host}", imported=about)
-    part.note("table", name="levels", columns=schema.LEVELS)
-    for name, labels, values in series:
-        number, times = part.define("series", name=name, host=host, labels=labels), np.arange(SECONDS) * 10**9
-        rows = table(schema.LEVELS, SECONDS, time_ns=START_NS + times, duration_ns=10**9, value=values, series=number)
-        part.writer.add_packed("levels", rows.tobytes())
-    for kind, name, start, seconds, details in marks:
-        part.note("event", start, kind=kind, name=name, host="", duration_ns=int(seconds * 1e9), details=details)
-    part.finish()
-
-
-def result():
-    return diagnose([REC]).report
-
-
-def said(report):
-    return "\n".join(report.findings[0].evidence)
-
-
-def levels(when, *series):
-    return [(name, labels, np.where(when, bad, good)) for name, labels, good, bad in series]
-
+from tests.synthetic import FakePart, events
+from tests.synthetic_counters import REC, SECONDS, STORM, imported, job, levels, result, said
 
 DISK, ETH0 = {"device": "nvme0n1"}, {"interface": "eth0", "direction": "rx"}
 READS = {"mount": "/data", "operation": "read"}
@@ -132,6 +85,13 @@ CASES = [
         "scratch-OST0001",
     ),
     ("lustre.wait", "lustre", targets("OST0000", "MDT0000", slow="MDT0000"), "storage.latency", "scratch-MDT0000"),
+    (
+        "lustre.unreachable",
+        "lustre",
+        [("lustre_disconnected_targets", {"target": "OST0003"}, 0, 1)],
+        "storage.latency",
+        "OST0003",
+    ),
     (
         "target.queue",
         "nfs",
@@ -247,6 +207,28 @@ def test_pauses_on_a_full_link_are_no_congestion():
     assert "paused for 40%" in said(report)
 
 
+@pytest.mark.parametrize(("paused", "cause"), [(1, "storage.latency"), (3, "fabric.congestion")])
+def test_one_host_does_not_explain_the_stalls_of_many(paused, cause):
+    for rank in range(4):
+        job(host=f"node{rank}", rank=rank)
+    for rank in range(paused):
+        imported(*levels(STORM, PAUSED), host=f"node{rank}")
+    report = result()
+    assert report.verdict.cause == cause
+    assert "eth0 (priority 3) was paused" in said(report)
+
+
+def test_live_counters_are_evidence_too():
+    def count_calls(part):
+        about = {"name": "/data", "operation": "READ"}
+        part.counters("nfs", about, operations=100, transmissions=100, rtt_ms=np.where(STORM, 5000, 100), queue_ms=1)
+
+    job(more=count_calls)
+    report = result()
+    assert (report.verdict.cause, report.missing) == ("storage.contention", [])
+    assert "took 50 ms instead of 1 ms" in report.findings[0].evidence[0]
+
+
 def test_many_brief_pauses_are_harmless():
     job()
     imported(*levels(STORM, ("link_pauses_per_second", ETH0, 0, 700), (*PAUSED[:3], 0.0006)))
@@ -337,54 +319,6 @@ def test_a_file_from_another_time_is_not_shifted():
     diagnosis = diagnose([REC])
     assert (diagnosis.report.verdict.cause, len(diagnosis.parts)) == ("storage.latency", 1)
     assert any("node0.csv was not used" in line and "after the job's end" in line for line in diagnosis.report.missing)
-
-
-def test_counters_alone_give_notes_and_no_blame():
-    imported(*levels(STORM, *AWAIT))
-    report = result()
-    assert (report.verdict.cause, report.verdict.storage, report.notes[0].check) == ("unknown", None, "disk.await")
-    assert "no trace of a job" in report.missing[0]
-
-
-def test_a_profilers_waits_stand_in_for_stalls():
-    steps = [("span", f"ProfilerStep#{second}", second, 1, {}) for second in range(SECONDS)]
-    waits = [("span", "DataLoader wait", second, 0.6, {}) for second in np.flatnonzero(STORM).tolist()]
-    imported(*levels(STORM, *AWAIT), marks=steps + waits)
-    report = result()
-    assert (report.verdict.cause, report.steps.count) == ("unknown", SECONDS)
-    assert report.verdict.lost_fraction == pytest.approx(0.15)
-    assert "overlaps 100% of the stalled time" in said(report)
-
-
-def watched(host, *, blocked, cpu):
-    """Four untraced workers, each blocked on /data and on the CPU for these shares of the time."""
-    part, times = FakePart(REC, host, watched="pid 1"), START_NS + np.arange(20) * 10**9
-    sampled = {"seconds": 4 * blocked, "target": part.mount(), "state": State.READ, "request_bytes": 4096, "helper": 1}
-    part.writer.add_packed(
-        "threads", table(schema.THREADS, 20, time_ns=times, window_seconds=1, **sampled).tobytes(), 0
-    )
-    part.seconds = 20
-    for pid in range(4):
-        part.counters("processes", {"name": "python", "group": "job", "pid": pid}, rchar=1e6, cpu_ticks=100 * cpu)
-    part.finish()
-
-
-@pytest.mark.parametrize(
-    ("blocked", "cpu", "cause", "storage"),
-    [(0.85, 0.1, "storage.latency", True), (0.15, 0.85, "loader.cpu", False), (0.1, 0.05, "unknown", None)],
-)
-def test_untraced_workers(blocked, cpu, cause, storage):
-    watched("node0", blocked=blocked, cpu=cpu)
-    report = result()
-    assert (report.verdict.cause, report.verdict.storage) == (cause, storage)
-    assert "PYTHONPATH" not in "".join(report.missing)
-
-
-def test_a_watch_names_the_hosts_that_wait():
-    for host, blocked in (("a", 0.6), ("b", 0.02), ("c", 0.9)):
-        watched(host, blocked=blocked, cpu=0.1)
-    (finding,) = result().findings
-    assert (finding.hosts, finding.mounts) == (["c", "a"], ["/data"])
 
 
 def test_a_counter_that_is_bad_at_random_rarely_passes():

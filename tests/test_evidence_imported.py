@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tests.running import iostall, report
 from tests.synthetic import WALL
-from tests.test_evidence import STORM, job
+from tests.synthetic_counters import STORM, job
 
 
 def moment(second):

@@ -45,10 +45,10 @@ class Evidence:
     """Hosts are examined one at a time. Only their symptoms are kept, and the worst host's stalls."""
 
     def __init__(self, *, name_hosts: bool) -> None:
-        self.symptoms: list[Symptom] = []
+        self._symptoms: list[Symptom] = []
         self._name_hosts = name_hosts
         self._elsewhere: list[Symptom] = []
-        self._saving = Curve.sum_of([])
+        self._most_saves = 0
         self._with_saves: set[Symptom] = set()
         self._clues: dict[Key, list[_Clue]] = defaultdict(list)
         self._worst: dict[Key, Stall] = {}
@@ -65,9 +65,11 @@ class Evidence:
         self._elsewhere += symptoms
 
     def add_host(self, symptoms: list[Symptom], stalls: dict[Key, Stall], saving: Curve) -> None:
-        self.symptoms += symptoms
+        self._symptoms += symptoms
         self._with_saves.update(_rising_with(saving, symptoms))
-        self._saving = max(self._saving, saving, key=lambda curve: len(curve.times))
+        if len(saving.times) > self._most_saves:  # the host that saves most stands for the job
+            self._most_saves = len(saving.times)
+            self._with_saves.update(_rising_with(saving, self._elsewhere))
         for key, stall in stalls.items():
             self._clues[key] += _clues(symptoms, stall, local=True)
             self._worst[key] = max(self._worst.get(key, stall), stall, key=lambda one: one.seconds)
@@ -98,9 +100,8 @@ class Evidence:
     def notes(self, findings: list[Finding], lost: Curve) -> list[Note]:
         """One for each check, of the symptoms that no finding tells of. ``lost`` is of those findings."""
         told = {symptom for finding in findings for line in finding.evidence for symptom in self._told.get(line, ())}
-        self._with_saves.update(_rising_with(self._saving, self._elsewhere))
         by_check: dict[str, list[Symptom]] = defaultdict(list)
-        for symptom in sorted((*self.symptoms, *self._elsewhere), key=lambda symptom: -symptom.seconds):
+        for symptom in sorted((*self._symptoms, *self._elsewhere), key=lambda symptom: -symptom.seconds):
             if symptom not in told and _is_noticeable(symptom):
                 by_check[symptom.check.code].append(symptom)
         notes = []
@@ -114,22 +115,21 @@ class Evidence:
 
     def _gather(self, account: Account, lost: Curve) -> list[_Clue]:
         key = (account.cause, account.mount)
-        stall = self._worst.get(key) or Stall(account.cause, lost)
-        if key in self._worst:
+        if key in self._lost_seconds and (account.by_rank or account.hosts):
+            if (stall := self._worst.get(key)) is None:  # too brief to have been placed
+                return []
             clues = [clue for clue in self._clues[key] if clue.lost_seconds >= _MINOR_HOST * stall.seconds]
-        elif key in self._lost_seconds:
-            clues = []
         else:  # no single rank's loss, such as a straggler's or a slow collective's
-            local = [symptom for symptom in self.symptoms if symptom.host in account.hosts or not account.hosts]
+            stall = Stall(account.cause, lost)
+            local = [symptom for symptom in self._symptoms if symptom.host in account.hosts or not account.hosts]
             clues = _clues(local, stall, local=True)
-        self._with_saves.update(_rising_with(self._saving, self._elsewhere))
         return clues + _clues(self._elsewhere, stall, local=False)
 
     def _decides(self, group: list[_Clue], account: Account) -> bool:
         if not group[0].overrules(account.cause):
             return False
         if account.cause is Cause.STRAGGLER:  # if the quick ranks' GPUs are throttled too, that is not what slows it
-            return sum(one.check is group[0].symptom.check for one in self.symptoms) <= len(account.by_rank)
+            return sum(one.check is group[0].symptom.check for one in self._symptoms) <= len(account.by_rank)
         by_host = {clue.symptom.host: clue.lost_seconds for clue in group if clue.overrules(account.cause)}
         is_shared = group[0].symptom in self._elsewhere
         return is_shared or sum(by_host.values()) >= _OF_THE_HOSTS * self._lost_seconds[account.cause, account.mount]
@@ -158,14 +158,21 @@ def _clues(symptoms: list[Symptom], stall: Stall, *, local: bool) -> list[_Clue]
     for symptom in symptoms:
         if not _can_explain(symptom, stall.cause):
             continue
-        is_own_gpu = local and symptom.where is Where.GPU
-        on_route = stall.route.carries(symptom) if stall.route else is_own_gpu or None
-        if on_route is False or (symptom.where is Where.GPU and not local and stall.cause is not Cause.UNKNOWN):
+        if (on_route := _is_on_route(symptom, stall, local)) is False:
             continue
         found = overlap(symptom.intervals, symptom.bad, stall.lost, momentary=symptom.check.momentary)
         if found.rises or (found.throughout and on_route):
             clues.append(_Clue(symptom, found, stall.seconds, on_route, stall.route.full if stall.route else None))
     return clues
+
+
+def _is_on_route(symptom: Symptom, stall: Stall, local: bool) -> bool | None:
+    if stall.route:
+        return stall.route.carries(symptom)
+    if symptom.where is Where.GPU and local:
+        return True
+    may_be = stall.cause is Cause.UNKNOWN or symptom.where in (Where.LINK, Where.TCP, Where.JOB)
+    return None if may_be else False
 
 
 def _can_explain(symptom: Symptom, cause: Cause) -> bool:
