@@ -251,6 +251,7 @@ def test_flags_say_what_the_files_do_not():
     assert {"shared_vlan", "switch_file"} <= unchecked(audit(*nameless))
     assert sorted(found(audit(*nameless, "--vlan", "100"))) == ["mtu", "shared_vlan"]
     leaf = switch("eos-repaired")
+    assert "shared_vlan" in unchecked(audit(*leaf, "--vlan", "999"))
     assert {"ecn_threshold", "headroom"} <= unchecked(audit(*leaf))
     assert {"ecn_threshold", "headroom"} <= set(audit(*leaf, "--switch-buffer", "32MB")["passed"])
     assert found(audit(*leaf, "--switch-buffer", "1MB")) == ["ecn_threshold", "headroom"]
@@ -260,6 +261,7 @@ def test_what_cannot_be_seen_is_never_passed():
     Path("junos").write_text("set interfaces et-0/0/0 mtu 1500")
     result = audit("--switch", "junos", *switch("eos-repaired"))
     assert (result["verdict"], result["passed"], result["missing"][0]["where"]) == ("inconclusive", [], ["junos"])
+    assert audit(*host({"reasons": {"probed_mtu_bytes": "it answers no ping"}}))["verdict"] == "inconclusive"
     blind = {"interfaces": [{"name": "bond0"}], "mounts.0.options": {}, "mounts.0.answers": None, "node_cpus": {}}
     result = audit(*host(blind | {"shm_bytes": None, "collective_devices": None}))
     assert (result["passed"], unchecked(result)) == ([], set(CHECKS))

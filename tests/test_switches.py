@@ -110,6 +110,33 @@ def test_nxos_applies_only_what_is_attached():
     assert (first.qos.class_mtu_bytes, first.qos.headroom_bytes) == (1500, 40000)
 
 
+def test_older_nexus_models_set_the_mtu_by_class():
+    text = """
+class-map type qos match-all RDMA
+  match cos 3
+class-map type network-qos RDMA
+  match qos-group 2
+policy-map type qos IN
+  class RDMA
+    set qos-group 2
+policy-map type network-qos NET
+  class type network-qos RDMA
+    pause no-drop pfc-cos 3
+    congestion-control random-detect ecn
+  class type network-qos class-default
+    mtu 9216
+system qos
+  service-policy type qos input IN
+  service-policy type network-qos NET
+interface ethernet 1/1
+  priority-flow-control mode on
+"""
+    port = read(f"version 6.0(2)U6(1){text}")[1]["Ethernet1/1"]
+    assert (port.mtu_bytes, port.qos.pfc, port.qos.by_pcp, set(port.qos.ecn)) == (9216, {3: 2}, {3: 2}, {2})
+    assert not port.qos.has_other_rules
+    assert read(f"version 9.3(4){text}")[1]["Ethernet1/1"].mtu_bytes is None
+
+
 def test_commands_pasted_without_indentation_or_behind_prompts():
     lines = [line.strip() for line in NXOS.splitlines()]
     assert read("\n".join(lines))[1] == read(NXOS)[1]

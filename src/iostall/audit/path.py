@@ -56,6 +56,7 @@ def find_path(switch: Switch, hosts: list[Host], given_vlans: list[int], buffer_
     if not (vlans or named):
         named = [port for port in ours if _is_for(RDMA, port) or port.qos.pfc_mode == "on"]
         vlans = _named_vlans(switch, RDMA, named)
+    vlans = frozenset(vlan for port in switch.ports for vlan in vlans & port.vlans)
     carriers = [port for port in ours if port.vlans & vlans and not port.logical]
     chosen = {port.name for port in carriers + [port for port in named if port.routed or not carriers]}
     buffer_bytes = buffer_bytes or switch.buffer_bytes

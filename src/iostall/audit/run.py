@@ -85,15 +85,15 @@ def run_audit(inputs: Inputs) -> Audit:
     findings = _merged([outcome for outcome in outcomes if isinstance(outcome, Finding)])
     missing = _merged([outcome for outcome in outcomes if isinstance(outcome, Missing)])
     looked = [name for name in CHECKS if Looked(name) in outcomes]
-    # A file that was not read may hold a fault for any check of the switches.
-    doubted = {one.check for one in (*findings, *missing)} | {*_OF_EITHER, *_OF_SWITCHES}.intersection(
-        looked if unread else ()
-    )
+    doubted = {one.check for one in findings} | {one.check for one in missing}
+    if unread:  # it may hold a fault for any check of the switches
+        doubted |= {*_OF_EITHER, *_OF_SWITCHES}
     facts = Saved(hosts=hosts, switches=[settings.describe_switch(path) for path in paths])
     fails = any(finding.severity != NOTE for finding in findings)
+    is_complete = looked and not unread and not any("probed_mtu_bytes" in host.reasons for host in hosts)
     return Audit(
         time=format_moment(time.time()),
-        verdict="fail" if fails else "pass" if looked and not unread else "inconclusive",
+        verdict="fail" if fails else "pass" if is_complete else "inconclusive",
         findings=sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity)),
         missing=missing,
         passed=[name for name in looked if name not in doubted],

@@ -34,7 +34,7 @@ def read_saved(path: Path) -> Saved:
             raise FormatError(f"{path} is damaged or cut short: {error}") from None
         if document.get("format") != FORMAT:
             continue
-        if not isinstance(version := document.get("version"), int) or version > VERSION:
+        if (version := _decode(int, document.get("version"), f"{path}: audit.version")) > VERSION:
             raise FormatError(
                 f"{path} has the format version {version}, and this release reads {VERSION}; upgrade iostall"
             )

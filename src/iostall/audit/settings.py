@@ -14,6 +14,8 @@ Settings = dict[str, str | None]  # None for what could not be seen
 # What differs from one run or one node to the next, and means nothing by that.
 _PASSING = {"name", "point", "path", "reasons", "answers", "irq_cpus", "process_cpus", "gpu_nodes", "address", "addr"}
 _PASSING |= {"server", "gateway", "description", "on_path", "collective_devices", "collective_dscp"}
+# What it means when a whole group of facts is None.
+_MAY_BE_UNSEEN, _MAY_BE_ABSENT = ("pci", "route", "offloads", "dscps"), ("rdma", "lustre", "gds")
 
 
 def of_host(host: Host) -> Settings:
@@ -53,10 +55,10 @@ def _flatten(facts: dict[str, Any], prefix: str) -> Settings:
             settings |= _flatten(value, f"{prefix}{key}.")
         elif key in ("vlan", "bundle"):
             settings[prefix + key] = _spell(value or "")
-        elif key not in ("pci", "rdma", "route", "lustre", "gds", "offloads", "dscps"):
-            settings[prefix + key] = _spell(value)
-        elif key in ("pci", "route", "offloads", "dscps"):
+        elif key in _MAY_BE_UNSEEN:
             settings[f"{prefix}{key}."] = None
+        elif key not in _MAY_BE_ABSENT:
+            settings[prefix + key] = _spell(value)
     return settings
 
 

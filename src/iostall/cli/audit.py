@@ -11,7 +11,7 @@ from iostall.errors import IostallError, NotMeasurableError
 
 def audit(
     saved: Annotated[
-        list[str] | None, typer.Argument(metavar="[SAVED]...", help="What `audit --json` printed on other hosts.")
+        list[str] | None, typer.Argument(metavar="SAVED", help="What `audit --json` printed on other hosts.")
     ] = None,
     # Not Path, because Typer would stat it, and it may lie on a mount that hangs.
     path: Annotated[

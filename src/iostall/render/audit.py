@@ -59,7 +59,7 @@ def _comparison(comparison: Comparison) -> Rows:
         )
     lines = [f"{where}: {name_all(owners)} {what}" for (where, what), owners in settings.items()]
     return [
-        *labelled("Changed", lines or [f"nothing that could be compared with {comparison.file}"]),
+        *labelled("Changed", lines or [f"nothing that was seen, since {comparison.file}"]),
         *labelled("Not compared", _shortened(comparison.not_compared)),
         ("Matrix", text(_RERUN[comparison.rerun_matrix])),
     ]
@@ -76,5 +76,5 @@ def _verdict(audit: Audit) -> str:
     if audit.verdict == "fail":
         return f"fail: {found}"
     if audit.verdict == "inconclusive":
-        return "inconclusive: not all that was given could be read"
+        return "inconclusive: not all that was asked for could be read or measured"
     return "pass: no fault in what could be checked" + f"; {found}" * bool(found)

@@ -17,15 +17,11 @@ _ASKS_FOR_ECN = (1, 3, 4)  # of net.ipv4.tcp_ecn; with 2, the default, it only a
 
 def check(site: Site) -> Iterator[Outcome]:
     ends = [(host, mount, nic) for host in site.hosts for mount, nic in ethernet_ends(host)]
-    is_roce = any(mount.uses_rdma for _, mount, _ in ends)
+    hosts_need_it = any(mount.uses_rdma or nic.pfc_priorities for _, mount, nic in ends)
     for path in site.paths:
         if not ends and not path.is_roce:
-            yield Missing(
-                _CHECK, [path.switch.name], "whether storage uses RoCE, and so needs PFC or ECN; a host tells"
-            )
-        yield from _on_switch(
-            path, is_roce or (path.is_roce and not ends) or any(nic.pfc_priorities for *_, nic in ends)
-        )
+            yield Missing(_CHECK, [path.switch.name], "only a host tells whether storage uses RoCE, and needs them")
+        yield from _on_switch(path, needs_lossless=hosts_need_it if ends else path.is_roce)
     switches_mark = any(storage_queues(port) & set(port.qos.ecn or {}) for path in site.paths for port in path.queued)
     for host, mount, nic in ends:
         yield from _on_host(host, mount, nic, switches_mark)
@@ -47,7 +43,7 @@ def storage_queues(port: Port) -> set[int]:
     return named or set((qos.pfc or {}).values()) or rdma or set(qos.ecn or {}) - {qos.default_queue}
 
 
-def _on_switch(path: Path, needs_lossless: bool) -> Iterator[Outcome]:
+def _on_switch(path: Path, *, needs_lossless: bool) -> Iterator[Outcome]:
     switch, where = path.switch, [path.switch.name]
     if unknown := [port for port in path.queued if port.qos.pfc is None or port.qos.ecn is None]:
         yield Missing(_CHECK, where, f"PFC and ECN of {name_ports(unknown)} cannot be told from the files")

@@ -99,8 +99,11 @@ def check_offloads(site: Site) -> Iterator[Outcome]:
             if nic.offloads is None:
                 yield Missing("offloads", [host.name], f"the offloads of {nic.name}: {host.why('offloads')}")
                 continue
+            if not nic.pci:
+                yield Missing("offloads", [host.name], f"{nic.name} is virtual, and the NIC behind it cannot be seen")
+                continue
             yield Looked("offloads")
-            if (off := [name for name, is_on in nic.offloads.items() if not is_on]) and nic.pci:
+            if off := [name for name, is_on in nic.offloads.items() if not is_on]:
                 is_tcp = any(nic in host.stack(mount) and not mount.uses_rdma for mount in host.mounts)
                 remedy = (
                     f"`ethtool -K {nic.name} {' '.join(f'{name} on' for name in off)}`, unless a driver bug forbids it."

@@ -23,8 +23,8 @@ def check_numa(site: Site) -> Iterator[Outcome]:
 
 def _placement(host: Host) -> Iterator[Outcome]:
     where, gpus = [host.name], set(host.gpu_nodes)
-    kinds = {
-        "storage NIC": {nic.name: nic.pci and nic.pci.numa_node for nic in host.nics},
+    kinds: dict[str, dict[str, int | None]] = {
+        "storage NIC": {nic.name: nic.pci.numa_node if nic.pci else None for nic in host.nics},
         "NVMe disk": {
             disk.name: disk.pci.numa_node for disk in host.disks if disk.pci and disk.name.startswith("nvme")
         },

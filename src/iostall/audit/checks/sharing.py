@@ -34,9 +34,11 @@ def _in_vlans(path: Path) -> Iterator[Clue]:
         if found := rivals(names.get(vlan, "")):
             yield found, f'VLAN {vlan} carries storage, and is named "{names[vlan]}"'
     guests = [port for port in path.switch.ports if port.vlans & path.vlans and _rivals_without_vlan(port, path)]
-    for (found, vlans), ports in group(guests, lambda p: (_rivals_without_vlan(p, path), p.vlans & path.vlans)).items():
+    for (others, vlans), ports in group(
+        guests, lambda p: (_rivals_without_vlan(p, path), p.vlans & path.vlans)
+    ).items():
         yield (
-            list(found),
+            list(others),
             f'storage VLAN {format_ranges(list(vlans))} is on {name_ports(ports)} ("{ports[0].description}")',
         )
 

@@ -16,7 +16,7 @@ import dataclasses
 import re
 
 from iostall.formats.switches import ranges, sections
-from iostall.formats.switches.model import ALL_VLANS, DSCPS, PRIORITIES, Port, Qos, Switch
+from iostall.formats.switches.model import DSCPS, PRIORITIES, Port, Qos, Switch
 from iostall.formats.switches.sections import Lines, number, value
 
 DIALECT = "EOS"
@@ -74,33 +74,25 @@ class _Configuration:
         return self._profiles.get(value(lines, "service-profile") or "", []) + lines
 
     def _port(self, name: str, bundle: str | None, lines: Lines) -> Port:
-        routed, speed = sections.is_routed(name, lines), sections.speed(lines)
+        port = sections.port(name, bundle, lines)
         # Some chips apply `mtu` to routed packets alone. It is still the limit that the port is meant to have.
         commands = ("mtu", "l2 mtu", "l2 mru")
         stated = [number(lines, command) or 0 for command in commands if value(lines, command) is not None]
-        default = (number(self._defaults, "mtu") or _ROUTED_MTU) if routed else _SWITCHED_MTU
-        logical = name.startswith("Vlan") or "." in name
-        return Port(
-            name=name,
-            description=value(lines, "description") or "",
-            bundle=bundle,
-            logical=logical,
-            routed=routed,
-            addresses=sections.addresses(lines),
-            vlans=self._vlans(name, lines),
+        default = (number(self._defaults, "mtu") or _ROUTED_MTU) if port.routed else _SWITCHED_MTU
+        return dataclasses.replace(
+            port,
+            vlans=self._vlans(port.vlans, lines),
             mtu_bytes=min(stated, default=default) or None,
             mtu_is_default=not stated,
-            bytes_per_second=speed,
-            qos=Qos() if logical else self._qos(lines, routed, speed),
+            qos=Qos() if port.logical else self._qos(lines, port.routed, port.bytes_per_second),
         )
 
-    def _vlans(self, name: str, lines: Lines) -> frozenset[int]:
+    def _vlans(self, vlans: frozenset[int], lines: Lines) -> frozenset[int]:
         """A VLAN in a trunk group crosses only the trunks of that group."""
-        vlans = sections.vlans(name, lines)
         if value(lines, "switchport mode") != "trunk":
             return vlans
         joined = {line.split()[-1] for line in lines if line.startswith("switchport trunk group")}
-        return ALL_VLANS & vlans - {vlan for vlan, groups in self._groups.items() if groups and not groups & joined}
+        return vlans - {vlan for vlan, groups in self._groups.items() if groups and not groups & joined}
 
     def _qos(self, lines: Lines, routed: bool, speed: float | None) -> Qos:
         for command, defined in (("service-profile", self._profiles), ("profile", self._port_profiles)):

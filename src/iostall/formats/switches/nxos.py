@@ -22,6 +22,7 @@ DIALECT = "NX-OS"
 _DEFAULT_MTU, _JUMBO_MTU = 1500, 9216
 _CLASS = r"class (?:type \S+ )?(\S+).*"
 _EXCERPT = re.compile(r"\bsh\w* +run\S* +int|\bsh\w* +policy-map|Type \S+ policy-maps")
+_MTU_BY_CLASS = re.compile(r"\S+\)[AUN]\d")  # releases for the Nexus 3000 and 5000, such as 6.0(2)U6(1)
 _NO_SYSTEM = "`system qos` is not in the files, so no policy is known to apply; save all of `show running-config`"
 _ATTACHMENTS = {
     "qos": "service-policy(?: type qos)? input",
@@ -44,7 +45,8 @@ class _Configuration:
             kind: sections.named(found, rf"policy-map (?:type {kind} ){'?' * (kind == 'qos')}(?:match-first )?(\S+)")
             for kind in _ATTACHMENTS
         }
-        self._class_maps = sections.named(found, r"class-map (?:type \S+ )?(?:match-\w+ )?(\S+)")
+        self._class_maps = sections.named(found, r"class-map (?:type qos )?(?:match-\w+ )?(\S+)")
+        self._group_maps = sections.named(found, r"class-map type (?:queuing|network-qos) (?:match-\w+ )?(\S+)")
         self._profiles = sections.named(found, r"port-profile (?:type \S+ )?(\S+)")
         system = sections.named(found, "(system qos)")
         self._system = system.get("system qos", [])
@@ -55,9 +57,10 @@ class _Configuration:
         self._jumbo_mtu = number(self._commands, "system jumbomtu") or _JUMBO_MTU
 
     def switch(self) -> Switch:
-        found = list(sections.interfaces(self._sections, "port-channel", self._with_profiles))
-        sets_mtus = any(number(lines, "mtu") and not sections.is_routed(name, lines) for name, _, lines in found)
-        ports = [self._port(name, bundle, lines, sets_mtus) for name, bundle, lines in found]
+        interfaces = sections.interfaces(self._sections, "port-channel", self._with_profiles)
+        found = [(sections.port(name, bundle, lines), lines) for name, bundle, lines in interfaces]
+        sets_mtus = any(number(lines, "mtu") and not port.routed for port, lines in found)
+        ports = [self._complete(port, lines, sets_mtus) for port, lines in found]
         attached = {line.split()[-1] for line in self._commands if line.startswith("service-policy")}
         marking = [name for name, lines in self._policies["queuing"].items() if sections.marking(lines, None)]
         vlans = sections.named(self._sections, r"vlan (\d+)")
@@ -79,29 +82,24 @@ class _Configuration:
             return ["mtu unknown", *lines]
         return self._with_profiles(self._profiles[name], depth - 1) + lines
 
-    def _port(self, name: str, bundle: str | None, lines: Lines, sets_mtus: bool) -> Port:
-        routed, speed = sections.is_routed(name, lines), sections.speed(lines)
-        mtu, is_default = number(lines, "mtu"), value(lines, "mtu") is None
-        if is_default:
-            mtu = self._jumbo_mtu if "vpc peer-link" in lines else _DEFAULT_MTU
-            for_all = number(dict(self._network or []).get("class-default", []), "mtu") or 0
-            if for_all > mtu and not (routed or sets_mtus):
-                self._gaps.append("only class-default sets the MTU, which a Nexus 5000 obeys and a Nexus 9000 does not")
-                mtu = None
-        logical = name.startswith("Vlan") or "." in name
-        return Port(
-            name=name,
-            description=value(lines, "description") or "",
-            bundle=bundle,
-            logical=logical,
-            routed=routed,
-            addresses=sections.addresses(lines),
-            vlans=sections.vlans(name, lines),
-            mtu_bytes=mtu,
-            mtu_is_default=is_default,
-            bytes_per_second=speed,
-            qos=Qos() if logical else self._classify(self._queues(self._pauses(lines), lines, speed), lines),
-        )
+    def _complete(self, port: Port, lines: Lines, sets_mtus: bool) -> Port:
+        is_default, speed = value(lines, "mtu") is None, port.bytes_per_second
+        mtu = self._default_mtu(port, lines, sets_mtus) if is_default else number(lines, "mtu")
+        qos = Qos() if port.logical else self._classify(self._queues(self._pauses(lines), lines, speed), lines)
+        return dataclasses.replace(port, mtu_bytes=mtu, mtu_is_default=is_default, qos=qos)
+
+    def _default_mtu(self, port: Port, lines: Lines, sets_mtus: bool) -> int | None:
+        """``sets_mtus`` says that other switched ports have their own, as only the later models allow."""
+        default = self._jumbo_mtu if "vpc peer-link" in lines else _DEFAULT_MTU
+        of_class = number(dict(self._network or []).get("class-default", []), "mtu")
+        if port.routed or not of_class:
+            return default
+        if _MTU_BY_CLASS.match(value(self._commands, "version") or ""):
+            return of_class
+        if sets_mtus or of_class <= default:
+            return default
+        self._gaps.append("only class-default sets the MTU, which a Nexus 5000 obeys and a Nexus 9000 does not")
+        return None
 
     def _attached(self, kind: str, lines: Lines) -> Classes | None:
         """The classes of the port's policy, or else of the system's."""
@@ -114,27 +112,30 @@ class _Configuration:
         return None
 
     def _group(self, name: str, lines: Lines) -> int:
-        """The names of the built-in classes end in their group."""
-        stated = number([*self._class_maps.get(name, []), *lines], "match qos-group")
-        built_in = re.fullmatch(r"c-.*q(\d)", name)
-        return stated if stated is not None else int(built_in[1]) if built_in else 0
+        """The names of the built-in classes end in their group. A class that is not defined goes by its priority."""
+        stated = number([*self._group_maps.get(name, []), *lines], "match (?:qos-group|cos)")
+        if stated is not None:
+            return stated
+        hint = re.fullmatch(r"c-.*q(\d)", name) or re.search(r"pfc-cos (\d)", " ".join(lines))
+        return int(hint[1]) if hint else 0
 
     def _pauses(self, lines: Lines) -> Qos:
         mode = (value(lines, "priority-flow-control mode") or "auto").split()[0]
         if mode == "off" or self._network is None:
             return Qos(pfc_mode=mode, pfc={} if mode == "off" else None)
-        pfc, mtus, headrooms = {}, [], []
+        pfc, mtus = dict[int, int](), list[int]()
         for name, commands in self._network:
             if (pause := value(commands, "pause")) is None:
                 continue
             group = self._group(name, commands)
             pfc |= dict.fromkeys(ranges.numbers(pause.partition("pfc-cos")[2]) or [group], group)
             mtus.append(number(commands, "mtu") or _DEFAULT_MTU)
-            if sizes := re.search(r"buffer-size (\d+) pause-threshold (\d+)", pause):
-                headrooms.append(int(sizes[1]) - int(sizes[2]))
-        return Qos(
-            pfc_mode=mode, pfc=pfc, class_mtu_bytes=min(mtus, default=None), headroom_bytes=min(headrooms, default=None)
-        )
+        # Some models size the buffer in an input queuing policy.
+        inbound = self._policies["queuing"].get(value(self._system + lines, "service-policy type queuing input") or "")
+        stated = [*(inbound or []), *(line for _, commands in self._network for line in commands)]
+        sizes = re.findall(r"buffer-size (\d+) pause-threshold (\d+)", "\n".join(stated))
+        headroom = min((int(size) - int(threshold) for size, threshold in sizes), default=None)
+        return Qos(pfc_mode=mode, pfc=pfc, class_mtu_bytes=min(mtus, default=None), headroom_bytes=headroom)
 
     def _queues(self, qos: Qos, lines: Lines, speed: float | None) -> Qos:
         if (classes := self._attached("queuing", lines)) is None:

@@ -26,10 +26,12 @@ _SIGNS = {
     ),
 }
 _FOREIGN = re.compile(
-    r"^ *interface (\w*Gig|ethernet ?1/1/|[gx]e-|Ethernet0$)|^set interfaces |^ *qos wred-policy", re.M
+    r"^ *interface (\w*Gig|ethernet ?1/1/|[gx]e-|Ethernet0$)|^set interfaces |^ *qos wred-policy"
+    r"|^ *service-policy (in|out)put type |^vlt[- ]domain",
+    re.M,
 )
 _INTERFACE = re.compile(
-    r"^[ \t]*interface Eth|^ *iface |\b(?:nv set|net add) interface |^ +interface:|\"PORT[\"|]", re.M
+    r"^[ \t]*interface [Ee]th|^ *iface |\b(?:nv set|net add) interface |^ +interface:|\"PORT[\"|]", re.M
 )
 _UNKNOWN = "it is no configuration of NX-OS, EOS, SONiC or Cumulus Linux, and no output of `show interface`"
 
@@ -51,7 +53,7 @@ class _Capture:
 
 def read_switches(texts: dict[str, str]) -> tuple[list[Switch], dict[str, str]]:
     """The switches in some files' texts, and the reason for each file that could not be read."""
-    captures, switches, unread = [], [], {}
+    captures, switches, unread = list[_Capture](), list[Switch](), dict[str, str]()
     for file, text in texts.items():
         try:
             captures.append(_capture(file, text))
@@ -124,7 +126,7 @@ def _parse(capture: _Capture) -> Switch:
         return sonic.parse(capture.documents)
     if capture.dialect == cumulus.DIALECT:
         return cumulus.parse(capture.text, capture.documents)
-    switch = (nxos if capture.dialect == nxos.DIALECT else eos).parse(running.BLOCK.sub("", capture.text))
+    switch = (nxos.parse if capture.dialect == nxos.DIALECT else eos.parse)(running.BLOCK.sub("", capture.text))
     seen = running.parse(capture.text, [one for one in capture.documents if running.recognises(one)])
     if not switch.ports and seen:
         gaps = ("`show interface` tells neither VLANs nor QoS; add `show running-config`",)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from iostall.formats.switches import ranges
-from iostall.formats.switches.model import ALL_VLANS, Ecn
+from iostall.formats.switches.model import ALL_VLANS, Ecn, Port
 
 PROMPT = re.compile(r"([A-Za-z][\w.-]*)(\([\w/,. -]+\))?[#>] ?(.*)")
 _HEADER = re.compile(r"(interface|vlan \d|policy-map|class-map|system qos|qos profile|port-profile|router|vrf context)")
@@ -105,20 +105,34 @@ def interfaces(
             yield name, bundles.get(name), [*levels[0], *levels[1], f"description {', '.join(words)}".strip()]
 
 
-def addresses(lines: Lines) -> tuple[str, ...]:
+def port(name: str, bundle: str | None, lines: Lines) -> Port:
+    """With what the two dialects say alike."""
+    return Port(
+        name=name,
+        description=value(lines, "description") or "",
+        bundle=bundle,
+        logical=name.startswith("Vlan") or "." in name,
+        routed=_is_routed(name, lines),
+        addresses=_addresses(lines),
+        vlans=_vlans(name, lines),
+        bytes_per_second=_speed(lines),
+    )
+
+
+def _addresses(lines: Lines) -> tuple[str, ...]:
     return tuple(re.findall(r"^ip(?:v6)? address (?:virtual )?([\da-fA-F.:]+/\d+)", "\n".join(lines), re.M))
 
 
-def is_routed(name: str, lines: Lines) -> bool:
+def _is_routed(name: str, lines: Lines) -> bool:
     """A VLAN's interface without an address routes nothing."""
     routes = any(re.match(r"ip(v6)? (address|unnumbered|forward|enable)", line) for line in lines)
     return routes or (not name.startswith("Vlan") and "no switchport" in lines and value(lines, "switchport") is None)
 
 
-def vlans(name: str, lines: Lines) -> frozenset[int]:
+def _vlans(name: str, lines: Lines) -> frozenset[int]:
     if name.startswith("Vlan"):
         return frozenset(ranges.numbers(name.removeprefix("Vlan")))
-    if is_routed(name, lines):
+    if _is_routed(name, lines):
         return frozenset(filter(None, [number(lines, "encapsulation dot1[qQ](?: vlan)?")]))
     if value(lines, "switchport mode") != "trunk":
         return frozenset([number(lines, "switchport access vlan") or 1])
@@ -141,7 +155,7 @@ def vlan_names(sections: list[Section]) -> dict[int, str]:
     return {vlan: ", ".join(dict.fromkeys(words)) for vlan, words in names.items()}
 
 
-def speed(lines: Lines) -> float | None:
+def _speed(lines: Lines) -> float | None:
     """``100000`` in Mbit/s, or ``forced 100gfull``."""
     match = re.match(r"(?:forced |auto )?(\d+)(g?)", (value(lines, "speed") or "").lower())
     return int(match[1]) * (125e6 if match[2] else 125e3) if match else None

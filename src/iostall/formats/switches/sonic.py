@@ -41,7 +41,8 @@ class _Database:
 
     def _add(self, table: str, key: str, row: dict[str, Any]) -> None:
         """One key can name several ports, and a range of queues."""
-        fields = {name: ",".join(map(str, one)) if isinstance(one, list) else str(one) for name, one in row.items()}
+        lists = {name: one if isinstance(one, list) else [one] for name, one in row.items() if one is not None}
+        fields = {name: ",".join(map(str, items)) for name, items in lists.items()}
         names, bar, rest = key.partition("|")
         for name in names.split(","):
             for tail in map(str, ranges.numbers(rest) if table in ("QUEUE", "BUFFER_PG") else [rest]):
