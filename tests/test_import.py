@@ -183,6 +183,15 @@ def test_a_terminal_session_keeps_its_commands_apart():
     }
 
 
+def test_a_switch_gives_rates_by_its_clock():
+    clock = "leaf1# show clock\nTime source is NTP\n12:00:{}.000 UTC Sat Mar 14 2026\n".format
+    start_recording()
+    file = imported(clock(10) + saved.NXOS_PFC, clock(30) + saved.NXOS_PFC.replace("1200", "5200"), into="rec")
+    pauses = series(file, "link_pauses_per_second", interface="Ethernet1/1", direction="rx", role="switch")
+    assert (pauses.host, pauses.mean) == ("leaf1", 200)
+    assert {(10, 30): 200} in recorded("link_pauses_per_second")
+
+
 def test_missed_scrapes_give_a_gap_and_two_exporters_count_once():
     values = [0, 15, 30, 45, None, None, None, 900, 915, 930]
     labels = {"device": "sda", "instance": "10.0.0.7:9100"}
@@ -212,7 +221,8 @@ def test_columns_are_mapped_to_signals():
 def test_a_spreadsheet_csv():
     german = 'Filer export\n\nDatum;Zeit;IOPS\n14.03.2026;12:00:00;"1.234,5"\n;;\n14.03.2026;12:00:10;765,5\n'
     assert mean(imported(german), "IOPS") == 1000
-    with pytest.raises(IostallError, match=r"1,234 in column 'iops' is ambiguous"):
+    assert mean(imported(f"time;iops;ms\n{NOON};6.400;0,5\n"), "iops") == 6400
+    with pytest.raises(IostallError, match=r"1,234 is ambiguous: it is 1234 or 1.234"):
         imported(f'time,iops\n{NOON},"1,234"\n')
 
 

@@ -244,6 +244,13 @@ def test_an_idle_disk_has_no_await():
     assert recorded("disk_await_seconds") == [{(42000, 42600): 0.004, (43200, 43800): 0.008}]  # past midnight too
 
 
+def test_a_long_device_name_and_a_time_before_each_line():
+    assert mean(imported(saved.IOSTAT.replace("nvme0n1", "vg-scratch\n")), "disk_queue_requests") == 4.25
+    rows = ["r b swpd wa", "0 0 0 1", "0 0 0 30"]
+    imported("".join(f"2026-03-14 12:00:0{n} {row}\n" for n, row in enumerate(rows)), into="rec")
+    assert recorded("cpu_iowait_fraction") == [{(1, 2): 0.3}]
+
+
 def test_a_trace_gives_marks_and_the_union_of_its_kernels():
     imported(saved.TRACE, into="rec")
     assert recorded("gpu_busy_fraction") == [{(0, 0.01): 0, (0.01, 0.02): approx(0.8)}]

@@ -61,10 +61,10 @@ _FORMATS = (
     Format("sar", r"^# hostname;interval;timestamp", sar.read_sadf),
     Format("iostat", r"^avg-cpu:|^Device:? .*\b(tps|r/s)\b|^(tps|r/s) .* Device$", iostat.read),
     Format("sar", rf"^{TIME} .*( %idle|[a-z]/s\b| tps | kbmemfree| runq-sz| %s[a-z]+-10| LINUX RESTART)", sar.read),
-    Format("vmstat", r"^r +b +swpd ", vmstat.read),
+    Format("vmstat", r"\br +b +swpd ", vmstat.read),
     Format("nfsiostat", r"\brpc bklog\b", nfsiostat.read),
     Format("nvidia-smi", r"^#.{0,30}\bgpu,? .*\b(pwr|sm|fb|rxpci|pviol|pclk)\b", nvidia.read_dmon),
-    Format("nvidia-smi", r"\b(utilization\.gpu|memory\.used|power\.draw|temperature\.gpu)\b", nvidia.read_csv, True),
+    Format("nvidia-smi", nvidia.CSV_HEADER.pattern, nvidia.read_csv, True),
     Format("dcgmi", r"^# ?(Entity|GPU) +[A-Z]{4}", nvidia.read_dcgmi),
     Format("amd-smi", r"^(timestamp,)?(gpu|device),.*(gfx|vram|socket_power|GPU use|\(Sensor)", amd.read_csv, True),
     Format("nccl-tests", r"\balgbw +busbw\b", benchmarks.read_nccl, True),
@@ -73,7 +73,7 @@ _FORMATS = (
     Format("fio", r": \(groupid=\d+, jobs=\d+\): err=", fio_runs.read_text),
     Format("fio", r"^fio: ", fio_runs.read_json),
     Format("iperf3", r"^\[ ID\](\[Role\])? Interval", iperf3.read_text, True),
-    Format("sacct", r"^(?i:(\"?\w+\"?[ |,;\t]+){0,99}\"?JobID(Raw)?\b)", sacct.read),
+    Format("sacct", r"^(?i:(?=.*\b(JobName|State|Start|Elapsed)\b).*\bJobID(Raw)?\b)", sacct.read),
     Format("mountstats", r"^device \S+ mounted on \S+ with fstype", kernel.read_mountstats, True),
     Format("lustre", r"^snapshot_time|^import:$", lctl.read, True),
     Format("nvidia-fs", r"^NVFS statistics", kernel.read_nvidia_fs, True),
@@ -93,7 +93,7 @@ _FORMATS = (
     Format("ethtool", r"^NIC statistics:|^no stats available|^\w*[rt]x\d*_[\w.]+: \d+$", kernel.read_ethtool, True),
 )
 _CSV = Format("csv", "", table.read)
-_BARE_METRICS = Format("prometheus", r"\A\s*[a-zA-Z]\w*_[\w:]+ [-+.\deE]+( \d+)?$", prometheus.read_text, True)
+_BARE_METRICS = Format("prometheus", r"\A\s*[a-zA-Z][a-zA-Z\d]*_[\w:]+ [-+.\deE]+( \d+)?$", prometheus.read_text, True)
 _AUDITED = (
     r"^(interface \S+$|hostname \S+$|nv set |net add |iface \S|policy-map |qos (profile|map)|!Command|system qos)"
     r"|^Type \S+ policy-maps|^GPU0\s+GPU1\b|\bCPU Affinity\b"

@@ -20,7 +20,7 @@ def read(text: str, out: Readings) -> None:
     header: list[str] = []
     kind: Kind = "level"
     seen: set[tuple[str, ...]] = set()  # the headers since the banner: one that comes again begins the second report
-    for line in text.splitlines():
+    for line in re.sub(r"^(\S+) *\n(?= {8,}\d)", r"\1", text, flags=re.M).splitlines():  # a long name has its own line
         cells = line.split()
         if not cells:
             continue

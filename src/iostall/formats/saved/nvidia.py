@@ -6,6 +6,7 @@
 Their times have no zone. Columns and tags vary by driver.
 """
 
+import csv
 import re
 from collections.abc import Iterator
 from xml.etree import ElementTree
@@ -14,28 +15,47 @@ from iostall.errors import FormatError
 from iostall.formats.saved.gpu_fields import add_gpu
 from iostall.formats.saved.readings import Readings
 
+CSV_HEADER = re.compile(
+    r"(?i:\b(utilization\.(gpu|memory)|memory\.used|power\.draw|temperature\.gpu|clocks\.(cur|sm)))"
+)
+
 _IDENTITY = ("index", "pci.bus_id", "uuid", "serial")
-_NOT_MEASURES = re.compile(r"version|serial|^name$|^pci\.(?![rt]x_util|pci_gpu_link|replay)|_id$|number$|^supported_")
+_NOT_MEASURES = re.compile(
+    r"version|serial|^(name|index)$|^pci\.(?![rt]x_util|pci_gpu_link|replay)|_id$|number$|^supported_"
+)
 _LOG = re.compile(r"<nvidia_smi_log>.*?(?:</nvidia_smi_log>|\Z)", re.S)
 
 
 def read_csv(text: str, out: Readings) -> None:
     header: list[str] = []
+    separator = ","
     for line in text.splitlines():
-        # nvidia-smi puts a space after each separator, so a comma without one is the locale's.
-        cells = [cell.strip(' "') for cell in re.split(r", |[;\t]" if re.search(r", |[;\t]", line) else ",", line)]
-        if len(cells) >= len(header) and re.search(r"\b(utilization|memory|power|clocks|temperature)\.[a-z]", line):
-            header = [re.sub(r" ?\[.*\]", "", cell) for cell in cells]
-        elif len(cells) == len(header):
-            row = dict(zip(header, cells, strict=True))
-            gpu = next((row[name] for name in _IDENTITY if name in row), "0")
-            if "timestamp" in row:
-                if not (moment := out.clock.moment(row["timestamp"])):
-                    continue
-                out.at(moment)
-            add_gpu(out, {n: c for n, c in row.items() if n != "index" and not _NOT_MEASURES.search(n)}, {"gpu": gpu})
-    if header and not set(_IDENTITY) & set(header):
+        if CSV_HEADER.search(line):
+            separator = max(",;\t", key=line.count)
+            header = [re.sub(r" ?\[.*\]", "", cell).lower() for cell in _cells(line, separator)]
+            continue
+        cells = _cells(line, separator)
+        if len(cells) > len(header):
+            cells = line.strip().split(", ")  # a comma with no space after it is the locale's
+        if len(cells) == len(header):
+            _add_csv_row(out, dict(zip(header, cells, strict=True)))
+        elif header and len(cells) > 1:
+            out.note("some of its rows do not have the header's cells, and were left out")
+    if not set(_IDENTITY) & set(header):
         out.note("no column tells GPUs apart, so all rows count as GPU 0; add index to --query-gpu")
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return [cell.strip() for row in csv.reader([line], delimiter=separator, skipinitialspace=True) for cell in row]
+
+
+def _add_csv_row(out: Readings, row: dict[str, str]) -> None:
+    if "timestamp" in row:
+        if not (moment := out.clock.moment(row["timestamp"])):
+            return
+        out.at(moment)
+    labels = {"gpu": next((row[name] for name in _IDENTITY if name in row), "0")}
+    add_gpu(out, {name: cell for name, cell in row.items() if not _NOT_MEASURES.search(name)}, labels)
 
 
 def read_dmon(text: str, out: Readings) -> None:

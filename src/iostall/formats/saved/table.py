@@ -13,6 +13,7 @@ from iostall.errors import FormatError
 from iostall.formats.saved.cells import number
 from iostall.formats.saved.clock import is_moment
 from iostall.formats.saved.readings import Readings
+from iostall.units import plural
 
 _SEPARATORS = "\t;|,"
 _TITLE_LINES = 30
@@ -20,7 +21,7 @@ _HOSTS = ("host", "hostname", "node", "switch", "server")
 _LABELS = (*_HOSTS, "device", "interface", "port", "priority", "queue", "gpu", "target", "mount", "rank", "id", "index")
 _NO_VALUE = re.compile(r"|-+|\[?n/?a\]?|#n/a|nan|null|none|nil|undefined|\?|#\w+/?0?[!?]", re.I)
 _FIGURE = re.compile(r"([-+]?(?:\d[\d.,' \u202f]*)?[.,]?\d(?:[eE][-+]?\d+)?) ?(%|[A-Za-zµ/]{1,6})?")
-_EITHER = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")  # 1,234
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 and 1.234 may be either
 
 
 def recognises(text: str) -> bool:
@@ -29,30 +30,40 @@ def recognises(text: str) -> bool:
 
 def read(text: str, out: Readings) -> None:
     lines = text.split("\n")
-    separator, first, times = _layout(lines[:_TITLE_LINES]) or (",", 0, slice(0))
-    header, *others = _rows(lines[first:], separator)
-    rows = [(moment, row) for row in others if (moment := out.clock.moment(" ".join(row[times])))]
-    whole = [(moment, row) for moment, row in rows if len(row) >= len(header) and not any(row[len(header) :])]
-    if len(whole) < len(rows):
-        out.note(
-            f"{len(rows) - len(whole)} of its rows do not have the header's {len(header)} cells, and were left out"
-        )
-    if undated := [row for row in others if any(row) and row != header and not is_moment(" ".join(row[times]))]:
-        out.note(f"{len(undated)} of its rows have no time, such as {separator.join(undated[0])[:60]!r}")
+    separator, first, times = _layout(lines[:_TITLE_LINES]) or (",", 0, slice(0, 1))
+    header, *rows = _rows(lines[first:], separator)
+    dated = _dated(header, rows, times, out)
     names = {at: name for at, name in enumerate(header) if name and at not in range(times.start, times.stop)}
     if len(set(names.values())) < len(names):
         raise FormatError("two of its columns have the same name")
-    columns = {name: [row[at] for _, row in whole] for at, name in names.items()}
-    figures = {name: found for name, cells in columns.items() if (found := _figures(name, cells, separator, out))}
-    texts = {name: cells for name, cells in columns.items() if name not in figures and any(cells)}
+    columns = {name: [row[at] for _, row in dated] for at, name in names.items()}
+    numeric = {name: found for name, cells in columns.items() if (found := _matches(name, cells)) is not None}
+    has_comma = _has_decimal_comma([match[1] for found in numeric.values() for match in found.values()], separator)
+    figures = [
+        _figures(name, columns.pop(name), found, "." if has_comma else ",", out) for name, found in numeric.items()
+    ]
     host = out.host
-    for index, (moment, _) in enumerate(whole):
-        labels = {name.lower(): cells[index] for name, cells in texts.items() if cells[index]}
+    for index, (moment, _) in enumerate(dated):
+        labels = {name.lower(): cells[index] for name, cells in columns.items() if cells[index]}
         out.host = next((labels.pop(name) for name in _HOSTS if name in labels), host)
         out.at(moment)
-        for name, values in figures.values():
+        for name, values in figures:
             out.add("counter" if name.endswith("_total") else "level", name, values[index], labels)
     out.host = host
+
+
+def _dated(header: list[str], rows: list[list[str]], times: slice, out: Readings) -> list[tuple[float, list[str]]]:
+    dated, others = [], []
+    for row in rows:
+        fits = len(row) >= len(header) and not any(row[len(header) :])
+        if fits and (moment := out.clock.moment(" ".join(row[times]))):
+            dated.append((moment, row))
+        elif any(row) and row != header:
+            others.append(row)
+    if others:
+        example = ",".join(others[0])[:60]
+        out.note(f"left out for lack of a time or of the header's cells: {plural(len(others), 'row')} like {example!r}")
+    return dated
 
 
 def _rows(lines: list[str], separator: str) -> list[list[str]]:
@@ -79,35 +90,41 @@ def _layout(lines: list[str]) -> tuple[str, int, slice] | None:
     return None
 
 
-def _figures(name: str, cells: list[str], separator: str, out: Readings) -> tuple[str, list[float | None]] | None:
-    """The name, with the cells' unit if they have one, and the values. None for a column of text."""
+def _matches(name: str, cells: list[str]) -> dict[str, re.Match[str]] | None:
+    """Each cell that is a figure, perhaps with a unit. None for a column of text."""
     given = [cell for cell in cells if not _NO_VALUE.fullmatch(cell)]
     matches = {cell: match for cell in given if (match := _FIGURE.fullmatch(cell.replace("\u2212", "-")))}
-    if name.lower() in _LABELS or 2 * sum(cell in matches for cell in given) < len(given):
-        return None
-    units = {match[2] for match in matches.values()} - {None}
-    if len(units) > 1:
-        raise FormatError(f"column {name!r} mixes the units {' and '.join(sorted(units))}; export unformatted values")
-    digits = {cell: re.sub(r"[' \u202f]", "", match[1]) for cell, match in matches.items()}
-    grouping = "." if _has_decimal_comma(name, list(digits.values()), separator) else ","
-    values = {cell: number(figure.replace(grouping, "")) for cell, figure in digits.items()}
-    if odd := [cell for cell in given if values.get(cell) is None]:
-        out.note(f"column {name!r} has cells that are not numbers, such as {odd[0]!r}; they are gaps")
-    return f"{name} [{units.pop()}]" if units else name, [values.get(cell) for cell in cells]
+    return None if name.lower() in _LABELS or 2 * sum(cell in matches for cell in given) < len(given) else matches
 
 
-def _has_decimal_comma(name: str, figures: list[str], separator: str) -> bool:
+def _has_decimal_comma(figures: list[str], separator: str) -> bool:
+    """One file has one habit, so any figure that can be read in only one way settles it."""
     for figure in figures:
         if "," in figure and "." in figure:
             return figure.rindex(",") > figure.rindex(".")
         if figure.count(",") > 1 or figure.count(".") > 1:
             return "." in figure
-    commas = [figure for figure in figures if "," in figure]
-    if not commas or any("." in figure for figure in figures):
-        return False
-    if separator == ";" or not all(map(_EITHER.fullmatch, commas)):
-        return True
-    raise FormatError(
-        f"{commas[0]} in column {name!r} is ambiguous: it is {commas[0].replace(',', '')} or "
-        f"{commas[0].replace(',', '.')}; export the numbers without commas"
-    )
+        if ("," in figure or "." in figure) and not _GROUPED.fullmatch(figure):
+            return "," in figure
+    either = next((figure for figure in figures if "," in figure), None)
+    if either and separator != ";":
+        raise FormatError(
+            f"{either} is ambiguous: it is {either.replace(',', '')} or {either.replace(',', '.')}; "
+            "export the numbers without commas"
+        )
+    return bool(either)
+
+
+def _figures(
+    name: str, cells: list[str], matches: dict[str, re.Match[str]], grouping: str, out: Readings
+) -> tuple[str, list[float | None]]:
+    """The name, with the cells' unit if they have one, and the values."""
+    units = {match[2] for match in matches.values()} - {None}
+    if len(units) > 1:
+        raise FormatError(f"column {name!r} mixes the units {' and '.join(sorted(units))}; export unformatted values")
+    thousands = re.compile(rf"[' \u202f]|(?<=\d)[{grouping}](?=\d{{3}}(?!\d))")
+    values = {cell: number(thousands.sub("", match[1])) for cell, match in matches.items()}
+    if odd := [cell for cell in cells if values.get(cell) is None and not _NO_VALUE.fullmatch(cell)]:
+        out.note(f"column {name!r} has cells that are not numbers, such as {odd[0]!r}; they are gaps")
+    unit = f" [{units.pop()}]" if units else ""
+    return name.removesuffix(unit) + unit, [values.get(cell) for cell in cells]

@@ -21,19 +21,20 @@ _SIGNALS = {
 
 def read(text: str, out: Readings) -> None:
     header: list[str] = []
-    zone = ""
+    zone, lead = "", 0
     kind: Kind = "level" if re.search(r"\bvmstat\b.* (-[a-zA-Z]*y|--no-first)", out.command) else "average"
     for line in text.splitlines():
         cells = line.split()
-        if cells[:2] == ["r", "b"]:
+        if "swpd" in cells and "r" in cells:
+            lead = cells.index("r")  # the words of a time that another program put before each line
             zone = "" if cells[-1].islower() else cells.pop()
-            header = cells
-        elif header and len(cells) == len(header) + 2 * bool(zone) and cells[0].isdecimal():
-            if zone:
-                if not re.fullmatch(r"\d\d:\d\d:\d\d", cells[-1]):
-                    continue
-                out.at(out.clock.moment(" ".join([*cells[-2:], zone if fixed_zone(zone) else ""])))
-            _add_row(out, kind, {column: number(cell) for column, cell in zip(header, cells, strict=False)})
+            header = cells[lead:]
+        elif header and len(cells) == lead + len(header) + 2 * bool(zone) and cells[lead].isdecimal():
+            if zone and len(cells[-1]) < len("00:00:00"):
+                continue
+            stamp = [*cells[-2:], zone if fixed_zone(zone) else ""] if zone else cells[:lead]
+            out.at(out.clock.moment(" ".join(stamp)))
+            _add_row(out, kind, dict(zip(header, map(number, cells[lead:]), strict=False)))
             kind = "level"
 
 
