@@ -6,11 +6,12 @@ import numpy as np
 
 from iostall.analysis.arrays import Curve
 from iostall.analysis.signals import Mark
-from iostall.bench.matrix.phases import PHASES
+from iostall.bench.matrix.phases import PHASES, RAMP
 from iostall.bench.recorded import Recorded
 from iostall.diagnose.overview import marks_of
 from iostall.diagnose.scope import Scope
 from iostall.recording.reader import Part, Record, open_parts
+from iostall.units import plural
 
 
 def benchmark_as_scope(recorded: Recorded, directories: list[Path]) -> Scope:
@@ -44,4 +45,6 @@ def benchmark_as_scope(recorded: Recorded, directories: list[Path]) -> Scope:
 
 def _mark(trial: Record, start: float) -> Mark:
     name = f"{trial['phase']} {PHASES[trial['phase']]}"
+    if trial["stage"] == RAMP:
+        name = f"ramp: {plural(trial['nodes'], 'node')}"
     return Mark("trial", name, "", start, start + trial["seconds"], {"stage": trial["stage"]})

@@ -34,9 +34,9 @@ def compare(
         return
     first, second = diagnose([before]), diagnose([after])
     result = comparison.compare((str(before), first), (str(after), second))
-    print_result(result, show_comparison, json)
     if page:
         write(page, [comparison_page(result, first, second)])
+    print_result(result, show_comparison, json)
 
 
 def _matrix(directory: Path, found: "Recorded | None") -> tuple[str, "Recorded"]:
@@ -55,6 +55,6 @@ def _compare_matrices(
     from iostall.render.html.pages import matrix_comparison_page
 
     result = compare_matrices(before, after)
-    print_result(result, show_matrix_comparison, json)
     if page:
         write(page, [matrix_comparison_page(result)])
+    print_result(result, show_matrix_comparison, json)

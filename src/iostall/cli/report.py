@@ -46,20 +46,23 @@ def report(
         raise IostallError(f"--html and --trace both name {html}")
     page, events = checked(page_file, html), checked(trace_file, trace)
     if (attempt, since, until) == (None, None, None) and (benchmark := find_benchmark(directories)):
-        show = _report_probe if benchmark.kind == "probe" else partial(_report_matrix, everything=everything)
-        show(benchmark, directories, json, page)
         if events:
             write(events, trace_text(benchmark_as_scope(benchmark, directories)))
+        if benchmark.kind == "probe":
+            _report_probe(benchmark, directories, json, page)
+        else:
+            _report_matrix(benchmark, directories, json, page, everything=everything)
         return
     period = _moment("--since", since), _moment("--until", until)
     diagnosis = diagnose(directories, attempt, *period)
-    print_result(diagnosis.report, partial(show_summary, everything=everything), json)
+    # Files come first: printing ends the command if its reader has left, as `head` does.
+    if events:
+        write(events, trace_text(scope_of(diagnosis, *period)))
     if page:
         from iostall.render.html.pages import job_page
 
         write(page, [job_page(diagnosis, scope_of(diagnosis, *period))])
-    if events:
-        write(events, trace_text(scope_of(diagnosis, *period)))
+    print_result(diagnosis.report, partial(show_summary, everything=everything), json)
 
 
 def _report_probe(benchmark: "Recorded", directories: list[Path], json: bool, page: "OutputFile | None") -> None:
@@ -70,9 +73,9 @@ def _report_probe(benchmark: "Recorded", directories: list[Path], json: bool, pa
     from iostall.render.probe import show_probe
 
     probe = evaluate_probe(benchmark)
-    print_result(probe_as_report(diagnose(directories).report, probe) if json else probe, show_probe, json)
     if page:
         write(page, [probe_page(probe)])
+    print_result(probe_as_report(diagnose(directories).report, probe) if json else probe, show_probe, json)
 
 
 def _report_matrix(
@@ -86,10 +89,10 @@ def _report_matrix(
     from iostall.render.matrix import show_matrix
 
     matrix = Evaluation(benchmark).result()
-    result = matrix_as_report(diagnose(directories).report, matrix) if json else matrix
-    print_result(result, partial(show_matrix, everything=everything), json)
     if page:
         write(page, [matrix_page(matrix, benchmark_as_scope(benchmark, directories))])
+    result = matrix_as_report(diagnose(directories).report, matrix) if json else matrix
+    print_result(result, partial(show_matrix, everything=everything), json)
 
 
 def _moment(option: str, text: str | None) -> float | datetime | None:

@@ -1,6 +1,6 @@
 """A timeline in the Trace Event Format, which Perfetto opens. It is written as it is read, one node at a time.
 
-What Perfetto makes of it: https://perfetto.dev/docs/getting-started/other-formats
+What Perfetto asks of it: https://perfetto.dev/docs/faq
 """
 
 import heapq
