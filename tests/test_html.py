@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -208,7 +209,7 @@ def test_a_ramp_a_search_and_a_stop(open_page):
     assert "2 writers 100 MB/s 7.0% \N{EN DASH} refused" in tab.text("#figures")
 
 
-def test_a_hang_and_a_note(open_page):
+def test_a_hang_a_note_and_the_cache(open_page):
     part = FakePart(REC)
     mount = part.mount()
     owner = part.rank(wait=np.full(50, 0.001))
@@ -217,10 +218,13 @@ def test_a_hang_and_a_note(open_page):
     part.seconds = 60
     part.finish(ended=False)
     diagnosis = diagnose([REC])
-    diagnosis.report.notes.append(Note("link.paused", ["node0"], "eth0 was paused", "Ask `the operator`."))
+    notes = [Note("link.paused", ["node0"], "eth0 was paused", "Ask `the operator`.")]
+    staging = SimpleNamespace(summary="90% of the bytes came from the cache")
+    diagnosis = replace(diagnosis, report=replace(diagnosis.report, notes=notes, staging=staging))
     page_file(Path(PAGE)).write([job_page(diagnosis, scope_of(diagnosis))])
     tab = open_page()
     assert tab.text(".label") == "storage.hung on /data"
+    assert tab.text("header").endswith("Staged: 90% of the bytes came from the cache")
     tab.page.locator(".marks.bad canvas").hover()
     assert f"read of /data/{MARKUP} for 54 s" in tab.text(".tip")
     assert "link.paused node0 Evidence eth0 was paused Remedy Ask the operator." in tab.text("#notes")
