@@ -1,6 +1,6 @@
 """Whether `run`, `watch --job`, `matrix` and a resumed training work under a real Slurm, on the lab's two nodes.
 
-    python -m benchmarks.slurm [watch] [resume] [epilog] [matrix]
+    python -m benchmarks.slurm [watch] [resume] [limit] [epilog] [matrix]
 
 It needs root, and Debian's slurm-wlm and munge.
 """
@@ -21,6 +21,12 @@ from tests.running import IOSTALL, JOBS, ROOT, report, wait_for
 
 EXAMPLES = ROOT / "deploy/slurm"
 STEPS = 120
+
+
+def start(lab, settings=""):
+    slurm = Slurm(lab, settings)
+    slurm.environment |= {"GLOO_SOCKET_IFNAME": "eth0", "OMP_NUM_THREADS": "1"}
+    return slurm
 
 
 def untraced(lab, slurm, how):
@@ -58,7 +64,7 @@ def names(result, lab):
 
 def watch():
     with Lab(latency_seconds=0.004) as lab:
-        slurm = Slurm(lab)
+        slurm = start(lab)
         (lab.export / "data").write_bytes(os.urandom(8 << 20))
         job = untraced(lab, slurm, "read")
         result = watched(slurm, job, 5, "-o", "watched")
@@ -86,11 +92,11 @@ def watch():
         show("`watch --job`, decoding", blame(result), "not storage", not result["verdict"]["storage"])
 
 
-def train(lab, slurm, name, steps):
+def train(lab, slurm, name, steps, *options):
     """With the examples as they are shipped. Each node has a local disk of its own."""
     local = f"{lab.folder}/{name}-$SLURMD_NODENAME"
     command = f"exec {sys.executable} {EXAMPLES}/train.py {lab.shared}/{name} {local} --steps {steps} --save-every 25"
-    return slurm.submit(EXAMPLES / "train.sbatch", "sh", "-c", command)
+    return slurm.submit(*options, EXAMPLES / "train.sbatch", "sh", "-c", command)
 
 
 def finished(slurm, job):
@@ -104,8 +110,7 @@ def finished(slurm, job):
 
 def resume():
     with Lab() as lab:
-        slurm = Slurm(lab)
-        slurm.environment |= {"GLOO_SOCKET_IFNAME": "eth0", "OMP_NUM_THREADS": "1"}
+        slurm = start(lab)
         job = train(lab, slurm, "whole", STEPS)
         _, weights = finished(slurm, job)
         result = report(f"iostall-{job}")
@@ -130,12 +135,22 @@ def resume():
         show("Its recording", f"{attempts} attempts", "2", attempts == 2)
 
 
+def limit():
+    with Lab() as lab:
+        slurm = start(lab)
+        job = train(lab, slurm, "limited", 10**6, "--time=4")  # so Slurm signals it within its first minute
+        pattern = r"preempted after step (\d+).*?starting after step (\d+)"
+        saved, resumed = wait_for(lambda: re.findall(pattern, log(job), re.S), 200)[0]
+        outcome = f"saves step {saved}, and starts after {resumed}"
+        show("Slurm's own signal before the time limit", outcome, "the same step", saved == resumed)
+
+
 def epilog():
     with Lab(1) as lab:
         script = lab.folder / "epilog"
         script.write_text(f"#!/bin/sh\nIOSTALL={shutil.which('iostall')} exec {EXAMPLES}/epilog.sh\n")
         script.chmod(0o755)
-        slurm = Slurm(lab, f"Epilog={script}")
+        slurm = start(lab, f"Epilog={script}")
         (lab.folder / "saved").mkdir()
         (lab.folder / "saved/weights").write_bytes(data := os.urandom(40 << 20))
         # The job kills its agent, as Slurm does where it tracks processes by cgroup.
@@ -150,8 +165,7 @@ def epilog():
 
 def matrix():
     with Lab() as lab:
-        slurm = Slurm(lab)
-        slurm.environment |= {"GLOO_SOCKET_IFNAME": "eth0", "OMP_NUM_THREADS": "1"}
+        slurm = start(lab)
         done = slurm.run("srun", "--nodes=2", *IOSTALL, "matrix", lab.shared, "--quick", "--json", "-o", "matrix")
         assert done.stdout, done.stderr
         result = json.loads(done.stdout)
@@ -162,7 +176,7 @@ def matrix():
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (watch, resume, epilog, matrix)}
+    cases = {case.__name__: case for case in (watch, resume, limit, epilog, matrix)}
     os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     with tempfile.TemporaryDirectory(prefix="iostall-slurm-") as folder:
         os.chdir(folder)

@@ -1,4 +1,4 @@
-"""A job that knows nothing of iostall, with two workers: untraced.py read|open|decode PATH."""
+"""A job that knows nothing of iostall, with two workers: untraced.py read|decode PATH."""
 
 import os
 import sys
@@ -15,11 +15,8 @@ def work():
     size, noise = os.fstat(descriptor).st_size, os.urandom(1 << 20)
     while os.getppid() == parent:
         offset = (offset + 37 * 4096) % size
-        if how == "open":
-            os.stat(path)
-        else:
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-            os.pread(descriptor, 4096, offset)
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        os.pread(descriptor, 4096, offset)
         for _ in range(8 if how == "decode" else 0):
             zlib.compress(noise)
     os._exit(0)

@@ -120,9 +120,7 @@ class LiveView:
         self._told: set[str] = set()
 
     def close(self) -> None:
-        if self._live.is_started:
-            self._live.stop()
-            self._console.print()
+        self._live.stop()
 
     def show(self, title: str, frames: list[Frame]) -> None:
         if self._console.is_terminal and not self._console.is_dumb_terminal:
@@ -149,7 +147,7 @@ def screen(title: str, frames: list[Frame]) -> RenderableType:
     parts = _one_host(frames[0]) if len(frames) == 1 else _hosts(frames)
     if gaps := dict.fromkeys(gap for frame in frames for gap in frame.unseen):
         parts += [Text(), *(text((f"Not seen: {gap}", "dim")) for gap in gaps)]
-    return Group(heading, *parts)
+    return Group(heading, *parts, Text())  # room for the echo of Ctrl-C, which would else push the view down
 
 
 def _one_host(frame: Frame) -> list[RenderableType]:
@@ -171,11 +169,11 @@ def _hosts(frames: list[Frame]) -> list[RenderableType]:
     worst = sorted(frames, key=lambda frame: [(one.hung_seconds, one.threads) for one in frame.blocked[:1]])
     brief = [(kind, column) for kind, column in _BRIEF if any(_highest(frame, kind, column[1]) for frame in frames)]
     table = _table("Host", ["job's cores", *(header for _, (header, _, _) in brief)])
-    table.add_column("storage")
+    table.add_column("storage", overflow="fold")
     for frame in sorted(worst[-_MOST_HOSTS:], key=lambda frame: frame.host):
         tops = [(_highest(frame, kind, level), level, spell) for kind, (_, level, spell) in brief]
         cells = [spell(top.levels[level]) if top else "-" for top, level, spell in tops]
-        table.add_row(text(frame.host), maybe(frame.cores, figure), *cells, _waiting(frame))
+        table.add_row(text(frame.host), maybe(frame.cores, "{:.2f}".format), *cells, _waiting(frame))
     rest = [text((f"and {plural(len(frames) - _MOST_HOSTS, 'host')} that wait less", "dim"))]
     return [Text(), table, *rest * (len(frames) > _MOST_HOSTS)]
 
@@ -204,7 +202,7 @@ def _blocked(one: Blocked) -> Text:
 
 def _processes(frame: Frame) -> str:
     count = f"{frame.processes} {'process' if frame.processes == 1 else 'processes'}"
-    return "" if frame.cores is None else f"{count} on {frame.cores:.2f} cores"
+    return "" if not frame.processes else count if frame.cores is None else f"{count} on {frame.cores:.2f} cores"
 
 
 def _host_levels(frame: Frame, columns: list[_Column]) -> list[str]:

@@ -19,7 +19,8 @@ from iostall.watch.watcher import Tick
 
 _MOST_THINGS = 6  # of each kind
 _MOST_MOUNTS = 1000
-_TICKS_PER_SECOND = 100
+_MOST_BLIND_TICKS = 3
+_HELD_UP = "threads cannot be sampled just now, so what is shown of them is old"
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,9 @@ class Framer:
         self._points: dict[int, str] = {}
         self._hung: dict[int, Record] = {}  # by thread
         self._limits: dict[str, None] = {}
+        self._cpu: tuple[int, dict[int, int]] = (0, {})
+        self._last_blocked: list[Blocked] = []
+        self._blind_ticks = 0
 
     def frame(self, tick: Tick) -> Frame:
         for line in tick.files.get(schema.JOURNAL, ()):
@@ -89,15 +93,19 @@ class Framer:
             latest = self._pairs.get(reading.source.table, (reading, reading))[1]
             if latest is not reading or reading.source.table not in self._pairs:
                 self._pairs[reading.source.table] = latest, reading
+        # A look at a stuck process can get stuck too.
+        self._blind_ticks = 0 if tick.sampled_seconds else self._blind_ticks + 1
+        self._last_blocked = self._blocked(tick) if tick.sampled_seconds else self._last_blocked
         troubled = [one for _, one in self._pairs.values() if one.status not in ("collected", "absent")]
+        unseen = [*self._limits, *(f"{one.source.table}: {one.reason}" for one in troubled)]
         return Frame(
             host=self._manifest["host"],
             unix_seconds=time.time(),
-            processes=tick.processes,
-            cores=self._cores() if tick.processes else None,
-            blocked=self._blocked(tick) if tick.sampled_seconds else [],
+            processes=len(tick.cpu_ns),
+            cores=self._cores(tick.cpu_ns),
+            blocked=self._last_blocked,
             things=list(self._things()),
-            unseen=[*self._limits, *(f"{one.source.table}: {one.reason}" for one in troubled)],
+            unseen=[_HELD_UP] * (self._blind_ticks > _MOST_BLIND_TICKS) + unseen,
         )
 
     def _remember(self, record: Record) -> None:
@@ -127,15 +135,12 @@ class Framer:
             )
         return sorted(found, key=lambda one: (-one.hung_seconds, -one.threads))[:_MOST_THINGS]
 
-    def _cores(self) -> float | None:
-        """A parent gains the time of a child that it reaps, so this is of the processes that have lasted."""
-        before, after = self._pairs.get("processes", (None, None))
-        if not (before and after and after.time_ns > before.time_ns):
-            return None
-        column = after.source.columns.index("cpu_ticks")
-        lasting = [key for key in after.values.keys() & before.values.keys() if key[0] == "job"]
-        ticks = sum(max(0, (after.values[key][column] or 0) - (before.values[key][column] or 0)) for key in lasting)
-        return ticks / _TICKS_PER_SECOND / ((after.time_ns - before.time_ns) / 1e9) if lasting else None
+    def _cores(self, cpu_ns: dict[int, int]) -> float | None:
+        """Of the processes that were there at the last tick too."""
+        (then_ns, before), now_ns = self._cpu, time.monotonic_ns()
+        self._cpu = now_ns, cpu_ns
+        used = [max(0, cpu_ns[pid] - before[pid]) for pid in cpu_ns.keys() & before.keys()]
+        return sum(used) / (now_ns - then_ns) if used else None
 
     def _things(self) -> Iterator[Thing]:
         pairs = [pair for table, pair in self._pairs.items() if table != "processes"]

@@ -17,7 +17,7 @@ from iostall.watch.keeping import Recording
 from iostall.watch.metrics.server import MetricsServer
 from iostall.watch.metrics.stalls import Stalls
 from iostall.watch.slurm import Step, find_job
-from iostall.watch.targets import ProcessTarget, Target
+from iostall.watch.targets import NodeTarget, ProcessTarget, Target
 from iostall.watch.watcher import TICK_SECONDS, Watcher
 
 Show = Callable[[str, list[Frame]], None]  # what is watched, and each host's latest frame
@@ -60,7 +60,7 @@ class Outcome:
 def run_watch(settings: WatchSettings, show: Show | None, stop: threading.Event) -> Outcome:
     """Until the time is up, what is watched has ended, or ``stop`` is set."""
     job = None if settings.job is None else find_job(settings.job)
-    target = Target(settings.proc) if settings.pid is None else ProcessTarget(settings.proc, settings.pid)
+    target = NodeTarget(settings.proc) if settings.pid is None else ProcessTarget(settings.proc, settings.pid)
     recording = Recording(settings.output) if settings.records else None
     try:
         if job and recording:

@@ -73,7 +73,7 @@ class Step:
         try:
             for line in self._lines():
                 if found := self._decode(line):
-                    if not self._heard:
+                    if found[0] not in self._heard and not stop.is_set():  # its time has just begun
                         deadline = time.monotonic() + self._duration_seconds + _END_SECONDS
                     self._heard.add(found[0])
                     self._unfinished -= {found[0]} if "ended" in found[1] else set()

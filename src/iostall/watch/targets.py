@@ -9,12 +9,8 @@ from iostall.errors import IostallError
 
 
 class Target:
-    """The whole node: every process that this user may look into."""
-
-    name = "this node"
-
-    def __init__(self, proc: Path) -> None:
-        self._proc = proc
+    def __init__(self, proc: Path, name: str) -> None:
+        self._proc, self.name = proc, name
         self.uid = os.geteuid()
         self.job: dict[str, str] = {}  # as in a manifest
         self.limits: list[str] = []  # what cannot be seen of it
@@ -36,9 +32,18 @@ class Target:
         return True
 
 
+class NodeTarget(Target):
+    """Every process that this user may look into."""
+
+    def __init__(self, proc: Path) -> None:
+        super().__init__(proc, "this node")
+        if self.uid:
+            self.limits.append("only root sees what other users' processes wait for")
+
+
 class ProcessTarget(Target):
     def __init__(self, proc: Path, pid: int) -> None:
-        super().__init__(proc)
+        super().__init__(proc, f"{read_optional(f'{proc}/{pid}/comm')} (pid {pid})")
         ids = re.search(r"^Tgid:\s*(\d+).*?^Uid:\s*(\d+)", read_optional(f"{proc}/{pid}/status"), re.M | re.S)
         self._stat = KernelFile(f"{proc}/{pid}/stat")  # held open, so that a later process of this id is not taken
         if not ids or self.has_ended():
@@ -46,7 +51,6 @@ class ProcessTarget(Target):
         if int(ids[1]) != pid:
             raise IostallError(f"{pid} is a thread; its process is --pid {ids[1]}")
         self._pid, self.uid, self.options = pid, int(ids[2]), ["--pid", str(pid)]
-        self.name = f"{read_optional(f'{proc}/{pid}/comm')} (pid {pid})"
         if not self._may_inspect(pid):
             self.limits.append(
                 f"this user may not look into process {pid}, so only the node's counters are seen; "
@@ -67,9 +71,8 @@ class SlurmTarget(Target):
     """What a job's steps run on this node."""
 
     def __init__(self, proc: Path, job: str) -> None:
-        super().__init__(proc)
-        self._id, self.options = job, ["--job", job]
-        self.name, self.job = f"Slurm job {job}", {"slurm_job_id": job}
+        super().__init__(proc, f"Slurm job {job}")
+        self._id, self.options, self.job = job, ["--job", job], {"slurm_job_id": job}
 
     def adopts(self, pid: int, parent: int) -> bool:
         if not super().adopts(pid, parent) or self._is_stepd(pid):

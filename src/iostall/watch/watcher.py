@@ -1,5 +1,6 @@
 """Samples a node and the threads of a target, as the recorder of `iostall run` does, but from outside."""
 
+import contextlib
 import os
 import resource
 import threading
@@ -32,7 +33,7 @@ _LAST_SAMPLE_SECONDS = 0.5
 class Tick:
     files: Files  # what the part has gained
     readings: list[Reading]  # the latest of each source; in the first tick, after the very first
-    processes: int  # of the target
+    cpu_ns: dict[int, int]  # of each of the target's processes, without its children's
     sampled_seconds: float  # that the new rows of threads are about
 
 
@@ -84,7 +85,12 @@ class Watcher:
         self._writer.add("ticks", time.monotonic_ns())
         before_ns, self._sampled_ns = self._sampled_ns, self._threads.window_start_ns
         readings, self._first = [*self._first, *self._readings], []
-        return Tick(self._writer.take(), readings, len(self._tree.job), (self._sampled_ns - before_ns) / 1e9)
+        return Tick(self._writer.take(), readings, dict(self._cpu_times()), (self._sampled_ns - before_ns) / 1e9)
+
+    def _cpu_times(self) -> Iterator[tuple[int, int]]:
+        for pid in list(self._tree.job):
+            with contextlib.suppress(OSError):  # it has ended
+                yield pid, time.clock_gettime_ns(~pid << 3 | 2)  # as clock_getcpuclockid makes it
 
     def _window_seconds(self) -> float:
         return _FINE_SECONDS if time.monotonic() - self._started < _FINE_FOR_SECONDS else _COARSE_SECONDS

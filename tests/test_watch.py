@@ -1,0 +1,262 @@
+"""`iostall watch` on a process, a node and a Slurm job, and its live view."""
+
+import io
+import json
+import os
+import signal
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+
+import pytest
+from rich.console import Console
+
+import lab as lab_package
+from iostall.collect.host.nfs import Nfs
+from iostall.collect.host.rdma import Rdma
+from iostall.collect.host.reader import Reading
+from iostall.collect.processes import ProcessTree
+from iostall.errors import IostallError, NotMeasurableError
+from iostall.launch.manifest import describe_run
+from iostall.recording import schema
+from iostall.recording.writer import PartWriter
+from iostall.render.live import LiveView, line
+from iostall.watch import relay
+from iostall.watch.frames import Blocked, Frame, Framer, Thing
+from iostall.watch.session import WatchSettings, run_watch
+from iostall.watch.targets import ProcessTarget, SlurmTarget
+from iostall.watch.watcher import Tick
+from tests.hosts import PROC, SYS, install, reading_of, write
+from tests.running import IOSTALL, job, outcome, python, report
+from tests.test_device_formats import NFS
+
+PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+
+
+def watch(**settings):
+    return run_watch(WatchSettings(**settings), None, threading.Event())
+
+
+@pytest.fixture(scope="module")
+def slow():
+    if reason := lab_package.unavailable():
+        (pytest.fail if os.environ.get("IOSTALL_REQUIRE_LAB") else pytest.skip)(reason)
+    with lab_package.Lab(1, latency_seconds=0.004) as lab:
+        (lab.export / "data").write_bytes(os.urandom(4 << 20))
+        yield lab
+
+
+def watch_untraced(lab, how, *options, program=IOSTALL):
+    untraced = lab.nodes[0].start(*job("untraced", how, lab.shared / "data"), stdout=subprocess.PIPE)
+    try:
+        untraced.stdout.readline()
+        result = outcome(
+            lab.nodes[0].start(*program, "watch", "--pid", untraced.pid, "--duration", 2, *options, **PIPES)
+        )
+    finally:
+        untraced.kill()
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def test_the_slow_mount_of_an_untraced_job_is_named(slow):
+    lines = watch_untraced(slow, "read", "-o", "rec").stdout.splitlines()
+    assert f"threads blocked in read on {slow.shared}" in lines[0]
+    assert any(one.startswith(f"Verdict   storage.latency on {slow.shared}") for one in lines)
+    assert any(one.startswith("Cause 1") and "node0" in one for one in lines)
+    assert (report()["verdict"]["storage"], report()["findings"][0]["hosts"]) == (True, ["node0"])
+
+
+def test_storage_is_not_blamed_for_decoding(slow):
+    result = json.loads(watch_untraced(slow, "decode", "--json").stdout)
+    assert not result["verdict"]["storage"]
+    assert not [finding for finding in result["findings"] if finding["mounts"]]
+
+
+def test_without_system_calls_it_falls_back_and_says_so(slow):
+    blind = python("from iostall.collect.threads.syscalls import TABLES; TABLES.clear(); import iostall.__main__")
+    done = watch_untraced(slow, "read", "--json", program=blind)
+    result = json.loads(done.stdout)
+    assert (result["verdict"]["storage"], result["verdict"]["mount"]) == (True, str(slow.shared))
+    assert "wchan" in done.stderr
+    assert any("wchan" in gap for gap in result["missing"])
+
+
+def test_ctrl_c_gives_the_verdict_and_leaves_no_spool():
+    with tempfile.TemporaryDirectory() as spools:
+        command = [*IOSTALL, "watch", "-o", "rec"]
+        watcher = subprocess.Popen(command, env={**os.environ, "TMPDIR": spools}, start_new_session=True, **PIPES)
+        assert os.uname().nodename in watcher.stdout.readline()
+        os.killpg(watcher.pid, signal.SIGINT)  # as a terminal does, to the copier too
+        result = outcome(watcher)
+        assert (result.returncode, os.listdir(spools)) == (0, [])
+    assert "Verdict" in result.stdout
+    assert "\x1b" not in result.stdout
+    assert report()["run"]["finished"]
+
+
+def test_it_ends_with_its_process_and_writes_nothing():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
+        counts = []
+
+        def show(title, frames):
+            counts.append(frames[0].processes)
+            process.kill()  # and it stays a zombie
+
+        ended = run_watch(WatchSettings(pid=process.pid), show, threading.Event())
+    assert (counts[0], ended.ended, ended.report, os.listdir()) == (1, f"cat (pid {process.pid})", None, [])
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"pid": 1, "job": "2"}, "not both"),
+        ({"job": "2", "listen": "0"}, "does not go with --job"),
+        ({"duration_seconds": 0}, "at least 1s"),
+        ({"pid": 2**30}, "no process 1073741824 runs"),
+        ({"pid": 0}, "no process 0 runs"),
+        ({"job": "--help"}, "not a Slurm job's id"),
+        ({"listen": "http://127.0.0.1:1"}, "not an address"),
+        ({"listen": "70000"}, "not an address"),
+        ({"output": Path("file")}, "cannot record to file: it is not a directory"),
+    ],
+)
+def test_bad_input(settings, message):
+    Path("file").write_text("kept")
+    with pytest.raises(IostallError, match=message):
+        watch(**settings)
+    assert Path("file").read_text() == "kept"
+
+
+def process(pid, parent, name="python", cmdline="", cgroup="0::/", may_inspect=True, group=None):
+    status = f"Name:\t{name}\nTgid:\t{group or pid}\nUid:\t1000\t1000\n"
+    stat = f"{pid} ({name}) S {parent}{' 0' * 20}"
+    files = {"stat": stat, "status": status, "comm": name, "cmdline": cmdline, "cgroup": cgroup, f"task/{pid}/stat": ""}
+    write(PROC / str(pid), files | {"ns/net": ""})
+    if may_inspect:
+        (PROC / str(pid) / "ns/mnt").symlink_to("mnt:[1]")
+
+
+def members(target):
+    write(PROC, {"loadavg": "0 0 0 1/1 99"})
+    tree = ProcessTree(PROC, None, target.adopts)
+    tree.refresh()
+    return sorted(tree.job)
+
+
+def test_the_processes_of_a_slurm_job():
+    process(10, 0, "slurmstepd", "slurmstepd: [47.0]\0\0", cgroup="0::/slurm/job_47/step_0/slurm")
+    process(11, 10)
+    process(12, 11)
+    process(20, 0, "slurmstepd", "slurmstepd: [471.batch]\0")
+    process(21, 20, cgroup="0::/slurm/job_471/step_batch/user")
+    process(30, 0, cgroup="0::/slurm/job_47/step_1/user")  # its stepd is hidden, or it has left its parent
+    assert members(SlurmTarget(PROC, "47")) == [11, 12, 30]
+
+
+def test_another_users_process_is_not_taken_for_a_running_one():
+    process(7, 0, may_inspect=False)
+    process(8, 0, group=7)
+    target = ProcessTarget(PROC, 7)
+    assert (members(target), "as its owner or as root" in target.limits[0]) == ([], True)
+    with pytest.raises(IostallError, match="its process is --pid 7"):
+        ProcessTarget(PROC, 8)
+
+
+def stand_in_for_slurm(monkeypatch, srun):
+    install(monkeypatch, "squeue", "47 RUNNING gpu[1-2]\n")
+    install(monkeypatch, "scontrol", "gpu1\ngpu2\n")
+    install(monkeypatch, "srun", "")
+    Path("bin/srun").write_text(f'#!/bin/bash\necho "$* ${{SLURM_NTASKS-unset}}" > srun.arguments\n{srun}\n')
+
+
+def test_a_node_that_does_not_answer_is_named(monkeypatch):
+    complaint = "srun: error: gpu2: task 1: Exited with exit code 2"
+    stand_in_for_slurm(monkeypatch, f'echo prolog; echo {complaint} >&2; SLURMD_NODENAME=gpu1 exec "${{@: -5}}"')
+    monkeypatch.setenv("SLURM_NTASKS", "64")  # of the caller's own allocation
+    stop = threading.Event()
+    result = run_watch(WatchSettings(job="47_3", output=Path("rec")), lambda *_: stop.set(), stop)
+    assert f"no answer from gpu2: {complaint}" in result.report.missing
+    assert "no process of Slurm job 47 was seen" in result.report.missing
+    assert (result.report.run.slurm_job_id, report()["run"]["finished"]) == ("47", True)
+    assert {"--jobid=47", "--overlap", "--nodes=2", "unset"} <= set(Path("srun.arguments").read_text().split())
+
+
+def test_what_slurm_refuses(monkeypatch):
+    stand_in_for_slurm(monkeypatch, "echo srun: error: Access/permission denied >&2; exit 1")
+    with pytest.raises(NotMeasurableError, match="no node of job 47 answered: srun: error: Access/permission denied"):
+        watch(job="47")
+    for listed, message in (("47 PENDING \n", "is pending"), ("47 RUNNING a\n48 RUNNING b\n", "has 2 tasks")):
+        install(monkeypatch, "squeue", listed)
+        with pytest.raises(IostallError, match=message):
+            watch(job="47")
+
+
+def test_long_messages_of_two_nodes_may_interleave():
+    messages = {node: {"files": os.urandom(3000).hex()[: 5000 + len(node)]} for node in ("a", "bb")}
+    first, second = (relay.encode(node, message) for node, message in messages.items())
+    assert max(map(len, first)) <= 1024 < sum(map(len, first))
+    decoder = relay.Decoder()
+    lines = [*first[:2], *second[:-1], b"a site's banner\n", *first[2:], b"1: " + second[-1]]
+    assert dict(filter(None, map(decoder.feed, lines))) == messages
+    with pytest.raises(relay.DamagedMessageError, match="from a "):
+        decoder.feed(first[-1])
+
+
+def test_a_frame_has_the_rates_since_the_last_and_a_reset_is_no_spike():
+    framer, sources, levels = Framer(manifest := describe_run([], {})), (Nfs(PROC), Rdma(SYS)), []
+    for second, (words, calls) in enumerate([(0, 1), (1000, 5), (3, 5)], 1):
+        write(SYS, {"class/infiniband/mlx5_0/ports/1/counters/port_rcv_data": 10**6 * (second < 3) + words})
+        write(
+            PROC, {"self/mountstats": NFS.replace("READ: 1 1 0 2 1 6 7", f"READ: {calls} {calls} 0 2 1 6 {8 * calls}")}
+        )
+        time_ns = manifest["monotonic_ns"] + second * 10**9
+        readings = [
+            Reading(one.source, "collected", "", time_ns, one.values, one.about) for one in map(reading_of, sources)
+        ]
+        frame = framer.frame(Tick({}, readings, {}, 1.0))
+        levels.append({name: round(level, 4) for thing in frame.things for name, level in thing.levels.items()})
+    assert (levels[1]["rdma_bytes_per_second:rx"], levels[1]["nfs_round_trip_seconds"]) == (4000, 0.008)
+    assert levels[0] == levels[2] == {}
+
+
+def test_a_stuck_sampler_is_not_shown_as_peace():
+    framer, writer = Framer(describe_run([], {})), PartWriter(Path())
+    writer.declare("threads", schema.THREADS)
+    mount = writer.define("mount", point="/data")
+    for state, seconds in ((schema.State.READ, 0.25), (schema.State.METADATA, 0.75)):
+        writer.add("threads", 0, 0.5, seconds, 0, 0, 0, 0, mount, 0, 1, state, owner=0)
+    frames = [framer.frame(Tick(writer.take(), [], {}, seconds)) for seconds in (0.5, 0, 0, 0, 0, 1)]
+    assert [one.blocked for one in frames] == [[Blocked("/data", 2.0, "metadata", 0)]] * 5 + [[]]
+    assert [len(one.unseen) for one in frames] == [0, 0, 0, 0, 1, 0]
+
+
+def frame(host, threads=0.0, hung_seconds=0.0, mount="/data"):
+    things = [Thing("gpu", "0", {"gpu_busy_fraction": 0.4}), Thing("link", "eth0", {"link_bytes_per_second": 5e6})]
+    return Frame(host, 0, 3, 1.5, [Blocked(mount, threads, "read", hung_seconds)] if threads else [], things, [])
+
+
+def drawn(frames):
+    console = Console(file=io.StringIO(), force_terminal=True, width=110, height=50, _environ={"NO_COLOR": "1"})
+    view = LiveView(console)
+    view.show("job", frames)
+    view.close()
+    return console.file.getvalue()
+
+
+def test_the_view_of_many_hosts_keeps_those_that_wait():
+    shown = drawn([frame("gpu00", 1, hung_seconds=7), frame("gpu01", 2), *(frame(f"gpu{n}") for n in range(10, 50))])
+    assert "read on /data has hung for 7 s" in shown
+    assert "2.00 threads blocked in read on /data" in shown
+    assert "and 26 hosts that wait less" in shown
+    assert "31m" not in shown
+
+
+def test_names_stay_text_in_the_view():
+    odd = frame("[bold]h", 1, mount="/a\x1b[2J\n")
+    assert line(odd).plain == (
+        r"1970-01-01T00:00:00Z [bold]h: 1.00 threads blocked in read on /a\x1b[2J\n; 3 processes on 1.50 cores; "
+        "GPU busy 40% (0); link 5 MB/s (eth0)"
+    )
+    assert r"/a\x1b[2J\n" in drawn([odd])
