@@ -10,7 +10,7 @@ import numpy as np
 
 from iostall.analysis.arrays import Curve, ratio
 from iostall.analysis.signals import Signals
-from iostall.diagnose import gaps, profiled
+from iostall.diagnose import gaps, profiled, staging
 from iostall.diagnose.cohort import Account, Series
 from iostall.diagnose.evidence import Evidence
 from iostall.diagnose.imports import Imports
@@ -121,6 +121,7 @@ def diagnose_attempt(
         ranks=ranks,
         hosts=survey.hosts,
         notes=[*evidence.notes(findings, Curve.sum_of(lost.values())), *imports.notes],
+        staging=staging.summarize(survey.cache_uses),
     )
     return Diagnosis(report, losses.series if series else None, [*parts, *imports.parts], origin, lost)
 

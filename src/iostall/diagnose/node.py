@@ -114,6 +114,7 @@ class Node:
     def bystanders(self) -> list[Entity]:
         """Busy processes that are no rank. A sibling task's ranks and workers look like such, and are left out."""
         processes = [e for e in self.counters.entities("processes") if e.about.get("group") != "rank"]
+        processes = [process for process in processes if process.name != "iostall-fill"]  # it reads for the job
         names = {process.get("name") for part in self.parts for process in part.records("process")} | {"pt_data_worker"}
         ranks = {process["pid"] for part in self.parts for process in part.records("process")}
         return [

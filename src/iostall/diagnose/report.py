@@ -158,6 +158,23 @@ class Run:
 
 
 @dataclass(frozen=True)
+class Staging:
+    """Over the whole attempt, start-up included."""
+
+    sources: list[str]
+    hit_fraction: float | None  # of the bytes that the job read through the cache, peers' included
+    hit_bytes: int
+    peer_bytes: int
+    source_bytes: int  # that the job had to wait for
+    prefetched_bytes: int
+    bypassed_bytes: int  # an estimate
+    saved_seconds: float | None  # an estimate, for a typical rank
+    was_full: bool
+    failures: int
+    summary: str
+
+
+@dataclass(frozen=True)
 class Report:
     verdict: Verdict
     steps: Steps
@@ -170,3 +187,4 @@ class Report:
     ranks: list[RankSummary]
     hosts: list[HostSummary]
     notes: list[Note] = field(default_factory=list, kw_only=True)
+    staging: Staging | None = None

@@ -10,7 +10,7 @@ from iostall.analysis.arrays import Floats, Indices, Intervals
 from iostall.analysis.ledger import Ledger
 from iostall.analysis.signals import Signals
 from iostall.analysis.timeline import FEWEST_STEPS, Timeline
-from iostall.diagnose import gaps
+from iostall.diagnose import gaps, staging
 from iostall.diagnose.causes import Charge
 from iostall.diagnose.cohort import Cohort
 from iostall.diagnose.evidence import Evidence
@@ -52,6 +52,7 @@ class Survey:
         self.mounts: list[MountSummary] = []
         self.hung: list[Hang] = []
         self.stepless: list[Held] = []
+        self.cache_uses: list[staging.Use] = []
         self.stepless_cores = 0.0  # that the reading processes of the busiest host used
         self.signal_names: dict[str, set[str]] = defaultdict(set)  # by host
         self.gaps: dict[str, None] = {}
@@ -85,6 +86,8 @@ class Survey:
         signals = Signals([*signals_of(parts, self._origin), *self._imports.of_host.get(node.host, ())])
         self.signal_names[node.host] |= {signal.name for signal in signals}
         examination, throttled = Examination(node, signals, self._evidence), list(throttling(signals))
+        uses = {part.path: use for part in parts if (use := staging.use_of(part, timelines))}
+        self.cache_uses += uses.values()
         offset, periods, shared_for = None, [], set()
         for timeline in trainers:
             rank, generation = self._place(timeline)
@@ -94,7 +97,7 @@ class Survey:
             if not len(timeline.steps):
                 continue
             ledger, cohort = Ledger(timeline, rank), self.cohorts[generation]
-            charges = _charges(ledger, node, throttled)
+            charges = _charges(ledger, node, throttled, uses.get(timeline.part.path))
             examination.add_rank(timeline, charges)
             in_lockstep = bool(ledger.collective.any())
             sharing = None
@@ -179,10 +182,11 @@ class Survey:
         ]
 
 
-def _charges(ledger: Ledger, node: Node, throttled: list[Symptom]) -> list[Charge]:
+def _charges(ledger: Ledger, node: Node, throttled: list[Symptom], use: staging.Use | None) -> list[Charge]:
     charges = [
         *hangs.take_hangs(ledger),
-        *storage_charges(ledger, node),
+        *staging.take_fill_waits(ledger, node, use),
+        *storage_charges(ledger, node, use),
         *checkpoint_charges(ledger, node),
         *cpu_charges(ledger, node),
         *process_charges(ledger),

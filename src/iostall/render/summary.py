@@ -99,6 +99,8 @@ def _figures(report: Report) -> Rows:
         count, seconds = max((rank.flushes, rank.flush_seconds) for rank in report.ranks)
         line = f"{plural(count, 'checkpoint')} in the background: {format_size(flushed)} in {format_duration(seconds)}"
         rows.append(("Flushed", text(line)))
+    if report.staging:
+        rows.append(("Staged", text(report.staging.summary)))
     job = [_extent(report)]
     job += [f"rank {steps.slowest_rank} slowest"] * (steps.slowest_rank is not None)
     if run.clock_skew_seconds is not None:

@@ -25,10 +25,11 @@ COUNTERS = (
     "timed_bytes",  # of the misses that had the path to themselves
     "timed_ns",
     "waited_ns",  # for another process's fill, or for a peer
+    "checked_ns",  # for the source to confirm an earlier job's copy
     "refusals",  # for lack of room
     "failures",
 )
-HIT, PEER, MISSED, PASSED, BACKGROUND, TIMED_BYTES, TIMED_NS, WAITED_NS, REFUSALS, FAILURES = range(len(COUNTERS))
+HIT, PEER, MISSED, PASSED, BACKGROUND, TIMED_BYTES, TIMED_NS, WAITED_NS, CHECKED_NS, REFUSALS, FAILURES = range(11)
 # Words of the header, after its token. Times are monotonic.
 ENDED, JOB_WAITED_NS, SOURCE_USED_NS, FILLS_IN_FLIGHT, USUAL_NS_PER_MB = range(2, 7)
 

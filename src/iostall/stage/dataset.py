@@ -169,10 +169,13 @@ class Dataset:
         return Found(name, key, record, copy)
 
     def _is_current(self, name: str, record: Record) -> bool:
+        started_ns = time.monotonic_ns()
         try:
             return record.is_settled and record_of(name, os.stat(self.names.prefix + name), 0).describes(record)
         except OSError:
             return False
+        finally:
+            self.tally.add(counters.CHECKED_NS, (time.monotonic_ns() - started_ns) * (not self.in_background))
 
     def _look_at_source(self, name: str, key: str) -> Found:
         path, started_ns = self.names.prefix + name, time.monotonic_ns()

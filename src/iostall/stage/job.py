@@ -51,7 +51,7 @@ class Job:
             size_bytes=settings.size_bytes or int(_DEFAULT_SHARE * space),
             reserve_bytes=reserve if settings.reserve_bytes is None else settings.reserve_bytes,
         )
-        job = cls(settings, cache.next_generation(), board or Board(), tally)
+        job = cls(settings, settings.generation or cache.next_generation(), board or Board(), tally)
         job.cache.shrink([dataset.shelf for dataset in job.reader.datasets])
         try:
             for source in settings.sources:

@@ -7,8 +7,7 @@ import io
 import operator
 import os
 import posix
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..trace.faults import pass_on_if_from_signal
 from . import board as counters
@@ -17,20 +16,24 @@ from .dataset import Dataset, Found
 from .store.locks import BusyError
 from .store.records import WRITTEN
 
+if TYPE_CHECKING:
+    from .reader import Reader
+
 AT_ONCE_BYTES = 64 << 20  # a whole copy that lacks no more than this is finished while the job waits
-_FIRST_AHEAD_BYTES, _MOST_AHEAD_BYTES = 64 << 10, 2 << 20
-_STREAK = 3  # reads that follow each other, before it reads ahead. A buffer splits one large read in two
+_MOST_AHEAD_BYTES = 2 << 20
+_STREAK = 3  # misses in a run, before it reads ahead. A buffer splits one large read in two
 
 
 class LargeFile(io.RawIOBase):
     mode = "rb"
 
-    def __init__(self, dataset: Dataset, found: Found, name: Any, on_read: Callable[[int, int], None]) -> None:
-        self.name, self._dataset, self._found, self._on_read = name, dataset, found, on_read
+    def __init__(self, dataset: Dataset, found: Found, name: Any, reader: Reader) -> None:
+        self.name, self._dataset, self._found, self._reader = name, dataset, found, reader
         self._copy, self._size_bytes = ranges.copy_of(found), found.record.size_bytes
-        self._position = self._streak = self._streak_bytes = self._next = 0
+        self._position = self._run_start = self._run_misses = 0  # a run is what has been read since the last jump
         self._spare, self._spare_at, self._spare_counter = b"", 0, counters.MISSED  # read ahead, and not kept here
         self._direct: io.FileIO | None = None  # once a descriptor has been handed out
+        self._is_diverted = False  # then, or once it is closed
 
     def readable(self) -> bool:
         return True
@@ -40,55 +43,56 @@ class LargeFile(io.RawIOBase):
 
     def close(self) -> None:
         super().close()
-        self._copy = None
+        self._copy, self._is_diverted = None, True
         self._found.close()
         if self._direct:
             self._direct.close()
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._check_open()
-        if whence not in (os.SEEK_SET, os.SEEK_CUR, os.SEEK_END):
-            self.fileno()
-        if self._direct:
-            return self._direct.seek(offset, whence)
-        position = operator.index(offset) + (0, self._position, self._size_bytes)[whence]
-        if position < 0:
-            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
-        self._position = position
+        if whence or self._is_diverted:
+            if self._is_diverted or whence not in (os.SEEK_CUR, os.SEEK_END):
+                return self._directly().seek(offset, whence)
+            offset += self._position if whence == os.SEEK_CUR else self._size_bytes
+        if (position := operator.index(offset)) != self._position:
+            if position < 0:
+                raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+            self._position = self._run_start = position
+            self._run_misses = 0
         return position
 
     def readall(self) -> bytes:
-        return self._direct.readall() if self._direct else self.read(max(0, self._size_bytes - self._position)) or b""
+        if self._is_diverted:
+            return self._directly().readall()
+        return self.read(max(0, self._size_bytes - self._position)) or b""
 
     def readinto(self, buffer: Any) -> int:
-        self._check_open()
-        if self._direct:
-            return self._direct.readinto(buffer)
-        start = self._position
-        view = memoryview(buffer).cast("B")[: max(0, self._size_bytes - start)]
-        if not view:
-            return 0
-        self._on_read(start, len(view))
-        follows = start == self._next
-        self._streak, self._streak_bytes = (self._streak + 1) * follows, self._streak_bytes * follows + len(view)
+        if self._is_diverted:
+            return self._directly().readinto(buffer)
+        start, view = self._position, memoryview(buffer)
+        if not 0 < (count := view.nbytes) <= self._size_bytes - start:
+            view = view.cast("B")[: max(0, self._size_bytes - start)]
+            if not (count := len(view)):
+                return 0
+        if (seen := self._reader.seen) is not None:
+            seen.append((self.name, start, count))
         if self._read_copy(view, start):
-            self._dataset.tally.add(counters.HIT, count := len(view))
+            self._dataset.tally.add(counters.HIT, count)
         else:
-            count = self._read_pieces(view, start)
-        self._position = self._next = start + count
+            count = self._read_pieces(view.cast("B"), start)
+        self._position = start + count
         return count
 
     def fileno(self) -> int:
         """Never of a copy with holes, which a map or C code would read as zeros."""
-        self._check_open()
-        if self._direct is None:
-            self._direct = io.FileIO(take_descriptor(self._dataset, self._found))
-            self._direct.seek(self._position)
-        return self._direct.fileno()
+        return self._directly().fileno()
 
-    def _check_open(self) -> None:
+    def _directly(self) -> io.FileIO:
         if self.closed:
             raise ValueError("I/O operation on closed file")
+        if self._direct is None:
+            self._direct, self._is_diverted = io.FileIO(take_descriptor(self._dataset, self._found)), True
+            self._direct.seek(self._position)
+        return self._direct
 
     def _read_copy(self, view: memoryview, position: int) -> bool:
         try:
@@ -114,7 +118,8 @@ class LargeFile(io.RawIOBase):
         if self._read_copy(piece, start):
             return len(piece), counters.HIT
         if not self._spare_at <= start <= end <= self._spare_at + len(self._spare):
-            ahead = min(max(_FIRST_AHEAD_BYTES, self._streak_bytes), _MOST_AHEAD_BYTES) * (self._streak >= _STREAK)
+            self._run_misses += 1
+            ahead = min(start - self._run_start, _MOST_AHEAD_BYTES) * (self._run_misses >= _STREAK)
             stop = ranges.piece_end(dataset, start, min(end + ahead, self._size_bytes))
             if dataset.is_ours(found.key, start) and self._fill(start, stop) and self._read_copy(piece, start):
                 return len(piece), counters.MISSED

@@ -43,7 +43,6 @@ class Reader:
             finally:
                 if unused:
                     os.close(opened)
-        opened.name = os.fspath(file)
         return _layered(opened, mode, buffering, *text)
 
     def descriptor(self, file: Any) -> int | None:
@@ -76,13 +75,13 @@ class Reader:
     def _open(self, dataset: Dataset, found: Found, path: str) -> int | large_file.LargeFile | None:
         if not _is_large(found):
             return self._descriptor(dataset, found, path)
-        return large_file.LargeFile(dataset, found, path, lambda start, length: self._see(path, start, length))
+        return large_file.LargeFile(dataset, found, path, self)
 
     def _descriptor(self, dataset: Dataset, found: Found, path: str) -> int | None:
         try:
             if _is_large(found):
                 return large_file.take_descriptor(dataset, found)
-            self._see(path, 0, 0)
+            self._see(path)
             if found.copy is not None:
                 descriptor, found.copy = found.copy, None
                 dataset.tally.add(found.counter, found.record.size_bytes)
@@ -96,7 +95,7 @@ class Reader:
     def _path(self, dataset: Dataset, found: Found, path: str) -> str | None:
         try:
             if large_file.is_whole(dataset, found) if _is_large(found) else found.record.kind == WHOLE:
-                self._see(path, 0, 0)
+                self._see(path)
                 dataset.tally.add(found.counter, found.record.size_bytes)
                 return dataset.shelf.copy_path(found.key, found.record)
             dataset.tally.add(counters.PASSED, found.record.size_bytes)
@@ -104,9 +103,9 @@ class Reader:
         finally:
             found.close()
 
-    def _see(self, path: str, start: int, length: int) -> None:
+    def _see(self, path: str) -> None:
         if (seen := self.seen) is not None:
-            seen.append((path, start, length))
+            seen.append((path, 0, 0))
 
 
 def _is_large(found: Found) -> bool:
@@ -117,7 +116,8 @@ def _layered(raw: large_file.LargeFile, mode: str, buffering: int, *text: Any) -
     """The layers that the built-in puts on a file, and its refusals."""
     is_binary = "b" in mode
     try:
-        _io.open(os.devnull, mode, buffering, *text).close()
+        if text or not is_binary:
+            _io.open(os.devnull, mode, buffering, *text).close()
         if buffering == 0:
             return raw
         buffered = io.BufferedReader(raw, buffering if buffering > 1 else 8192)

@@ -23,6 +23,7 @@ class Settings(NamedTuple):
     peers: Sequence[str] = ()
     listen: str | None = None
     policy: str | None = None  # the file
+    generation: int | None = None  # for several runs that count as one job, and so check each file once in all
 
 
 def local_folder(given: str | None) -> str:

@@ -45,7 +45,7 @@ class Hooks:
     """``iterate``, ``span``, ``step`` and ``flushed`` are also called by other releases: keep them as they are."""
 
     def __init__(self, address: str) -> None:
-        self._tracer = Tracer(address)
+        self.tracer = Tracer(address)
 
     def wants(self, module_name: str) -> bool:
         return module_name in _HOOKS
@@ -53,30 +53,30 @@ class Hooks:
     def imported(self, module: Any) -> None:
         what, hook = _HOOKS[module.__spec__.name]
         try:
-            hook(self._tracer, module)
+            hook(self.tracer, module)
         except Exception as error:
-            self._tracer.warn(f"{what} are not traced, because {module.__name__} has changed: {error}")
+            self.tracer.warn(f"{what} are not traced, because {module.__name__} has changed: {error}")
         if module.__name__ == "torch":
             for name in _PART_OF_TORCH:
                 if name not in sys.modules:
-                    self._tracer.warn(f"{_HOOKS[name][0]} are not traced, because this PyTorch has no {name}")
+                    self.tracer.warn(f"{_HOOKS[name][0]} are not traced, because this PyTorch has no {name}")
 
     def iterate(self, iterable: Iterable[Any]) -> Iterator[Any]:
-        return loaders.TimedIterator(self._tracer, iterable)
+        return loaders.TimedIterator(self.tracer, iterable)
 
     @contextlib.contextmanager
     def span(self, name: str) -> Iterator[None]:
-        token, flags = self._tracer.begin(Kind.CHECKPOINT if name == "checkpoint" else Kind.SPAN), Flag.FAILED
+        token, flags = self.tracer.begin(Kind.CHECKPOINT if name == "checkpoint" else Kind.SPAN), Flag.FAILED
         try:
             yield
             flags = 0
         finally:
             if token:
-                self._tracer.end(token, self._tracer.label(name), flags)
+                self.tracer.end(token, self.tracer.label(name), flags)
 
     def step(self) -> None:
         if not Compiler.is_compiling():
-            self._tracer.step(manual=True)
+            self.tracer.step(manual=True)
 
     def flushed(self, start_ns: int, duration_ns: int, size_bytes: int, step: int, mode: str) -> None:
-        self._tracer.relay(Kind.FLUSH, start_ns, duration_ns, self._tracer.label(mode), step, size_bytes)
+        self.tracer.relay(Kind.FLUSH, start_ns, duration_ns, self.tracer.label(mode), step, size_bytes)

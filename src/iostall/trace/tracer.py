@@ -16,6 +16,7 @@ from .garbage import Collections
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
     from .cuda import DeviceTimer
@@ -57,6 +58,7 @@ class _Thread:
 class Tracer:
     def __init__(self, address: str) -> None:
         self._address = address
+        self.after_step: Callable[[int], None] | None = None  # is told the count
         self._watching_paths = False
         self._collections = Collections()
         self._reset()
@@ -154,6 +156,8 @@ class Tracer:
             thread.ring.emit(Kind.STEP, thread.tid, start, now - start, flags, 0, self._steps, 0, cpu, delay, gc_ns)
             if self.device:
                 self.device.step(thread.ring, thread.tid, start)
+            if self.after_step:
+                self.after_step(self._steps)
         except Exception as error:
             self.fail(error)
 

@@ -33,7 +33,8 @@ class Copier:
             if found := self._large(name):
                 self._fill(found, start, min(start + length, found.record.size_bytes), is_next=True, only_share=True)
             return
-        is_due = not self.dataset.has_seen(name) and self.dataset.has_room(self._usual_bytes)
+        dataset = self.dataset  # an earlier job's copy needs no room, but a check
+        is_due = not dataset.has_seen(name) and (dataset.has_copy(name) or dataset.has_room(self._usual_bytes))
         if is_due and (found := self._find(name, is_next=True)):
             found.close()
 

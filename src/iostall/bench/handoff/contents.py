@@ -11,7 +11,8 @@ from iostall.recording import schema
 from iostall.recording.reader import Part
 from iostall.units import format_moment, printable
 
-_COUNTER_TABLES = ("interfaces", "tcp", "nics", "rdma", "nfs", "disks", "cpu")
+_COUNTER_TABLES = ("interfaces", "tcp", "nics", "rdma", "slingshot", "nfs", "lustre", "disks", "nvme", "cpu")
+_NAMING = ("name", "counter", "direction", "priority", "operation")
 
 
 def copy_recording(parts: list[Part], folder: Path, *, redact: bool) -> dict[str, str]:
@@ -57,7 +58,7 @@ def write_counters(parts: list[Part], folder: Path) -> None:
 def _counter_rows(part: Part, table: str, columns: list[str]) -> Iterator[list[object]]:
     rows, host = part.rows(table), _cell(part.host)
     names = {
-        number: _cell(" ".join(filter(None, [about["name"], about.get("counter"), about.get("operation")])))
+        number: _cell(" ".join(str(about[key]) for key in _NAMING if about.get(key) not in (None, "")))
         for number, about in part.by_id("entity").items()
     }
     for values in rows.tolist():

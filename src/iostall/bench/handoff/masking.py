@@ -15,10 +15,11 @@ _HARMLESS = {
     *("type", "format", "written_by", "kernel", "status", "table", "columns", "fstype", "device", "group"),
     *("operation", "counter", "interface", "gloo_interfaces", "links", "client_version", "backend", "torch"),
     *("kind", "stage", "phase", "cause", "config", "section", "engine", "measured", "expires", "writes", "governor"),
-    *("collective_size", "checkpoint_size_per_node"),
+    *("collective_size", "checkpoint_size_per_node", "direction", "priority", "transport", "queue", "bond", "target"),
 }
 _PROSE = {"text", "reason", "summary", "problem", "storage"}
-_NAMED_BY_THE_KERNEL = {"cpu", "memory", "pressure", "tcp", "disks", "interfaces", "nics", "rdma"}
+_NAMED_BY_THE_KERNEL = {"cpu", "memory", "pressure", "tcp", "disks", "interfaces", "nics", "rdma", "slingshot"}
+_NAMED_BY_THE_KERNEL |= {"nvme", "nvme_queues", "nvme_smart", "gpus", "gpu_pcie", "amd_gpus", "gds"}
 _KINDS = {"host": "host", "destination": "host", "path": "path", "point": "path", "mount": "path"}
 _UNKNOWN = re.compile(
     r"(?P<address>[\w.-]+@[\w.-]+|\b\d{1,3}(?:\.\d{1,3}){3}\b|(?<![\w:])(?:[0-9a-f]{0,4}:){3,7}[0-9a-f]{1,4}\b)"
@@ -62,7 +63,7 @@ class Masks:
         masked = {key: self._value(key, value) for key, value in record.items() if key != "name"}
         if isinstance(name := record.get("name"), str):
             kind = record["type"]
-            if kind in ("table", "source") or (kind == "entity" and record["table"] in _NAMED_BY_THE_KERNEL):
+            if kind in ("table", "source", "absent") or (kind == "entity" and record["table"] in _NAMED_BY_THE_KERNEL):
                 masked["name"] = name
             else:
                 masked["name"] = self._prose(name) if kind == "label" else self._mask(name, "name")

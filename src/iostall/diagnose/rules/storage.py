@@ -9,6 +9,7 @@ from iostall.analysis.ledger import Ledger
 from iostall.analysis.reasons import Why
 from iostall.analysis.requests import slow_requests
 from iostall.analysis.samples import READING, WRITING
+from iostall.diagnose import staging
 from iostall.diagnose.causes import Cause, Charge
 from iostall.diagnose.node import Node, busiest
 from iostall.diagnose.rules.paths import CONGESTION_REMEDY, path_state, stalled_steps
@@ -23,18 +24,17 @@ _MINOR = 0.3  # of a mount's loss; a smaller cause is taken for a side effect of
 _FEWEST_QUIET_STEPS = 5
 _NOTICEABLE_BYTES_PER_SECOND = 1e6
 
-_STAGE = "copy the data to a node-local disk first (costs local space and one full read)"
 _FASTER_DISK = "put the data on a faster disk or in memory (costs that space)"
 
 
-def storage_charges(ledger: Ledger, node: Node) -> Iterator[Charge]:
+def storage_charges(ledger: Ledger, node: Node, use: staging.Use | None) -> Iterator[Charge]:
     for mount in sorted({reason.mount for reason in ledger.losses if reason.why in WHYS and reason.mount}):
         lost = ledger.lost(*WHYS, mount=mount)
         if lost.sum() < _WORTH_A_LOOK * ledger.seconds.sum():
             evidence = [f"brief waits for {mount}"]
             yield Charge(Cause.LATENCY, lost, evidence, "They cost too little to be worth a change.", mount)
         else:
-            yield from _fold(_Mount(ledger, node, mount, lost).charges())
+            yield from _fold(_Mount(ledger, node, mount, lost, use).charges())
 
 
 def _fold(charges: list[Charge]) -> list[Charge]:
@@ -46,13 +46,12 @@ def _fold(charges: list[Charge]) -> list[Charge]:
 
 
 class _Mount:
-    def __init__(self, ledger: Ledger, node: Node, mount: str, lost: Floats) -> None:
+    def __init__(self, ledger: Ledger, node: Node, mount: str, lost: Floats, use: staging.Use | None) -> None:
         self._ledger, self._node, self._mount, self._lost = ledger, node, mount, lost
         self._steps, timeline = ledger.steps, ledger.timeline
         self._stalled = stalled_steps(ledger.steps, lost)
         self._path = path_state(node, mount, self._stalled, writing=False)
         self._remote: bool = node.mounts[mount]["remote"]
-        self._move = _STAGE if self._remote else _FASTER_DISK
         self._workers = timeline.main_loader.get("num_workers")
         samples = timeline.samples
         self._here = samples.on_mount(mount) & samples.during(self._steps.start[0], self._steps.end[-1])
@@ -64,6 +63,9 @@ class _Mount:
             mean = fetches.column("bytes")[inside].sum() / calls
             self._size = mean if self._size is None else min(self._size, 8 * mean)
         self._faulting = ledger.lost(Why.FAULT, mount=mount).sum() > ledger.lost(Why.READ, mount=mount).sum()
+        self._move = _FASTER_DISK
+        if self._remote:
+            self._move = staging.advice(ledger, mount, use, is_full=bool(self._path.full), is_mapped=self._faulting)
         self._in_flight = ratio(samples.curve(self._here).total(self._stalled), self._stalled.seconds.sum())
 
     def charges(self) -> list[Charge]:

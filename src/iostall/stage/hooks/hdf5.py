@@ -38,7 +38,11 @@ class _Redirection:
         if isinstance(name, (str, bytes, os.PathLike)):
             if mode not in ("r", None):
                 self._reader.note_write(name)
-            elif not args and not any(map(options.get, _NEED_THE_SOURCE)) and (stream := self._reader.open(name)):
+            elif (
+                not args
+                and not any(map(options.get, _NEED_THE_SOURCE))
+                and (stream := self._reader.open(name, "rb", 0))
+            ):
                 try:
                     self._initialize(file, origin := _Origin(stream, os.fsdecode(name), options), "r", **options)
                     self._origins[file.id.fileno] = origin

@@ -29,10 +29,13 @@ class Copy:
 
     def read_into(self, buffer: memoryview, position: int) -> bool:
         """False unless all of it is there."""
-        length = len(buffer)
-        return (
-            not self.missing(position, position + length) and os.preadv(self.descriptor, [buffer], position) == length
-        )
+        length = buffer.nbytes
+        if not self.is_whole:
+            first = position // BLOCK_BYTES
+            count = (position + length - 1) // BLOCK_BYTES + 1 - first
+            if os.pread(self.descriptor, count, self.size_bytes + first).count(1) != count:
+                return False
+        return os.preadv(self.descriptor, (buffer,), position) == length
 
     def missing(self, start: int, end: int) -> tuple[int, int] | None:
         """The first run of unfilled blocks that meets a range, in bytes."""

@@ -1,0 +1,71 @@
+"""iostall isolate"""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from iostall.cli import stage
+from iostall.errors import IostallError
+from iostall.units import parse_duration
+
+_FEWEST_STEPS = 20
+
+
+def isolate(
+    data: Annotated[str, typer.Option(metavar="DIR", help="The folder that the job reads its data from.")],
+    command: Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND...", show_default=False)] = None,
+    steps: Annotated[int, typer.Option(metavar="N", help="End each run after this many steps.")] = 100,
+    timeout: Annotated[str, typer.Option(metavar="TIME", help="Or after this long.")] = "10min",
+    allow_writes: Annotated[
+        list[str] | None, typer.Option(metavar="DIR", help="The job may write and delete here. May be repeated.")
+    ] = None,
+    output: Annotated[
+        str | None,
+        typer.Option("-o", "--output", metavar="DIR", help="For the recordings and logs. [default: iostall-isolate-*]"),
+    ] = None,
+    stage_dir: stage.Folder = None,
+    stage_size: stage.Size = None,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Find out what faster storage, and what a faster loader, would buy.
+
+    It runs the command as it is, on a local copy of its data, and on batches from memory. A run is killed before it
+    saves or deletes outside $IOSTALL_SCRATCH. The exit code is 3 if the result is inconclusive.
+    """
+    from iostall.bench.isolate.experiment import Experiment
+    from iostall.bench.isolate.result import UNGUARDED
+    from iostall.bench.isolate.trial import Trial
+    from iostall.launch.children import say
+    from iostall.render.as_json import as_json
+    from iostall.render.isolate import show_isolation
+    from iostall.render.terminal import make_console
+    from iostall.stage.settings import check_settings
+
+    if not command or not command[0]:
+        raise IostallError("the command to run is missing; for example: iostall isolate --data DIR -- python train.py")
+    if steps < _FEWEST_STEPS:
+        raise IostallError(f"--steps must be at least {_FEWEST_STEPS}, not {steps}")
+    seconds, settings = parse_duration(timeout), check_settings([data], stage_dir, size=stage_size)
+    allowed = [os.path.realpath(folder) for folder in allow_writes or ()]
+    trial = Trial(command=command, recording=_new_folder(output), steps=steps, timeout_seconds=seconds, allowed=allowed)
+    for number in (signal.SIGTERM, signal.SIGHUP):  # so that the job is killed, and the copy removed
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    say(UNGUARDED)
+    result = Experiment(trial, settings, say).run()
+    print(as_json(result)) if json else show_isolation(make_console(stderr=False), result)
+    raise typer.Exit(3 if result.verdict == "inconclusive" else 0)
+
+
+def _new_folder(output: str | None) -> Path:
+    """Each node has its own, so that they can share the name."""
+    folder = Path(output or f"iostall-isolate-{time.strftime('%Y%m%d-%H%M%S')}") / os.uname().nodename
+    try:
+        folder.mkdir(parents=True)
+    except OSError as error:
+        raise IostallError(f"cannot make {folder}: {error.strerror}; name another folder with -o") from None
+    return folder

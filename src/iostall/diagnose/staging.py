@@ -1,0 +1,158 @@
+"""What a job's cache did for it, and whether one would help a job that has none."""
+
+import os
+import shlex
+from dataclasses import dataclass
+
+from iostall.analysis.arrays import ratio
+from iostall.analysis.ledger import Ledger
+from iostall.analysis.reasons import Why
+from iostall.analysis.timeline import Timeline
+from iostall.diagnose.causes import Cause, Charge
+from iostall.diagnose.node import Node
+from iostall.diagnose.report import Staging
+from iostall.diagnose.rules.paths import path_state, stalled_steps
+from iostall.recording.reader import Part, Record
+from iostall.recording.schema import Flag, Kind
+from iostall.units import format_duration, format_share, format_size, plural
+
+_WAITS = (Why.SLEEP, Why.SOCKET)  # how a wait for a fill, or for a peer, looks from outside
+_LEAST_BYPASSED, _LEAST_BYPASSED_BYTES = 0.1, 1e6  # a loader also reads pipes, and its own code
+
+
+@dataclass(frozen=True)
+class Use:
+    """Of one `iostall run`."""
+
+    record: Record
+    bypassed_bytes: float
+    avoided_seconds: float | None  # of reading, summed over threads
+    saved_seconds: float | None
+
+
+def use_of(part: Part, timelines: list[Timeline]) -> Use | None:
+    if not (records := part.records("stage")):
+        return None
+    record, own = records[-1], [timeline for timeline in timelines if timeline.part is part]
+    served = record["hit_bytes"] + record["peer_bytes"]
+    fetched = sum(float(timeline.fetches.column("bytes").sum()) for timeline in own)
+    unexplained = fetched - served - 2 * record["missed_bytes"] - record["passed_bytes"]  # a miss is read twice
+    bypassed = unexplained if unexplained > max(_LEAST_BYPASSED * fetched, _LEAST_BYPASSED_BYTES) else 0.0
+    cost = ratio(record["timed_ns"] / 1e9, record["timed_bytes"]) or record["usual_ns_per_mb"] / 1e15
+    avoided = (
+        max(0.0, served * cost - (record["waited_ns"] + record["checked_ns"]) / 1e9) if cost or not served else None
+    )
+    return Use(record, bypassed, avoided, None if avoided is None else _saved_seconds(avoided, own))
+
+
+def _saved_seconds(avoided_seconds: float, timelines: list[Timeline]) -> float:
+    """Workers hide the reads until they are busy all the time. Without workers, every read holds up the loop."""
+    ranks = [timeline for timeline in timelines if timeline.count]
+    workers = sum(timeline.main_loader.get("num_workers") or 0 for timeline in ranks)
+    if not workers:
+        return avoided_seconds / max(1, len(ranks))
+    fetching = sum(float(timeline.fetches.seconds.sum()) for timeline in ranks)
+    lasted = max(float(timeline.step_spans.end[-1] - timeline.step_spans.start[0]) for timeline in ranks)
+    return min(max(0.0, (fetching + avoided_seconds) / workers - lasted), avoided_seconds / workers)
+
+
+def summarize(uses: list[Use]) -> Staging | None:
+    if not uses:
+        return None
+    hit, peer, missed, passed, ahead, refusals, failures = (
+        sum(use.record[key] for use in uses)
+        for key in (
+            "hit_bytes",
+            "peer_bytes",
+            "missed_bytes",
+            "passed_bytes",
+            "background_bytes",
+            "refusals",
+            "failures",
+        )
+    )
+    bypassed, read = int(sum(use.bypassed_bytes for use in uses)), hit + peer + missed + passed
+    savings = [use.saved_seconds for use in uses if use.saved_seconds is not None]
+    saved = sum(savings) / len(savings) if savings else None
+    words = [use.record["problem"] for use in uses if use.record.get("problem")][:1]
+    if read:
+        words.append(f"{format_share((hit + peer) / read)} of {format_size(read)} from the cache")
+        words[-1] += f", {format_share(peer / read)} from peers" * bool(peer)
+        words += [f"saved about {format_duration(saved)}" if saved else "saved no time"] * (saved is not None)
+    else:
+        words.append("no read went through the cache")
+    words += [f"{format_size(ahead)} was read in the background"] * bool(ahead)
+    words += [f"about {format_size(bypassed)} went past it, by C code or from elsewhere"] * bool(bypassed)
+    words += ["it is full"] * bool(refusals)
+    words += [f"it failed {plural(failures, 'time')}, and the source was read"] * bool(failures)
+    return Staging(
+        sources=sorted({source for use in uses for source in use.record["sources"]}),
+        hit_fraction=(hit + peer) / read if read else None,
+        hit_bytes=hit,
+        peer_bytes=peer,
+        source_bytes=missed + passed,
+        prefetched_bytes=ahead,
+        bypassed_bytes=bypassed,
+        saved_seconds=saved if read else None,
+        was_full=bool(refusals),
+        failures=failures,
+        summary="; ".join(words),
+    )
+
+
+def take_fill_waits(ledger: Ledger, node: Node, use: Use | None) -> list[Charge]:
+    """A worker that waits for another's fill sleeps, but it is the source that it waits for."""
+    lost = ledger.lost(*_WAITS)
+    if not use or not lost.any() or use.record["waited_ns"] / 1e9 < lost.sum() / 2:
+        return []
+    sources = use.record["sources"]
+    points = [point for point in node.mounts if any(_lies_in(source, point) for source in sources)]
+    mount = max(points, key=len, default=None)
+    for reason in [reason for reason in ledger.losses if reason.why in _WAITS]:
+        del ledger.losses[reason]
+    path = path_state(node, mount, stalled_steps(ledger.steps, lost), writing=False) if mount else None
+    evidence = [
+        f"the loader waited for the prefetch or a peer to bring its data from {', '.join(sources) or 'storage'}"
+    ]
+    cause = Cause.BANDWIDTH if path and path.full else Cause.LATENCY
+    remedy = f"The cache was still filling: {_improve(use, sources[0] if sources else 'SOURCE')}."
+    return [Charge(cause, lost, evidence + (path.evidence if path else []), remedy, mount)]
+
+
+def advice(ledger: Ledger, mount: str, use: Use | None, *, is_full: bool, is_mapped: bool) -> str:
+    """The clause of a remedy that concerns a local copy of what is read from a remote mount."""
+    folder = _data_folder(ledger.timeline.part, mount)
+    if use and (staged := [source for source in use.record["sources"] if _lies_in(source, mount)]):
+        return _improve(use, staged[0])
+    fill, stage = f"`iostall stage fill {shlex.quote(folder)}`", f"`iostall run --stage {shlex.quote(folder)}`"
+    if is_mapped:
+        return f"copy the data with {fill} and run the job with {stage} (costs local space)"
+    waits = ledger.timeline.waits
+    epochs = waits.rows["label"][waits.flagged(Flag.FIRST) & (waits.rows["kind"] == Kind.WAIT)].tolist()
+    if len(epochs) > len(set(epochs)):
+        return f"stage the data, which is read more than once, with {stage} (costs local space)"
+    if is_full:  # prefetch cannot get more through
+        return "get a faster path (staging pays only when data is read again, which this run did not show)"
+    return f"copy the data beforehand with {fill} and run the job with {stage} (costs local space and one full read)"
+
+
+def _improve(use: Use, source: str) -> str:
+    if use.bypassed_bytes > use.record["missed_bytes"]:
+        return "give the libraries that open files in C the paths from iostall.Stage.path (a code change)"
+    if use.record["refusals"]:
+        return "give the cache more room with --stage-size, or pool the nodes' disks with --stage-peers"
+    if use.record["missed_bytes"] + use.record["passed_bytes"] + use.record["background_bytes"] == 0:
+        return "let the job run on: only stats, listings and one check of each file still go to the source"
+    return f"fill the cache before the job with `iostall stage fill {shlex.quote(source)}` (costs that time once)"
+
+
+def _data_folder(part: Part, mount: str) -> str:
+    """A few example paths cannot show how far a dataset reaches, so it is their topmost folder on the mount."""
+    paths = [one for one in part.records("path") if _lies_in(one["path"], mount)]
+    paths = [one for one in paths if one.get("activity") != Kind.NONE] or paths
+    tops = {os.path.dirname(os.path.relpath(one["path"], mount)).partition("/")[0] for one in paths}
+    return os.path.join(mount, *tops).rstrip("/") if len(tops) == 1 else mount
+
+
+def _lies_in(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
