@@ -1,6 +1,7 @@
 """A small image model on JPEG files or on the rows of one HDF5 file. It prints each epoch's time and waits."""
 
 import argparse
+import fcntl
 import json
 import os
 import time
@@ -27,7 +28,11 @@ def opened(path):
         return path
     import fsspec
 
-    return fsspec.filesystem("simplecache", target_protocol="file", cache_storage=options.simplecache).open(path)
+    cache = fsspec.filesystem("simplecache", target_protocol="file", cache_storage=options.simplecache)
+    with open("simplecache.lock", "w") as lock:
+        if path.endswith(".h5"):  # or one worker is handed the other's half-made copy
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        return cache.open(path)
 
 
 class Files(Dataset):

@@ -48,6 +48,9 @@ def run(
     stage_keep: staging.Keep = None,
     stage_peers: staging.Peers = None,
     stage_listen: staging.Listen = None,
+    stage_unchecked: Annotated[
+        bool, typer.Option("--stage-unchecked", help="In an outage: serve the copies without asking the source.")
+    ] = False,
     policy: staging.Policy = None,
 ) -> None:
     """Run a job unchanged, record it, and say why it stalled.
@@ -70,6 +73,7 @@ def run(
         "keep": stage_keep,
         "peers": stage_peers or (),
         "listen": stage_listen,
+        "unchecked": stage_unchecked,
     }
     if not stage and (given := [name for name, value in {"dir": stage_dir, **options}.items() if value]):
         raise IostallError(f"--stage-{given[0]} needs --stage SOURCE")

@@ -187,4 +187,4 @@ class Report:
     ranks: list[RankSummary]
     hosts: list[HostSummary]
     notes: list[Note] = field(default_factory=list, kw_only=True)
-    staging: Staging | None = None
+    staging: Staging | None = field(default=None, kw_only=True)

@@ -130,7 +130,10 @@ def advice(ledger: Ledger, mount: str, use: Use | None, *, is_full: bool, is_map
     waits = ledger.timeline.waits
     epochs = waits.rows["label"][waits.flagged(Flag.FIRST) & (waits.rows["kind"] == Kind.WAIT)].tolist()
     if len(epochs) > len(set(epochs)):
-        return f"stage the data, which is read more than once, with {stage} (costs local space)"
+        # A rank among several sees other samples in each epoch, and would take many to meet them all.
+        is_alone = all(rank.get("world_size", 1) <= 1 for rank in ledger.timeline.part.records("rank"))
+        how = f"with {stage}" if is_alone else f"with {fill} on each node and then {stage}"
+        return f"stage the data, which is read more than once, {how} (costs local space)"
     if is_full:  # prefetch cannot get more through
         return "get a faster path (staging pays only when data is read again, which this run did not show)"
     return f"copy the data beforehand with {fill} and run the job with {stage} (costs local space and one full read)"

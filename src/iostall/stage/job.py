@@ -18,6 +18,7 @@ from .store.cache import Cache, boot_id
 from .store.locks import Lock
 
 VARIABLE, FILLER_VARIABLE = "_IOSTALL_STAGE", "_IOSTALL_FILL"
+_EARLIEST = 1  # a generation, for which every check holds
 _DEFAULT_SHARE, _RESERVED_SHARE = 0.5, 0.1  # of the space that is free or the cache's already
 _RESERVED_CHECKPOINTS = 3  # one being written, one being flushed, and one to restart from
 
@@ -51,7 +52,7 @@ class Job:
             size_bytes=settings.size_bytes or int(_DEFAULT_SHARE * space),
             reserve_bytes=reserve if settings.reserve_bytes is None else settings.reserve_bytes,
         )
-        job = cls(settings, settings.generation or cache.next_generation(), board or Board(), tally)
+        job = cls(settings, _EARLIEST if settings.is_unchecked else cache.next_generation(), board or Board(), tally)
         job.cache.shrink([dataset.shelf for dataset in job.reader.datasets])
         try:
             for source in settings.sources:

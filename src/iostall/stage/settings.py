@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..errors import IostallError
-from .store.cache import root_in
+from .store.cache import Cache, root_in
 
 FOLDER_VARIABLE = "IOSTALL_STAGE_DIR"
 
@@ -23,7 +23,7 @@ class Settings(NamedTuple):
     peers: Sequence[str] = ()
     listen: str | None = None
     policy: str | None = None  # the file
-    generation: int | None = None  # for several runs that count as one job, and so check each file once in all
+    is_unchecked: bool = False  # whether any job's check of a file will do
 
 
 def local_folder(given: str | None) -> str:
@@ -42,12 +42,13 @@ def check_settings(
     peers: Sequence[str] = (),
     listen: str | None = None,
     policy: str | None = None,
+    unchecked: bool = False,
 ) -> Settings:
     from .peers.addresses import check_peers
 
-    folder, real = local_folder(local), sorted({_source(source) for source in sources})
+    folder = local_folder(local)
+    real = sorted({_held_source(source, folder) if unchecked else _source(source, folder) for source in sources})
     for source in real:
-        _check_apart(source, folder)
         if outer := next((other for other in real if source.startswith(f"{other}/")), None):
             raise IostallError(f"{source} lies inside {outer}; stage only one of them")
     if (size_bytes := _size("size", size)) == 0:
@@ -65,14 +66,23 @@ def check_settings(
         peers,
         listen,
         os.path.abspath(policy) if policy else None,
+        unchecked,
     )
 
 
-def _source(given: str) -> str:
+def _held_source(given: str, local: str) -> str:
+    """The source is not touched, since it may hang."""
+    if not Cache(local).shelf(source := os.path.abspath(os.path.expanduser(given))).notes():
+        raise IostallError(f"{local} holds nothing of {source}; name it as `iostall stage status` does")
+    return source
+
+
+def _source(given: str, local: str) -> str:
     source = os.path.realpath(os.path.expanduser(given))
     if not given or not os.path.isdir(source):
         problem = "is not a folder; stage the one that holds it" if os.path.isfile(source) else "does not exist"
         raise IostallError(f"the source {given!r} {problem}")
+    _check_apart(source, local)
     return source
 
 

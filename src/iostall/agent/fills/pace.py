@@ -30,10 +30,10 @@ class FillPace:
     def __init__(self, job: Job, source: str, is_training: Callable[[], bool], most_rate: float = math.inf) -> None:
         self._job, self._is_training, self._most_rate = job, is_training, most_rate
         self.site = site = Site(settings_for(source, job.settings.policy, None))
-        site.inspect()
-        self._slot = site.client and Slot(site.client, site.storage, f"fill-{job.generation}", site.max_writers)
+        self._slot: Slot | None = None
+        self._is_inspected = False
         # Without a coordinator the nodes cannot take turns, so each takes its share of the whole.
-        self._sharers = site.max_writers if self._slot else _nodes(job, site)
+        self._sharers = site.max_writers if site.client else _nodes(job, site)
         self._pacer, self._gate = Pacer(None), threading.Lock()
         self._turn: Lock | None = None
         self._asked = self._away_until = self.admitted = -math.inf
@@ -61,11 +61,19 @@ class FillPace:
         self._pacer.delay_seconds(max(0, size_bytes))
 
     def rest(self) -> None:
-        with self._gate:
-            self._let_go()
+        """It never waits."""
+        if self._gate.acquire(blocking=False):
+            try:
+                self._let_go()
+            finally:
+                self._gate.release()
 
     def _choose(self, is_next: bool) -> float:
         site, governor = self.site, self.site.governor
+        if not self._is_inspected:  # only now, since it may hang
+            site.inspect()
+            self._slot = site.client and Slot(site.client, site.storage, f"fill-{self._job.generation}", site.max_writers)
+            self._is_inspected = True
         waited_ago = (time.monotonic_ns() - self._job.board.words[board.JOB_WAITED_NS]) / 1e9
         if is_next and waited_ago < _HUNGRY_SECONDS and governor.state in (NORMAL, REQUALIFY):
             return site.ceiling(self._sharers)

@@ -46,7 +46,7 @@ class Experiment:
             cache = tempfile.mkdtemp(prefix="iostall-isolate-", dir=self._stage.local)
         except OSError as error:
             raise IostallError(f"{self._stage.local} cannot hold the local copy: {error.strerror}") from None
-        self._stage = self._stage._replace(local=cache, generation=1)
+        self._stage = self._stage._replace(local=cache, is_unchecked=True)  # its runs count as one job
         try:
             as_is = self._run("as-is", "as it is")
             if as_is.step_seconds is None:
