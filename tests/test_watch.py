@@ -165,7 +165,7 @@ def test_another_users_process_is_not_taken_for_a_running_one():
 
 
 def stand_in_for_slurm(monkeypatch, srun):
-    install(monkeypatch, "squeue", "47 RUNNING gpu[1-2]\n")
+    install(monkeypatch, "squeue", f"47 RUNNING {os.getuid()} me gpu[1-2]\n")
     install(monkeypatch, "scontrol", "gpu1\ngpu2\n")
     install(monkeypatch, "srun", "")
     Path("bin/srun").write_text(f'#!/bin/bash\necho "$* ${{SLURM_NTASKS-unset}}" > srun.arguments\n{srun}\n')
@@ -187,7 +187,11 @@ def test_what_slurm_refuses(monkeypatch):
     stand_in_for_slurm(monkeypatch, "echo srun: error: Access/permission denied >&2; exit 1")
     with pytest.raises(NotMeasurableError, match="no node of job 47 answered: srun: error: Access/permission denied"):
         watch(job="47")
-    for listed, message in (("47 PENDING \n", "is pending"), ("47 RUNNING a\n48 RUNNING b\n", "has 2 tasks")):
+    for listed, message in (
+        ("47 PENDING 0 root \n", "is pending"),
+        ("47 RUNNING 0 root a\n48 RUNNING 0 root b\n", "has 2 tasks"),
+        (f"47 RUNNING {os.getuid() + 1} other a\n", "sudo -u other iostall watch --job 47"),
+    ):
         install(monkeypatch, "squeue", listed)
         with pytest.raises(IostallError, match=message):
             watch(job="47")

@@ -5,12 +5,11 @@ import os
 import signal
 import sys
 import threading
-from pathlib import Path
 
 from iostall.watch import relay
 from iostall.watch.frames import Framer
 from iostall.watch.targets import SlurmTarget
-from iostall.watch.watcher import Watcher
+from iostall.watch.watcher import PROC, Watcher
 
 
 def main(job: str, duration_seconds: float) -> None:
@@ -28,8 +27,7 @@ def main(job: str, duration_seconds: float) -> None:
     for number in (signal.SIGUSR1, signal.SIGUSR2):  # a scheduler's warning, meant for the job
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=await_end_of_input, daemon=True).start()
-    proc, sysfs = Path("/proc"), Path("/sys")
-    watcher = Watcher(SlurmTarget(proc, job), proc, sysfs)
+    watcher = Watcher(SlurmTarget(PROC, job))
     framer = Framer(watcher.manifest)
     send(manifest=watcher.manifest)
     for tick in watcher.follow(duration_seconds, stop):

@@ -18,7 +18,7 @@ from iostall.watch.metrics.server import MetricsServer
 from iostall.watch.metrics.stalls import Stalls
 from iostall.watch.slurm import Step, find_job
 from iostall.watch.targets import NodeTarget, ProcessTarget, Target
-from iostall.watch.watcher import TICK_SECONDS, Watcher
+from iostall.watch.watcher import PROC, SYS, TICK_SECONDS, Watcher
 
 Show = Callable[[str, list[Frame]], None]  # what is watched, and each host's latest frame
 _SHORTEST_SECONDS = 1.0
@@ -33,8 +33,6 @@ class WatchSettings:
     output: Path | None = None
     listen: str | None = None
     wants_verdict: bool = False
-    proc: Path = Path("/proc")
-    sys: Path = Path("/sys")
 
     def __post_init__(self) -> None:
         if self.pid is not None and self.job is not None:
@@ -60,7 +58,7 @@ class Outcome:
 def run_watch(settings: WatchSettings, show: Show | None, stop: threading.Event) -> Outcome:
     """Until the time is up, what is watched has ended, or ``stop`` is set."""
     job = None if settings.job is None else find_job(settings.job)
-    target = NodeTarget(settings.proc) if settings.pid is None else ProcessTarget(settings.proc, settings.pid)
+    target = NodeTarget(PROC) if settings.pid is None else ProcessTarget(PROC, settings.pid)
     recording = Recording(settings.output) if settings.records else None
     try:
         if job and recording:
@@ -91,17 +89,16 @@ def stop_on_signals() -> Iterator[threading.Event]:
 def _follow_node(
     settings: WatchSettings, target: Target, recording: Recording | None, show: Show | None, stop: threading.Event
 ) -> None:
-    proc, sys = settings.proc, settings.sys
     with contextlib.ExitStack() as stack:
         server = None
         if settings.listen is not None:
-            server = stack.enter_context(contextlib.closing(MetricsServer(settings.listen, proc, sys)))
+            server = stack.enter_context(contextlib.closing(MetricsServer(settings.listen, PROC, SYS)))
             say(f"serving {server.url}")
             if not (recording or show or settings.pid):
                 server.start()
                 stop.wait()
                 return
-        watcher = Watcher(target, proc, sys)
+        watcher = Watcher(target)
         framer = Framer(watcher.manifest)
         if recording:
             recording.add_part("", watcher.manifest)

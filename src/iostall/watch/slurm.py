@@ -1,6 +1,7 @@
 """Starts a watcher on every node of a running Slurm job, as one more step of it."""
 
 import math
+import os
 import re
 import select
 import shutil
@@ -21,6 +22,7 @@ from iostall.watch import relay
 _ANSWER_SECONDS = 30.0  # for Slurm's controller, and for the nodes to start
 _END_SECONDS = 10.0
 _POLL_SECONDS = 0.2
+_CHATTER = re.compile(r"srun: (?!error|fatal)")
 # Whatever else is set describes the caller's own allocation, or holds defaults that are meant for real work.
 _KEPT_VARIABLES = re.compile(r"(?!SLURM_|SRUN_|SQUEUE_)|SLURM_(CONF|CLUSTERS|JWT)")
 
@@ -34,15 +36,19 @@ class SlurmJob:
 def find_job(name: str) -> SlurmJob:
     if not re.fullmatch(r"[0-9]+([_+][0-9]+)?", name):
         raise IostallError(f"--job {name!r} is not a Slurm job's id, such as 4711 or 4711_3")
-    listed = _ask("squeue", "--noheader", "--states=all", f"--jobs={name}", "--format=%A %T %N")
+    if missing := [program for program in ("squeue", "scontrol", "srun") if not shutil.which(program)]:
+        raise IostallError(f"--job needs Slurm's {missing[0]}, which is not on PATH; on the job's node, use --pid")
+    listed = _ask("squeue", "--noheader", "--states=all", f"--jobs={name}", "--format=%A %T %U %u %N")
     jobs = [line.split() for line in listed.splitlines()]
     if not jobs:
         raise IostallError(f"Slurm knows no job {name}")
     if len(jobs) > 1:
         raise IostallError(f"job {name} has {len(jobs)} tasks or components; name one as squeue shows it")
-    number, state, *nodes = jobs[0]
+    number, state, uid, user, *nodes = jobs[0]
     if state != "RUNNING":
         raise IostallError(f"job {name} is {state.lower()}, not running")
+    if uid != str(os.getuid()):  # Slurm refuses even root
+        raise IostallError(f"only its owner can add a step to job {name}: sudo -u {user} iostall watch --job {name}")
     return SlurmJob(number, _ask("scontrol", "show", "hostnames", *nodes).split())
 
 
@@ -122,7 +128,8 @@ class Step:
                 if stream is self._srun.stdout:
                     yield from lines
                 else:
-                    self._complaints += [line.decode(errors="replace").strip() for line in lines if line.strip()]
+                    texts = (line.decode(errors="replace").strip() for line in lines)
+                    self._complaints += [text for text in texts if text and not _CHATTER.match(text)]
 
     def _complaint(self) -> str:
         return f": {'; '.join(dict.fromkeys(self._complaints))}" if self._complaints else ""
@@ -138,8 +145,6 @@ class Step:
 
 
 def _ask(*command: str) -> str:
-    if not shutil.which(command[0]):
-        raise IostallError(f"--job needs Slurm's {command[0]}, which is not on PATH; on the job's node, use --pid")
     try:
         result = subprocess.run(command, capture_output=True, text=True, env=_environment(), timeout=_ANSWER_SECONDS)
     except subprocess.TimeoutExpired:

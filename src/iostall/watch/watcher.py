@@ -22,6 +22,7 @@ from iostall.recording.writer import PartWriter
 from iostall.watch.targets import Target
 
 Files = dict[str, list[bytes]]  # what a PartWriter's ``take`` gives
+PROC, SYS = Path("/proc"), Path("/sys")
 TICK_SECONDS = 1.0
 _HUNG_SECONDS = 5.0
 # Fine at first, so that a short watch has enough windows. A coarse one is still shorter than a tick.
@@ -40,20 +41,20 @@ class Tick:
 class Watcher:
     """It writes no file."""
 
-    def __init__(self, target: Target, proc: Path, sys: Path) -> None:
+    def __init__(self, target: Target) -> None:
         self.manifest: dict[str, Any] = describe_run(["iostall", "watch", *target.options], {})
         self.manifest |= {"job": target.job, "watched": target.name}
         self._target, self._writer = target, PartWriter(Path())
         self._started, self._stop = time.monotonic(), threading.Event()
-        self._tree = ProcessTree(proc, None, target.adopts)
+        self._tree = ProcessTree(PROC, None, target.adopts)
         self._tree.ignore([os.getpid()])
-        mounts = Mounts(self._writer, proc, sys)
+        mounts = Mounts(self._writer, PROC, SYS)
         self._threads = ThreadSampler(
-            self._writer, self._tree, None, mounts, proc, hung_seconds=_HUNG_SECONDS, on_hang=lambda hang: None
+            self._writer, self._tree, None, mounts, PROC, hung_seconds=_HUNG_SECONDS, on_hang=lambda hang: None
         )
         self._sampled_ns = self._threads.window_start_ns
-        processes = ProcessIo(proc, self._tree, lambda process: 0, mounts, self._writer)
-        self._host = HostSampler(self._writer, [*host_sources(proc, sys), processes])
+        processes = ProcessIo(PROC, self._tree, lambda process: 0, mounts, self._writer)
+        self._host = HostSampler(self._writer, [*host_sources(PROC, SYS), processes])
         self._first: list[Reading] = []
         self._readings: list[Reading] = []
         self._writer.declare("ticks", (("time_ns", "i8"),))
