@@ -27,7 +27,8 @@ def member(part: Part) -> Record:
 
 def find_benchmark(directories: list[Path]) -> Recorded | None:
     """The latest thing recorded there, if that is a benchmark and not a job."""
-    run = max(manifests(directories), key=lambda manifest: manifest["wall_ns"], default={}).get("bench")
+    recorded = [manifest for manifest in manifests(directories) if "imported" not in manifest]
+    run = max(recorded, key=lambda manifest: manifest["wall_ns"], default={}).get("bench")
     if run is None:
         return None
     parts = open_parts(directories)[0]

@@ -151,12 +151,13 @@ def _run_of_imports(imported: Sequence[Part]) -> Run:
     return Run([], None, 1, 1, True, None, start, end - start, 0, None)
 
 
+def seconds_after(origin: float, moment: Moment, default: float) -> float:
+    return default if moment is None else moment.timestamp() - origin if isinstance(moment, datetime) else moment
+
+
 def _period(run: Run, since: Moment, until: Moment) -> tuple[float, float]:
     origin = run.started_unix_seconds
-    start, end = (
-        default if moment is None else moment.timestamp() - origin if isinstance(moment, datetime) else moment
-        for moment, default in ((since, -math.inf), (until, math.inf))
-    )
+    start, end = seconds_after(origin, since, -math.inf), seconds_after(origin, until, math.inf)
     if start >= end or start > run.wall_seconds or end < 0:
         began = datetime.fromtimestamp(origin).astimezone().isoformat(timespec="seconds")
         raise IostallError(

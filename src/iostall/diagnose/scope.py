@@ -1,19 +1,18 @@
 """What a timeline covers: some parts and a period, with every host on the job's clock."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from datetime import datetime
 from functools import cache
 
 import numpy as np
 
 from iostall.analysis.arrays import Curve, Intervals, Mask
 from iostall.analysis.signals import Mark, Signal
-from iostall.analysis.timeline import FEWEST_STEPS, Timeline
-from iostall.diagnose.diagnosis import Diagnosis, Moment
+from iostall.analysis.timeline import Timeline
+from iostall.diagnose.diagnosis import Diagnosis, Moment, seconds_after
 from iostall.diagnose.names import find_host
 from iostall.diagnose.overview import marks_of, signals_of
+from iostall.diagnose.ranks import Placement, by_node, trainers_among
 from iostall.recording.reader import Part
 from iostall.units import format_duration
 
@@ -59,7 +58,7 @@ class Scope:
     def signals(self) -> Iterator[tuple[Part, Signal]]:
         """One node or file is in memory at a time. A file about one of the job's hosts has that host's clock."""
         host_for = cache(lambda name: find_host(name, self.offsets))
-        for parts in self._nodes():
+        for parts in by_node(self.parts):
             for signal in signals_of(parts, self.origin):
                 offset = self.offsets.get(host_for(signal.host) or "", 0.0)
                 intervals = Intervals(signal.intervals.start - offset, signal.intervals.end - offset)
@@ -67,24 +66,17 @@ class Scope:
 
     def processes(self) -> Iterator[Process]:
         """One node is in memory at a time. Ranks are those of the report."""
-        occupied: dict[int, list[tuple[float, float]]] = defaultdict(list)
-        for parts in self._nodes():
+        placement = Placement()
+        for parts in by_node(self.parts):
             timelines = [
                 Timeline(part, owner, self.origin + self.offsets.get(part.host, 0.0))
                 for part in parts
                 if not part.imported
                 for owner in (*part.by_id("process"), 0)
             ]
-            stepping = [timeline for timeline in timelines if timeline.count >= FEWEST_STEPS]
-            trainers = [timeline for timeline in stepping if timeline.counted_by != "batches"] or stepping
+            trainers = trainers_among(timelines)
             for timeline in timelines:
-                yield Process(timeline, _free_rank(timeline, occupied) if timeline in trainers else None)
-
-    def _nodes(self) -> list[list[Part]]:
-        nodes = defaultdict(list)
-        for part in sorted(self.parts, key=lambda part: min((r["rank"] for r in part.records("rank")), default=0)):
-            nodes[part.path if part.imported else part.manifest["node"]].append(part)
-        return list(nodes.values())
+                yield Process(timeline, placement.place(timeline)[0] if timeline in trainers else None)
 
 
 def scope_of(diagnosis: Diagnosis, since: Moment = None, until: Moment = None) -> Scope:
@@ -93,8 +85,8 @@ def scope_of(diagnosis: Diagnosis, since: Moment = None, until: Moment = None) -
     offsets = {host.host: host.clock_offset_seconds or 0.0 for host in report.hosts}
     sampled = [np.subtract(p.extent, offsets.get(p.host, 0.0)) for p in diagnosis.parts if not p.imported]
     extents = np.array(sampled) - origin if sampled else np.array([0, report.run.wall_seconds])
-    start = max(float(extents.min()), _after(origin, since, -np.inf))
-    end = max(min(float(extents.max()), _after(origin, until, np.inf)), start + _SHORTEST_SECONDS)
+    start = max(float(extents.min()), seconds_after(origin, since, -np.inf))
+    end = max(min(float(extents.max()), seconds_after(origin, until, np.inf)), start + _SHORTEST_SECONDS)
     marks = [
         Mark(
             "hung", f"{hang.operation} of {hang.path}", hang.host, hang.start_seconds, hang.start_seconds + hang.seconds
@@ -105,18 +97,3 @@ def scope_of(diagnosis: Diagnosis, since: Moment = None, until: Moment = None) -
         marks.append(Mark("start-up", f"{format_duration(startup)}, not counted as lost", "", 0.0, startup))
     marks += marks_of(diagnosis.parts, origin)
     return Scope(diagnosis.parts, origin, start, end, offsets, marks, diagnosis.lost, (since, until) != (None, None))
-
-
-def _after(origin: float, moment: Moment, default: float) -> float:
-    return default if moment is None else moment.timestamp() - origin if isinstance(moment, datetime) else moment
-
-
-def _free_rank(timeline: Timeline, occupied: dict[int, list[tuple[float, float]]]) -> int:
-    """Processes that step at once without distinct ranks are numbered in turn."""
-    start, end = timeline.steps.start[0], timeline.steps.end[-1]
-    records = timeline.part.owned("rank", timeline.owner)
-    rank: int = records[-1]["rank"] if records else 0
-    while any(start < other_end and other_start < end for other_start, other_end in occupied[rank]):
-        rank += 1
-    occupied[rank].append((start, end))
-    return rank

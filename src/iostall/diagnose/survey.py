@@ -9,7 +9,7 @@ import numpy as np
 from iostall.analysis.arrays import Floats, Indices, Intervals
 from iostall.analysis.ledger import Ledger
 from iostall.analysis.signals import Signals
-from iostall.analysis.timeline import FEWEST_STEPS, Timeline
+from iostall.analysis.timeline import Timeline
 from iostall.diagnose import gaps, staging
 from iostall.diagnose.causes import Charge
 from iostall.diagnose.cohort import Cohort
@@ -18,6 +18,7 @@ from iostall.diagnose.examination import Examination
 from iostall.diagnose.imports import Imports
 from iostall.diagnose.node import Node
 from iostall.diagnose.overview import signals_of
+from iostall.diagnose.ranks import Placement, by_node, stated_rank, trainers_among
 from iostall.diagnose.report import Hang, HostSummary, MountSummary
 from iostall.diagnose.rules import hangs
 from iostall.diagnose.rules.checkpoints import checkpoint_charges
@@ -62,12 +63,8 @@ class Survey:
         self._imports, self._evidence = imports, evidence
         self._origin, (self._since, self._until) = origin, period
         self._references: dict[int, _Reference] = {}
-        self._occupied: dict[int, list[tuple[float, float]]] = defaultdict(list)  # by rank: when it has stepped
-        nodes = defaultdict(list)
-        for part in sorted(parts, key=lambda part: min((r["rank"] for r in part.records("rank")), default=0)):
-            nodes[part.manifest["node"]].append(part)
-        self._several_nodes = len(nodes) > 1
-        groups = list(nodes.values())
+        self._placement, groups = Placement(), by_node(parts)
+        self._several_nodes = len(groups) > 1
         with ThreadPoolExecutor(1) as reader:
             for group, following in zip(groups, [*groups[1:], []], strict=False):
                 for part in following:
@@ -79,9 +76,7 @@ class Survey:
         node = Node(parts, self._origin)
         timelines = [Timeline(part, owner, self._origin) for part in parts for owner in (*part.by_id("process"), 0)]
         node.samples = [timeline.samples for timeline in timelines]
-        trainers = [timeline for timeline in timelines if timeline.count >= FEWEST_STEPS]
-        # A process that only reads batches, beside one that steps, is its prefetcher or evaluator.
-        trainers = [timeline for timeline in trainers if timeline.counted_by != "batches"] or trainers
+        trainers = trainers_among(timelines)
         self.most_steps = max(self.most_steps, *(timeline.count for timeline in timelines))
         signals = Signals([*signals_of(parts, self._origin), *self._imports.of_host.get(node.host, ())])
         self.signal_names[node.host] |= {signal.name for signal in signals}
@@ -90,7 +85,7 @@ class Survey:
         self.cache_uses += uses.values()
         offset, periods, shared_for = None, [], set()
         for timeline in trainers:
-            rank, generation = self._place(timeline)
+            rank, generation = self._placement.place(timeline)
             timeline.leave_out_warm_up()
             timeline.add_ending()
             found_offset = self._align(timeline, generation)
@@ -134,15 +129,6 @@ class Survey:
             self.stepless.append(held)
             examination.add_stepless((held.account.cause, held.account.mount), held.lost)
 
-    def _place(self, timeline: Timeline) -> tuple[int, int]:
-        """A process's rank and cohort. Processes that run at once without distinct ranks are numbered in turn."""
-        start, end = timeline.steps.start[0], timeline.steps.end[-1]
-        rank = _rank(timeline) or 0
-        while any(start < other_end and other_start < end for other_start, other_end in self._occupied[rank]):
-            rank += 1
-        self._occupied[rank].append((start, end))
-        return rank, len(self._occupied[rank]) - 1
-
     def _align(self, timeline: Timeline, generation: int) -> float | None:
         """Narrow to the steps asked for. Returns how far this host's clock is ahead of the reference's."""
         if generation not in self._references:
@@ -168,7 +154,7 @@ class Survey:
     def _list_hangs(self, timeline: Timeline, offset: float) -> None:
         self.hung += [
             Hang(
-                rank=_rank(timeline),
+                rank=stated_rank(timeline),
                 host=timeline.part.host,
                 mount=request.mount,
                 path=request.path,
@@ -192,9 +178,3 @@ def _charges(ledger: Ledger, node: Node, throttled: list[Symptom], use: staging.
         *process_charges(ledger),
     ]
     return [*charges, *throttle_charges(ledger, throttled, charges)]
-
-
-def _rank(timeline: Timeline) -> int | None:
-    """The process group's word comes after the environment's, and overrules it."""
-    records = timeline.part.owned("rank", timeline.owner)
-    return int(records[-1]["rank"]) if records else 0 if timeline.owner else None

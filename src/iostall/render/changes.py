@@ -46,7 +46,9 @@ def show_comparison(console: Console, comparison: Comparison) -> None:
 
 def show_matrix_comparison(console: Console, comparison: MatrixComparison) -> None:
     colour = _COLOURS.get(comparison.outcome, "yellow")
-    rows = [("Result", text((comparison.outcome, f"bold {colour}"), f", by {_metric(comparison.judged_by)[0]}"))]
+    rows = [
+        ("Result", text((comparison.outcome, f"bold {colour}"), f", by {describe_metric(comparison.judged_by)[0]}"))
+    ]
     for label, side in (("Before", comparison.before), ("After", comparison.after)):
         rows.append((label, text(f"{side.recording}: {side.verdict}, {plural(side.ranks, 'rank')}")))
     show_rows(console, rows + labelled("Changed", comparison.differences))
@@ -54,13 +56,13 @@ def show_matrix_comparison(console: Console, comparison: MatrixComparison) -> No
     for name, phase in comparison.phases.items():
         table.add_row(f"{name} {phase.outcome}", phase.before, phase.after, style="bold")
         for key, change in phase.metrics.items():
-            label, show = _metric(key)
+            label, show = describe_metric(key)
             table.add_row(f"  {label}", show(change.before), show(change.after), _ratio(change), _interval(change))
     console.print()
     console.print(table)
 
 
-def _metric(name: str) -> tuple[str, Callable[[float], str]]:
+def describe_metric(name: str) -> tuple[str, Callable[[float], str]]:
     if name in _METRICS:
         return _METRICS[name]
     kind, _, measure = name.partition("_")

@@ -20,7 +20,7 @@ from iostall.diagnose.diagnosis import Diagnosis
 from iostall.diagnose.lanes import build_lanes
 from iostall.diagnose.scope import Scope
 from iostall.render import checks
-from iostall.render.changes import _metric
+from iostall.render.changes import describe_metric
 from iostall.render.html import charts, spelling
 from iostall.render.html.payload import Timeline
 from iostall.render.probe import describe_knee
@@ -80,7 +80,7 @@ def _render(view: str, **values: Any) -> str:
         charts=charts,
         checks=checks,
         describe_knee=describe_knee,
-        metric=_metric,
+        metric=describe_metric,
         meanings={cause.code: cause.meaning for cause in Cause},
     )
     script = "\n".join(map(_static, _SCRIPTS))

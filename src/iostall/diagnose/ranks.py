@@ -1,0 +1,42 @@
+"""Which of a recording's processes train, and under what rank. The report and its timeline must agree on that."""
+
+from collections import defaultdict
+
+from iostall.analysis.timeline import FEWEST_STEPS, Timeline
+from iostall.recording.reader import Part
+
+
+def by_node(parts: list[Part]) -> list[list[Part]]:
+    """In the order of their ranks. An import stands alone."""
+    nodes = defaultdict(list)
+    for part in sorted(parts, key=lambda part: min((r["rank"] for r in part.records("rank")), default=0)):
+        nodes[part.path if part.imported else part.manifest["node"]].append(part)
+    return list(nodes.values())
+
+
+def trainers_among(timelines: list[Timeline]) -> list[Timeline]:
+    """A process that only reads batches, beside one that steps, is its prefetcher or evaluator."""
+    stepping = [timeline for timeline in timelines if timeline.count >= FEWEST_STEPS]
+    return [timeline for timeline in stepping if timeline.counted_by != "batches"] or stepping
+
+
+def stated_rank(timeline: Timeline) -> int | None:
+    """The process group's word comes after the environment's, and overrules it."""
+    records = timeline.part.owned("rank", timeline.owner)
+    return int(records[-1]["rank"]) if records else 0 if timeline.owner else None
+
+
+class Placement:
+    """Processes that step at once without distinct ranks are numbered in turn."""
+
+    def __init__(self) -> None:
+        self._occupied: dict[int, list[tuple[float, float]]] = defaultdict(list)  # by rank: when it has stepped
+
+    def place(self, timeline: Timeline) -> tuple[int, int]:
+        """A process's rank and cohort."""
+        start, end = timeline.steps.start[0], timeline.steps.end[-1]
+        rank = stated_rank(timeline) or 0
+        while any(start < other_end and other_start < end for other_start, other_end in self._occupied[rank]):
+            rank += 1
+        self._occupied[rank].append((start, end))
+        return rank, len(self._occupied[rank]) - 1
