@@ -9,6 +9,7 @@ import tempfile
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 from rich.console import Console
 
@@ -17,6 +18,7 @@ from iostall.collect.host.nfs import Nfs
 from iostall.collect.host.rdma import Rdma
 from iostall.collect.host.reader import Reading
 from iostall.collect.processes import ProcessTree
+from iostall.diagnose.diagnosis import diagnose
 from iostall.errors import IostallError, NotMeasurableError
 from iostall.launch.manifest import describe_run
 from iostall.recording import schema
@@ -29,6 +31,7 @@ from iostall.watch.targets import ProcessTarget, SlurmTarget
 from iostall.watch.watcher import Tick
 from tests.hosts import PROC, SYS, install, reading_of, write
 from tests.running import IOSTALL, job, outcome, python, report
+from tests.synthetic import START_NS, FakePart, table
 from tests.test_device_formats import NFS
 
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -81,6 +84,20 @@ def test_without_system_calls_it_falls_back_and_says_so(slow):
     assert (result["verdict"]["storage"], result["verdict"]["mount"]) == (True, str(slow.shared))
     assert "wchan" in done.stderr
     assert any("wchan" in gap for gap in result["missing"])
+
+
+@pytest.mark.parametrize(("options", "name"), [([], "gzip"), (["--job", "47"], "iostall-record")])
+def test_busy_bystanders_do_not_hide_a_blocked_thread(options, name):
+    part = FakePart(Path("rec"), "node0", watched="it", command=["iostall", "watch", *options])
+    rows = {"time_ns": START_NS + np.arange(20) * 10**9, "window_seconds": 1, "seconds": 0.9, "helper": 1}
+    blocked = table(schema.THREADS, 20, **rows, target=part.mount(), state=schema.State.READ)
+    part.writer.add_packed("threads", blocked.tobytes(), 0)
+    part.seconds = 20
+    for pid in range(2):
+        part.counters("processes", {"name": name, "group": "job", "pid": pid}, rchar=1e6, cpu_ticks=100)
+    part.finish()
+    verdict = diagnose([Path("rec")]).report.verdict
+    assert (verdict.storage, verdict.mount) == (True, "/data")
 
 
 def test_ctrl_c_gives_the_verdict_and_leaves_no_spool():

@@ -19,7 +19,7 @@ _SLICE_SECONDS = 0.25
 _FLAT_OUT = 0.6  # of the workers' time; a loader with more slack than that keeps up
 _HOST_FULL, _OF_THE_HOST = 0.85, 0.25
 _READER = 0.1  # of the bytes that the busiest process read
-_WORKER_NAME = "pt_data_worker"
+_WORKER_NAME, _OWN_PREFIX = "pt_data_worker", "iostall-"
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,9 @@ class Stepless:
         self._node, self._period, self._slices = node, period, Intervals(edges[:-1], edges[1:])
         processes = [e for e in node.counters.entities("processes") if e.about.get("group") in ("job", "rank")]
         workers = [process for process in processes if process.name == _WORKER_NAME]
-        readers = workers or self._reading_most(processes)
+        # Of a whole node's processes, those that read most need have nothing to do with each other.
+        is_one_job = all(part.manifest["command"] != ["iostall", "watch"] for part in node.parts)
+        readers = workers or self._reading_most([p for p in processes if is_one_job and not _is_own(p)])
         count = len(self._slices)
         # A process counts for one core at most: its other threads compute, and a parent inherits its children's time.
         busy = (
@@ -120,3 +122,8 @@ class Stepless:
 
     def _workers(self) -> str:
         return plural(max(1, round(self._at_once)), "worker")
+
+
+def _is_own(process: Entity) -> bool:
+    """A watched job may be traced as well, and its recorder reads much."""
+    return process.name.startswith(_OWN_PREFIX)
