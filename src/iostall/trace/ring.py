@@ -15,6 +15,7 @@ import socket
 import struct
 
 from ..recording import schema
+from .memory_file import memory_file
 
 SOCKET_VARIABLE = "_IOSTALL_SOCKET"
 ROW = struct.Struct(schema.struct_format(schema.EVENTS))
@@ -30,7 +31,7 @@ EVENTS = NOTES + NOTES_BYTES
 class Ring:
     def __init__(self, address: str, capacity: int, hello: dict[str, object]) -> None:
         size = EVENTS + capacity * ROW.size
-        descriptor = os.memfd_create("iostall", os.MFD_CLOEXEC)
+        descriptor = memory_file("iostall")
         try:
             os.ftruncate(descriptor, size)
             self.memory = mmap.mmap(descriptor, size)
