@@ -24,9 +24,11 @@ def demo(
     """
     from iostall.cli.compare import compare
     from iostall.cli.report import report
+    from iostall.render.terminal import make_console
 
     if importlib.util.find_spec("torch") is None:
         raise IostallError(f"the demo needs PyTorch beside iostall: {shlex.quote(sys.executable)} -m pip install torch")
+    console = make_console(stderr=False)
     job = [sys.executable, str(Path(__file__).parents[1] / "demo/train.py")]
     # Not /tmp, which is often in memory.
     with tempfile.TemporaryDirectory(
@@ -37,7 +39,7 @@ def demo(
             ("before", "1. Training on images that are read row by row from an uncached file, without workers"),
             ("after", "2. The same training, with one read for each image and a worker"),
         ):
-            typer.secho(f"\n{what}\n", bold=True)
+            console.print(f"\n{what}\n", style="bold")
             command = [sys.executable, "-m", "iostall", "run", "-o", str(recordings[name]), "--", *job, scratch, name]
             result = subprocess.run(command, stderr=subprocess.PIPE, text=True, check=False)
             if result.returncode or not recordings[name].is_dir():
@@ -45,6 +47,6 @@ def demo(
                 raise NotMeasurableError("the demo's training failed or was not recorded; its messages are above")
             print()
             report([recordings[name]])
-        typer.secho("\n3. iostall compare before after\n", bold=True)
+        console.print("\n3. iostall compare before after\n", style="bold")
         compare(recordings["before"], recordings["after"])
     print("\nNow try your own job: iostall run -- python train.py")

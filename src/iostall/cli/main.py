@@ -2,9 +2,10 @@
 
 import io
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from iostall import __version__
 from iostall.cli import checkpoint, stage
@@ -24,7 +25,43 @@ from iostall.cli.watch import watch
 from iostall.errors import IostallError
 from iostall.units import printable
 
+# How --help lists the commands, each with a summary that fits one line.
+_SECTIONS = {
+    "Find a stall": {
+        "demo": "See it work on a small job. It needs no GPU.",
+        "run": "Run a job unchanged, record it, and say why it stalled.",
+        "watch": "Show a node, a process or a Slurm job live.",
+        "report": "Diagnose a recording, finished or still growing.",
+        "import": "Add other tools' outputs to a recording.",
+    },
+    "Prove it": {
+        "isolate": "Find out what faster storage, or a faster loader, would buy.",
+        "plan": "Work out on paper whether the storage can keep up.",
+        "audit": "Check hosts and switches along the path to storage.",
+        "probe": "Sweep request size and queue depth on one path.",
+        "matrix": "Measure collectives against storage traffic, and tune a policy.",
+        "handoff": "Pack a recording for a provider.",
+    },
+    "Fix it": {
+        "stage": "Fill, inspect and clear the node-local cache.",
+        "checkpoint": "Flush, watch, verify and rehearse checkpoints.",
+        "agent": "Run this user's flush agent as a service.",
+        "compare": "Say what a change bought, with its uncertainty.",
+    },
+}
+
+
+class _InSections(TyperGroup):
+    # Any, because these are Click's types or Typer's own, depending on its release.
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        for title, summaries in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(width), summary) for name, summary in summaries.items()])
+
+
 app = typer.Typer(
+    cls=_InSections,
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -63,8 +100,11 @@ def _options(
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that cannot show a character gets its escape
-        sys.stdout.reconfigure(errors="backslashreplace" if sys.stdout.errors == "strict" else None)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(
+            errors="backslashreplace" if sys.stdout.errors == "strict" else None,  # for what a terminal cannot show
+            line_buffering=True,  # a closed pipe then ends the command quietly, and not Python's exit with a message
+        )
     try:
         app(prog_name="iostall")
     except IostallError as error:

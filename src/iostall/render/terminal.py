@@ -1,5 +1,6 @@
 """What the terminal views share."""
 
+import os
 from collections.abc import Callable
 
 from rich.console import Console
@@ -12,8 +13,17 @@ _WIDTH = 110
 Rows = list[tuple[str, Text]]
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would exit with 1, but `run` must still return its job's code."""
+        raise
+
+
 def make_console(*, stderr: bool) -> Console:
-    console = Console(stderr=stderr, highlight=False, markup=False, emoji=False)
+    is_plain = bool(os.environ.get("NO_COLOR"))  # Rich alone would keep bold and dim
+    console = _Console(
+        stderr=stderr, color_system=None if is_plain else "auto", highlight=False, markup=False, emoji=False
+    )
     # Where no terminal says how wide it is, as in a job's log, lines stay whole for grep.
     console.width = min(console.width, _WIDTH) if console.is_terminal else 10_000
     return console
