@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from iostall.audit.roles import roles
 from iostall.audit.run import CHECKS
 from iostall.cli.main import app
 from iostall.errors import IostallError
@@ -244,6 +245,64 @@ def test_room_above_the_hosts():
 @pytest.mark.parametrize("words", ["storage, no backup or PXE", "storage (backup uplink)"])
 def test_words_that_only_look_like_rivals(words):
     assert found(audit(*switch("eos-repaired", "storage NICs of the GPU nodes", words))) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("V310_WekaData", {"storage"}),
+        ("NightlyBackup", {"backup"}),
+        ("VeeamProxy02", {"backup"}),
+        ("lustre nobackup", {"storage"}),
+        ("STORAGE-MGMT", set()),
+        ("weka01 IPMI", set()),
+        ("storage + mgmt", {"storage"}),
+        ("STORAGE_MGMT_PXE", {"storage", "PXE"}),
+        ("confsrv", set()),
+    ],
+)
+def test_names_as_people_write_them(name, expected):
+    assert roles(name) == expected
+
+
+def test_the_storage_of_a_backup_server_is_not_ours():
+    assert found(audit(*host(), *switch("eos-repaired", "backup server", "Veeam NFS repository"))) == []
+
+
+def test_a_trunk_that_names_pxe_is_on_the_path_if_it_lists_the_storage_vlan():
+    port = "interface Ethernet40/1\n   description gpu40 PXE\n   mtu 1500\n   service-profile STORAGE\n"
+    port += "   switchport mode trunk\n   switchport trunk allowed vlan 100,200\n"
+    (finding,) = audit(*host(), *switch("eos-repaired", "\nend", f"\n{port}"))["findings"]
+    assert finding["evidence"][0] == "MTU 1500 on Ethernet40/1"
+
+
+def test_a_routed_port_is_known_by_the_subnet_of_the_hosts_gateway():
+    Path("leaf").write_text("hostname leaf9\nfeature bgp\ninterface Ethernet1/1\n  ip address 10.9.0.0/31\n")
+    findings = audit(*host({"mounts.0.route.gateway": "10.9.0.0"}), "--switch", "leaf")["findings"]
+    assert (findings[0]["check"], findings[0]["severity"]) == ("mtu", "error")
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_sound_switch_does_not_hide_a_faulty_one_in_the_same_file(dialect, order):
+    files = switch(f"{dialect}-faulty")[1], switch(f"{dialect}-repaired", "leaf1", "leaf2")[1]
+    Path("both").write_text("".join(Path(file).read_text() for file in files[::order]))
+    result = audit("--switch", "both")
+    assert (result["verdict"], result["passed"]) == ("inconclusive", [])
+    assert "a file of its own" in result["missing"][0]["reason"]
+
+
+def test_no_verdict_of_pass_where_no_check_passed():
+    Path("interfaces").write_text("auto swp1\niface swp1\n    mtu 9216\n")
+    result = audit("--switch", "interfaces")
+    assert (result["verdict"], result["passed"]) == ("inconclusive", [])
+    reasons = {entry["check"]: entry["reason"] for entry in result["missing"]}
+    assert reasons["ecn_threshold"] == reasons["headroom"] == "the QoS of swp1 cannot be told from the files"
+
+
+def test_storage_without_a_class_does_not_pass_as_having_its_own():
+    assert "shared_class" in unchecked(audit(*switch("cumulus-faulty", "nv set qos pfc", "# ")))
+    assert "shared_class" in unchecked(audit(*switch("sonic-repaired", "dscp_to_tc_map", "unread")))
 
 
 def test_flags_say_what_the_files_do_not():

@@ -357,3 +357,40 @@ def test_real_sonic_and_cumulus(samples):
     assert (switch.name, switch.tunnelled_vlans) == ("leaf01", {13, 24, 4001})
     assert [ports[name].mtu_bytes for name in ("swp1", "swp3", "swp5", "vlan13")] == [9216, 9000, 9000, 9000]
     assert (ports["swp5"].vlans, ports["swp3"].vlans, ports["swp5"].qos.pfc) == ({13}, {1, 13, 24}, None)
+
+
+def test_nxos_qos_alone_tells_no_mtu_and_joins_the_interfaces():
+    qos = (
+        "!Command: show running-config ipqos\n"
+        "policy-map type network-qos NQ\n  class type network-qos c-8q-nq3\n    pause pfc-cos 3\n"
+        "system qos\n  service-policy type network-qos NQ\n"
+        "interface Ethernet1/1\n  priority-flow-control mode on\n"
+    )
+    interfaces = "!Command: show running-config interface\ninterface Ethernet1/1\n  switchport\n  mtu 9216\n"
+    for texts, mtu, paused in (
+        ([qos], None, {3: 3}),
+        ([qos, interfaces], 9216, {3: 3}),
+        ([qos + "priority-flow-control override-interface mode off\n"], None, {}),
+    ):
+        port = read(*texts)[1]["Ethernet1/1"]
+        assert (port.mtu_bytes, port.qos.pfc) == (mtu, paused)
+
+
+def test_eos_with_ecn_only_for_the_shared_buffer_is_not_said_to_have_none():
+    switch, ports = read(
+        "qos random-detect ecn global-buffer minimum-threshold 20 segments maximum-threshold 500 segments\n"
+        "interface Ethernet1\n   priority-flow-control on\n   priority-flow-control priority 3 no-drop\n"
+    )
+    assert ports["Ethernet1"].qos.ecn is None
+    assert "shared buffer" in switch.gaps[0]
+
+
+def test_a_cumulus_port_that_is_broken_out_is_only_its_parts():
+    _, ports = read("nv set interface swp1 link breakout 2x\nnv set interface swp1s0-1,swp2 link mtu 9000\n")
+    assert list(ports) == ["swp1s0", "swp1s1", "swp2"]
+
+
+def test_nameless_outputs_of_show_interface_stay_apart():
+    shown = "Ethernet1/1 is up\n  MTU {} bytes, BW 25000000 Kbit , DLY 10 usec\n"
+    switches, _ = read_switches({"a": shown.format(1500), "b": shown.format(9216)})
+    assert [switch.ports[0].mtu_bytes for switch in switches] == [1500, 9216]

@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import itertools
 import re
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -50,13 +51,9 @@ class Site:
 
 def find_path(switch: Switch, hosts: list[Host], given_vlans: list[int], buffer_bytes: int | None) -> Path:
     routes = [mount.route for host in hosts for mount in host.mounts if mount.route]
-    ours = [port for port in switch.ports if _is_for(STORAGE, port) or not rivals(port.description)]
-    named = [port for port in ours if _is_for(STORAGE, port) and not port.logical]
-    vlans = frozenset(given_vlans) or _hosts_vlans(switch, hosts, routes) or _named_vlans(switch, STORAGE, named)
-    if not (vlans or named):
-        named = [port for port in ours if _is_for(RDMA, port) or port.qos.pfc_mode == "on"]
-        vlans = _named_vlans(switch, RDMA, named)
-    vlans = frozenset(vlan for port in switch.ports for vlan in vlans & port.vlans)
+    ours = [port for port in switch.ports if _is_for(STORAGE, port) or _may_carry_storage(port)]
+    vlans, named = _clues(switch, ours, frozenset(given_vlans) or _hosts_vlans(switch, hosts, routes))
+    named += [port for port in ours if not port.logical and _is_in_subnet(port, routes)]
     carriers = [port for port in ours if port.vlans & vlans and not port.logical]
     chosen = {port.name for port in carriers + [port for port in named if port.routed or not carriers]}
     buffer_bytes = buffer_bytes or switch.buffer_bytes
@@ -74,20 +71,41 @@ def find_path(switch: Switch, hosts: list[Host], given_vlans: list[int], buffer_
 
 
 def _is_for(role: str, port: Port) -> bool:
-    return role in roles(f"{port.description} {port.bundle or ''}")
+    return role in roles(f"{port.description}, {port.bundle or ''}")
+
+
+def _may_carry_storage(port: Port) -> bool:
+    """A rival's port does not, unless it is a trunk with a list of VLANs, such as that of a node that boots by PXE."""
+    return not rivals(port.description) or 1 < len(port.vlans - {1}) <= _NARROW_TRUNK
+
+
+def _clues(switch: Switch, ours: list[Port], known_vlans: frozenset[int]) -> tuple[frozenset[int], list[Port]]:
+    """The storage VLANs that are on some port, and the ports that their names or their PFC give away."""
+    named = [port for port in ours if _is_for(STORAGE, port) and not port.logical]
+    # A backup server has storage too, so a port that names both counts only where no other tells.
+    plain = [port for port in named if not rivals(port.description)]
+    vlans = known_vlans or _named_vlans(switch, STORAGE, plain) or _named_vlans(switch, STORAGE, named)
+    if not (vlans or named):
+        named = [port for port in ours if _is_for(RDMA, port) or port.qos.pfc_mode == "on"]
+        vlans = _named_vlans(switch, RDMA, named)
+    return frozenset(vlan for port in switch.ports for vlan in vlans & port.vlans), named
 
 
 def _hosts_vlans(switch: Switch, hosts: list[Host], routes: list[Route]) -> frozenset[int]:
     """By the hosts' tags, or by the subnet of the server or of the gateway."""
     tags = {interface.vlan for host in hosts for interface in host.interfaces}
-    found = {vlan for port in switch.ports for vlan in port.vlans & tags}
+    tagged = {vlan for port in switch.ports for vlan in port.vlans & tags}
+    return frozenset(tagged.union(*(port.vlans for port in switch.ports if _is_in_subnet(port, routes))))
+
+
+def _is_in_subnet(port: Port, routes: list[Route]) -> bool:
+    """Of a server, or of a host's gateway to it."""
     ends = {end for route in routes for end in (route.server, route.gateway) if end}
-    for port in switch.ports:
-        for address, end in ((address, end) for address in port.addresses for end in ends):
-            with contextlib.suppress(ValueError):
-                if ipaddress.ip_address(end) in ipaddress.ip_network(address, strict=False):
-                    found |= port.vlans
-    return frozenset(found)
+    for address, end in itertools.product(port.addresses, ends):
+        with contextlib.suppress(ValueError):
+            if ipaddress.ip_address(end) in ipaddress.ip_network(address, strict=False):
+                return True
+    return False
 
 
 def _named_vlans(switch: Switch, role: str, ports: list[Port]) -> frozenset[int]:

@@ -90,13 +90,14 @@ def run_audit(inputs: Inputs) -> Audit:
         doubted |= {*_OF_EITHER, *_OF_SWITCHES}
     facts = Saved(hosts=hosts, switches=[settings.describe_switch(path) for path in paths])
     fails = any(finding.severity != NOTE for finding in findings)
-    is_complete = looked and not unread and not any("probed_mtu_bytes" in host.reasons for host in hosts)
+    passed = [name for name in looked if name not in doubted]
+    is_complete = (passed or findings) and not unread and not any("probed_mtu_bytes" in host.reasons for host in hosts)
     return Audit(
         time=format_moment(time.time()),
         verdict="fail" if fails else "pass" if is_complete else "inconclusive",
         findings=sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity)),
         missing=missing,
-        passed=[name for name in looked if name not in doubted],
+        passed=passed,
         baseline=baseline.compare(*inputs.baseline, facts) if inputs.baseline else None,
         hosts=hosts,
         switches=facts.switches,

@@ -76,5 +76,5 @@ def _verdict(audit: Audit) -> str:
     if audit.verdict == "fail":
         return f"fail: {found}"
     if audit.verdict == "inconclusive":
-        return "inconclusive: not all that was asked for could be read or measured"
+        return "inconclusive: too little could be read or measured"
     return "pass: no fault in what could be checked" + f"; {found}" * bool(found)

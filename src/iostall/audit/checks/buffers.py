@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from iostall.audit.checks.congestion import storage_queues
+from iostall.audit.checks.congestion import cannot_tell, storage_queues
+from iostall.audit.checks.devices import ask_for_speeds
 from iostall.audit.path import Path, Site, group, name_ports
 from iostall.audit.result import ERROR, NETWORK_ADMIN, WARNING, Finding, Looked, Missing, Outcome
 from iostall.audit.roles import UPLINK, roles
@@ -23,7 +24,9 @@ _LOWER = (
 def check_thresholds(site: Site) -> Iterator[Outcome]:
     for path in site.paths:
         where = [path.switch.name]
-        if not any(map(_marks, path.queued)):
+        if unknown := [port for port in path.queued if port.qos.ecn is None]:
+            yield Missing("ecn_threshold", where, cannot_tell(unknown))
+        elif not any(map(_marks, path.queued)):
             yield Missing("ecn_threshold", where, "no ECN was found for storage")
         for marks, ports in group(path.queued, _marks).items():
             for ecn, limit in marks:
@@ -65,11 +68,14 @@ def _judge(ecn: Ecn, limit: int | None, where: list[str], ports: str) -> Iterato
 def check_headroom(site: Site) -> Iterator[Outcome]:
     for path in site.paths:
         where, ports = [path.switch.name], [port for port in path.queued if port.qos.pfc]
-        if not ports:
+        if unknown := [port for port in path.queued if port.qos.pfc is None]:
+            yield Missing("headroom", where, cannot_tell(unknown))
+        elif not ports:
             yield Missing("headroom", where, "no PFC was found for storage")
+        if not ports:
             continue
         if unknown := [port for port in ports if not port.bytes_per_second or not port.mtu_bytes]:
-            yield Missing("headroom", where, f"the speed or MTU of {name_ports(unknown)}; add `show interface`")
+            yield Missing("headroom", where, f"the speed or MTU of {name_ports(unknown)}{ask_for_speeds(path)}")
         ports = [port for port in ports if port not in unknown]
         yield from _of_ports(ports, where)
         if not path.buffer_bytes:

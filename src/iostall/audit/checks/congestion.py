@@ -20,7 +20,8 @@ def check(site: Site) -> Iterator[Outcome]:
     hosts_need_it = any(mount.uses_rdma or nic.pfc_priorities for _, mount, nic in ends)
     for path in site.paths:
         if not ends and not path.is_roce:
-            yield Missing(_CHECK, [path.switch.name], "only a host tells whether storage uses RoCE, and needs them")
+            reason = "whether storage uses RoCE, which needs PFC and ECN: add --path on a host, or saved audits"
+            yield Missing(_CHECK, [path.switch.name], reason)
         yield from _on_switch(path, needs_lossless=hosts_need_it if ends else path.is_roce)
     switches_mark = any(storage_queues(port) & set(port.qos.ecn or {}) for path in site.paths for port in path.queued)
     for host, mount, nic in ends:
@@ -43,15 +44,20 @@ def storage_queues(port: Port) -> set[int]:
     return named or set((qos.pfc or {}).values()) or rdma or set(qos.ecn or {}) - {qos.default_queue}
 
 
+def cannot_tell(ports: list[Port]) -> str:
+    """One wording for every check of the queues, so that the terminal says it once."""
+    return f"the QoS of {name_ports(ports)} cannot be told from the files"
+
+
 def _on_switch(path: Path, *, needs_lossless: bool) -> Iterator[Outcome]:
     switch, where = path.switch, [path.switch.name]
     if unknown := [port for port in path.queued if port.qos.pfc is None or port.qos.ecn is None]:
-        yield Missing(_CHECK, where, f"PFC and ECN of {name_ports(unknown)} cannot be told from the files")
+        yield Missing(_CHECK, where, cannot_tell(unknown))
     known = [port for port in path.queued if port not in unknown]
     if any(port.qos.pfc_mode == "on" for port in known):
         negotiated = [port for port in known if port.qos.pfc_mode == "auto" and _unmarked(port)]
         if negotiated:
-            yield Missing(_CHECK, where, f"{name_ports(negotiated)} have no ECN, and PFC only if the neighbour asks")
+            yield Missing(_CHECK, where, f"{name_ports(negotiated)}: no ECN, and PFC only if the neighbour asks")
         known = [port for port in known if port not in negotiated]
     if not known:
         return

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from iostall.audit.facts import Host, Interface, PciDevice
 from iostall.audit.path import Path, Site, group, name_ports
 from iostall.audit.result import ERROR, HOST_ADMIN, NETWORK_ADMIN, NOTE, WARNING, Finding, Looked, Missing, Outcome
+from iostall.formats.switches import eos, nxos
 from iostall.units import figure
 
 _BOTH = [HOST_ADMIN, NETWORK_ADMIN]
@@ -14,6 +15,11 @@ _SLOT = "Reseat the card or move it to a slot of its full width and generation, 
 
 def spell_speed(bytes_per_second: float) -> str:
     return f"{figure(bytes_per_second / 125e6)} Gbit/s"
+
+
+def ask_for_speeds(path: Path) -> str:
+    """`show interface` is read in two dialects only."""
+    return "; add `show interface`" if path.switch.dialect in (nxos.DIALECT, eos.DIALECT) else " is not in the files"
 
 
 def check_speeds(site: Site) -> Iterator[Outcome]:
@@ -53,7 +59,7 @@ def _speeds_of_switch(path: Path) -> Iterator[Outcome]:
     check, where = "link_speed", [path.switch.name]
     members = [port for port in path.queued if port.bundle]
     if unknown := [port for port in members if not port.bytes_per_second]:
-        yield Missing(check, where, f"the speed of {name_ports(unknown)}; add `show interface`")
+        yield Missing(check, where, f"the speed of {name_ports(unknown)}{ask_for_speeds(path)}")
     for bundle, ports in group([port for port in members if port not in unknown], lambda port: port.bundle).items():
         yield Looked(check)
         if len(speeds := group(ports, lambda port: port.bytes_per_second or 0)) > 1:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from iostall.audit.checks import remedies
-from iostall.audit.checks.congestion import ethernet_ends, storage_queues
+from iostall.audit.checks.congestion import cannot_tell, ethernet_ends, storage_queues
 from iostall.audit.facts import Host, Interface
 from iostall.audit.path import Path, Site, group, name_ports
 from iostall.audit.result import ERROR, HOST_ADMIN, NETWORK_ADMIN, WARNING, Finding, Looked, Missing, Outcome
@@ -44,7 +44,7 @@ def check(site: Site) -> Iterator[Outcome]:
     for path in site.paths:
         where = [path.switch.name]
         if unknown := [port for port in path.queued if port.qos.pfc is None or port.qos.by_dscp is None]:
-            yield Missing(_CHECK, where, f"the maps of {name_ports(unknown)} cannot be told from the files")
+            yield Missing(_CHECK, where, cannot_tell(unknown))
         if not ends:
             yield Missing(_CHECK, where, "the hosts' maps: add --path on one of them, or their saved audits")
         for sender, names in senders.items():

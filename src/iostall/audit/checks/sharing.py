@@ -56,9 +56,12 @@ def _rivals_without_vlan(port: Port, path: Path) -> tuple[str, ...]:
 def check_classes(site: Site) -> Iterator[Outcome]:
     for path in site.paths:
         where = [path.switch.name]
-        known = [port for port in path.queued if port.qos.pfc is not None and port.qos.ecn is not None]
+        known = [port for port in path.queued if None not in (port.qos.pfc, port.qos.ecn, port.qos.by_dscp)]
         if len(known) < len(path.queued) or not path.ports:
             yield Missing("shared_class", where, "the class of storage cannot be told from the files")
+        if classless := [port for port in known if path.ports and not storage_queues(port)]:
+            reason = f"storage has no class of its own on {name_ports(classless)}, and shares with all else there"
+            yield Missing("shared_class", where, reason)
         if known and path.ports:
             yield Looked("shared_class")
             if clues := list(_in_classes(path, known)):

@@ -71,7 +71,8 @@ def parse(text: str, documents: list[Any]) -> Switch:
         for member in ranges.linux_names(" ".join(interface.values("bond", "member")))
     }
     ports = []
-    for name in dict.fromkeys([*interfaces, *bonds]):
+    broken_out = {name.rpartition("s")[0] for name in [*interfaces, *bonds]}  # swp1, where there is swp1s0
+    for name in dict.fromkeys(name for name in [*interfaces, *bonds] if name not in broken_out):
         levels = [interfaces.get(one, _Tree([])) for one in (name, bonds.get(name, ""))]
         if re.match(r"swp|vlan|bond.*\.", name) and (
             port := _port(name, bonds.get(name), levels, bridge, qos, default_mtu)

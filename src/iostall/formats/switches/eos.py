@@ -46,6 +46,8 @@ class _Configuration:
             for listed, lines in sections.named(found, r"vlan ([\d, -]+)").items()
             for vlan in ranges.numbers(listed)
         }
+        self._marks_globally = value(self._commands, "qos random-detect ecn global-buffer") is not None
+        self._is_pfc_off = value(self._commands, "priority-flow-control all off") is not None
         self._gaps: list[str] = []
 
     def switch(self) -> Switch:
@@ -99,8 +101,7 @@ class _Configuration:
             if (name := value(lines, command)) and name not in defined:
                 self._gaps.append(f"the profile {name} is not defined")
                 return Qos()
-        is_on = value(lines, "priority-flow-control(?: mode)? on") is not None
-        is_on &= value(self._commands, "priority-flow-control all off") is None
+        is_on = not self._is_pfc_off and value(lines, "priority-flow-control(?: mode)? on") is not None
         paused = [p for p in PRIORITIES if is_on and _action(lines, p) == "no-drop"]
         queues: dict[int, Lines] = {}
         for queue, commands in sections.subsections(lines, _QUEUE):
@@ -115,6 +116,9 @@ class _Configuration:
             by_pcp={pcp: self._queue(to) for pcp, to in self._by_cos.items() if trust == "cos"},
             default_queue=self._queue(self._by_cos.get(number(lines, "qos cos") or 0, 1)),
         )
+        if self._marks_globally and not set((qos.pfc or {}).values()) <= set(qos.ecn or {}):
+            self._gaps.append("ECN is set for the shared buffer, and what that marks depends on the chip")
+            qos = dataclasses.replace(qos, ecn=None)
         return self._with_policy(qos, value(lines, "service-policy(?: type qos)? input"))
 
     def _queue(self, traffic_class: int) -> int:

@@ -22,6 +22,7 @@ DIALECT = "NX-OS"
 _DEFAULT_MTU, _JUMBO_MTU = 1500, 9216
 _CLASS = r"class (?:type \S+ )?(\S+).*"
 _EXCERPT = re.compile(r"\bsh\w* +run\S* +int|\bsh\w* +policy-map|Type \S+ policy-maps")
+_ONLY_QOS = "`show running-config ipqos` tells neither MTUs nor VLANs; save all of `show running-config`"
 _MTU_BY_CLASS = re.compile(r"\S+\)[AUN]\d")  # releases for the Nexus 3000 and 5000, such as 6.0(2)U6(1)
 _NO_SYSTEM = "`system qos` is not in the files, so no policy is known to apply; save all of `show running-config`"
 _ATTACHMENTS = {
@@ -35,6 +36,12 @@ Classes = list[tuple[str, Lines]]
 
 def parse(text: str) -> Switch:
     return _Configuration(text).switch()
+
+
+def is_only_qos(text: str) -> bool:
+    """`show running-config ipqos` lists interfaces too, but nothing of them except their QoS."""
+    has_more = re.search(r"^ *(switchport|no switchport|no shutdown|ip address)", text, re.M)
+    return bool(re.search(r"\bsh\w* +run\S* +ipqos", text)) and not has_more
 
 
 class _Configuration:
@@ -52,8 +59,10 @@ class _Configuration:
         self._system = system.get("system qos", [])
         has_globals = value(self._commands, "hostname|switchname|feature") or any(self._policies.values())
         self._is_whole = bool(system or (has_globals and not _EXCERPT.search(text)))
-        self._gaps: list[str] = []
+        self._is_only_qos = is_only_qos(text)
+        self._gaps = [_ONLY_QOS] if self._is_only_qos else []
         self._network = self._attached("network-qos", [])
+        self._is_pfc_off = value(self._commands, "priority-flow-control override-interface mode") == "off"
         self._jumbo_mtu = number(self._commands, "system jumbomtu") or _JUMBO_MTU
 
     def switch(self) -> Switch:
@@ -86,6 +95,8 @@ class _Configuration:
         is_default, speed = value(lines, "mtu") is None, port.bytes_per_second
         mtu = self._default_mtu(port, lines, sets_mtus) if is_default else number(lines, "mtu")
         qos = Qos() if port.logical else self._classify(self._queues(self._pauses(lines), lines, speed), lines)
+        if self._is_only_qos:
+            return dataclasses.replace(port, vlans=frozenset(), qos=qos)
         return dataclasses.replace(port, mtu_bytes=mtu, mtu_is_default=is_default, qos=qos)
 
     def _default_mtu(self, port: Port, lines: Lines, sets_mtus: bool) -> int | None:
@@ -120,7 +131,7 @@ class _Configuration:
         return int(hint[1]) if hint else 0
 
     def _pauses(self, lines: Lines) -> Qos:
-        mode = (value(lines, "priority-flow-control mode") or "auto").split()[0]
+        mode = "off" if self._is_pfc_off else (value(lines, "priority-flow-control mode") or "auto").split()[0]
         if mode == "off" or self._network is None:
             return Qos(pfc_mode=mode, pfc={} if mode == "off" else None)
         pfc, mtus = dict[int, int](), list[int]()

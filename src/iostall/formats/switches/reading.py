@@ -33,6 +33,12 @@ _FOREIGN = re.compile(
 _INTERFACE = re.compile(
     r"^[ \t]*interface [Ee]th|^ *iface |\b(?:nv set|net add) interface |^ +interface:|\"PORT[\"|]", re.M
 )
+_HOST_NAMES = (
+    r"^(?:hostname|switchname) +(\S+)",
+    r"\bnv set system hostname +(\S+)",
+    r'"hostname": *"([^"]+)"',
+    r"^(?:\w+@)?([\w.-]+)(?::\S*)?[#>$] ?(?:sudo )?(?:sh\w* +run|nv config show|net show conf)",
+)
 _UNKNOWN = "it is no configuration of NX-OS, EOS, SONiC or Cumulus Linux, and no output of `show interface`"
 
 
@@ -48,7 +54,7 @@ class _Capture:
 
     @property
     def has_interfaces(self) -> bool:
-        return bool(_INTERFACE.search(self.text))
+        return bool(_INTERFACE.search(self.text)) and not nxos.is_only_qos(self.text)
 
 
 def read_switches(texts: dict[str, str]) -> tuple[list[Switch], dict[str, str]]:
@@ -70,6 +76,7 @@ def read_switches(texts: dict[str, str]) -> tuple[list[Switch], dict[str, str]]:
 
 def _capture(file: str, text: str) -> _Capture:
     text = text.replace("\u00a0", " ")
+    _refuse_several(text)
     try:
         documents = _documents(text)
         capture = _Capture([file], _dialect(text, documents), "", text, documents)
@@ -78,6 +85,13 @@ def _capture(file: str, text: str) -> _Capture:
         raise FormatError("it is nested more deeply than any configuration") from None
     prompts = (match[1] for line in text.splitlines() if (match := sections.PROMPT.fullmatch(line)))
     return dataclasses.replace(capture, name=name or next(prompts, ""))
+
+
+def _refuse_several(text: str) -> None:
+    """Read as one, a sound switch would hide the faults of its neighbour's ports of the same name."""
+    for pattern in _HOST_NAMES:
+        if len(names := list(dict.fromkeys(re.findall(pattern, text, re.M)))) > 1:
+            raise FormatError(f"it holds both {names[0]} and {names[1]}; save each switch in a file of its own")
 
 
 def _documents(text: str) -> list[Any]:
