@@ -154,6 +154,34 @@ def test_findings_fire_only_on_their_evidence(plan, flags, codes):
     assert list(by_code(findings)) == ["capacity.enough", *codes]
 
 
+def test_options_override_what_a_job_sets_for_itself(plan):
+    jobs = SMALL + '[[job]]\nnodes = 5\ncopies = 2\nparameters = "10B"\noptimizer = "none"\ninterval = "100s"'
+    for flags, expected in (
+        ("--interval 1h", (60e9, 3600)),
+        ("--optimizer adam", (140e9, 100)),
+        ("--checkpoint-size-per-node 1GB", (5e9, 100)),
+    ):
+        first = plan(jobs, *flags.split())["jobs"][0]
+        assert (first["checkpoint_bytes"], first["interval_seconds"]) == expected
+
+
+def test_a_slow_pass_gets_the_same_advice_whether_seen_as_a_rate_or_a_time(plan):
+    assert plan(SMALL, "--observed-rate", "2GB/s")["options"] == plan(SMALL, "--observed-time", "500s")["options"]
+
+
+def test_a_path_that_is_nearly_at_its_best_needs_no_repair(plan):
+    assert "repair" not in by_code(plan(SMALL, "--observed-time", "107s")["options"])
+
+
+def test_ethernet_speeds_are_bits(plan):
+    assert plan(SMALL, "--nics", "2x100GbE")["burst_demand_bytes_per_second"] == 250e9
+
+
+def test_the_offsets_of_a_few_jobs_are_all_shown(run):
+    Path("plan.toml").write_text(SMALL + '[[job]]\nnodes = 2\ncopies = 5\nname = "a"')
+    assert "a-3 at 6.67 min" in " ".join(run("plan.toml").out.split())
+
+
 def test_a_small_job_overruns_beside_a_large_one(plan):
     jobs = '[[job]]\nnodes = 9\n[[job]]\nname = "small"\nnodes = 1\nsize = "50GB"\ninterval = "20s"'
     assert "small takes up to 50 s of its 20 s" in by_code(plan(SMALL + jobs)["findings"])["jobs.overrun"]["evidence"]

@@ -7,6 +7,7 @@ from iostall.plan.schedule import make_schedule
 from iostall.plan.tiers import LEAVES, UPLINKS, Tier, keeps_up, narrowest, tiers_of
 
 SEVERAL_PASSES = 1.2  # below this, starting and syncing explain the difference
+_CONGESTED = 0.2  # of an observed checkpoint. Headers, opens and syncs take some time on any path
 
 
 class Case:
@@ -54,6 +55,15 @@ class Case:
     @property
     def congestion_seconds(self) -> float:
         return self.split.congestion_seconds if self.split else 0.0
+
+    @property
+    def is_congested(self) -> bool:
+        return bool(self.split and self.split.congestion_fraction >= _CONGESTED)
+
+    @property
+    def repeated_pass_seconds(self) -> float | None:
+        """One pass at the observed rate, where the observed time holds several."""
+        return self.split.one_pass_seconds if self.split and (self.split.passes or 0) >= SEVERAL_PASSES else None
 
     @property
     def today(self) -> Outcome:

@@ -1,7 +1,7 @@
 """The cluster and its jobs, as the user describes them. The keys of its TOML file are public."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from iostall.errors import IostallError
 from iostall.formats import settings
@@ -73,6 +73,9 @@ class Saves:
         return [key for key, value in zip(_SIZE_KEYS, values, strict=True) if value]
 
 
+S = TypeVar("S", bound=Saves)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint(Saves):
     target_seconds: float | None = setting(None, DURATION, "What a checkpoint is meant to take.", key="target")
@@ -121,15 +124,24 @@ class Description:
 
 
 def describe(layers: list[tuple[str, Table]]) -> Description:
-    """Each layer has a name for errors, and overrides those before it. A size replaces one given in another way."""
+    """Each layer has a name for errors, and overrides those before it, down to what each job set for itself."""
     description = Description()
     for source, table in layers:
-        if isinstance(given := table.get("checkpoint"), dict) and given.keys() & _SIZE_KEYS:
-            saves = replace(description.checkpoint, size_bytes=None, bytes_per_node=None, parameters=None)
-            if "parameters" not in given:
-                saves = replace(saves, optimizer=None, precision=None)
-            description = replace(description, checkpoint=saves)
+        if isinstance(given := table.get("checkpoint"), dict):
+            jobs = tuple(_without(job, given) for job in description.jobs)
+            description = replace(description, checkpoint=_without(description.checkpoint, given), jobs=jobs)
         if isinstance(given := table.get("storage"), dict) and "bandwidth" in given:  # not the one that was measured
             description = replace(description, storage=replace(description.storage, measured=False))
         description = settings.apply(description, table, source)
     return description
+
+
+def _without(saves: S, given: Table) -> S:
+    """Drops what is about to be given anew. A size replaces one given in another way."""
+    if given.keys() & _SIZE_KEYS:
+        saves = replace(saves, size_bytes=None, bytes_per_node=None, parameters=None)
+        if "parameters" not in given:
+            saves = replace(saves, optimizer=None, precision=None)
+    if "optimizer" in given:
+        saves = replace(saves, optimizer=None)
+    return replace(saves, interval_seconds=None) if "interval" in given else saves

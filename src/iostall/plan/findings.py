@@ -8,7 +8,6 @@ from iostall.plan.tiers import FULL, STORAGE, TITLES, interval_factor
 from iostall.plan.words import rate, span
 from iostall.units import figure, format_share, format_size
 
-_CONGESTED = 0.2  # of an observed checkpoint. Headers, opens and syncs take some time on any path
 _TIGHT = 0.25  # of the GPUs' time, lost on a healthy path
 _STEEP_BURST = 4  # to 1
 _TOLERABLE_PAUSE = 0.05  # of the time, as for a healthy job
@@ -119,21 +118,21 @@ def _observed(case: Case) -> Iterator[Finding]:
             f"The {took} that were observed are too short for {format_size(case.model.size_bytes)} at these rates.",
             "Check the size and the rates, and that the time includes the sync.",
         )
-    if split.congestion_fraction >= _CONGESTED:
+    if case.is_congested:
         yield Finding(
             "path.congested",
             f"The path is {'the' if case.feasible else 'a'} suspect: a checkpoint takes {took}, where capacity "
             f"explains {span(case.drain_seconds)}.",
             "Run `iostall audit` on the hosts and the switch configurations.",
         )
-    if split.passes and split.one_pass_seconds and split.passes >= SEVERAL_PASSES:
+    if split.passes and (one_pass := case.repeated_pass_seconds):
         retries = ""
         if observed.retries is not None:
             fit = "can" if split.passes <= (observed.retries + 1) * SEVERAL_PASSES else "cannot"
             retries = f" The retries that were seen ({observed.retries}) {fit} account for that."
         yield Finding(
             "path.repeats",
-            f"At {rate(observed.bytes_per_second or 0)} one pass takes {span(split.one_pass_seconds)}, so {took} means "
+            f"At {rate(observed.bytes_per_second or 0)} one pass takes {span(one_pass)}, so {took} means "
             f"about {split.passes:.1f} passes, or other traffic.{retries}",
             "Compare the bytes that the storage received with the checkpoint's size.",
         )

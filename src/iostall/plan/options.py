@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from iostall.plan.case import SEVERAL_PASSES, Case
+from iostall.plan.case import Case
 from iostall.plan.losses import Outcome, daly_interval
 from iostall.plan.model import Model
 from iostall.plan.schedule import spread_jobs
@@ -59,7 +59,7 @@ def rank_options(case: Case) -> list[Option]:
 
 
 def _repair(case: Case) -> Iterator[_Proposal]:
-    if case.congestion_seconds:
+    if case.is_congested:
         assumption = f"If a healthy path delivers the full {rate(case.best_bytes_per_second)}."
         yield _Proposal("repair", "Repair the path.", assumption, case.on_paper(case.model))
 
@@ -72,9 +72,9 @@ def _stagger(case: Case) -> Iterator[_Proposal]:
         yield _Proposal("stagger", action, "If the jobs keep their offsets.", case.on_paper(spread_jobs(case.model)))
     elif schedule.max_writers < case.model.busy_nodes:
         pause, assumption = schedule.drain_seconds, "It adds no throughput, and only guards against a burst's losses."
-        if case.congestion_seconds:
+        if case.is_congested:
             assumption = "If the burst is the only cause of the congestion."
-        if case.split and (one_pass := case.split.one_pass_seconds) and one_pass > pause:
+        if (one_pass := case.repeated_pass_seconds) and one_pass > pause:
             pause = one_pass
             assumption = f"If repeats end and the rate stays as seen. After a repair: {span(schedule.drain_seconds)}."
         action = f"Stagger: {plural(schedule.max_writers, 'node')} at a time, by the schedule below."
@@ -179,14 +179,14 @@ def _next_limit(case: Case, model: Model) -> str:
 
 
 def _rail(case: Case) -> Iterator[_Proposal]:
-    action, split = "Give storage a rail of its own.", case.split
+    action = "Give storage a rail of its own."
     if share := case.model.other_traffic:
         model = replace(case.model, other_traffic=0.0)
         assumption = f"If the {format_share(share)} of other traffic leaves. {_next_limit(case, model)}"
         yield _Proposal("rail", action, assumption, case.congested(model))
-    elif split and split.one_pass_seconds and (split.passes or 0) >= SEVERAL_PASSES and split.congestion_seconds:
+    elif (one_pass := case.repeated_pass_seconds) and case.congestion_seconds:
         assumption = "If other traffic, and not repeats, takes the time beyond one pass."
-        yield _Proposal("rail", action, assumption, case.today.pausing(max(split.one_pass_seconds, case.drain_seconds)))
+        yield _Proposal("rail", action, assumption, case.today.pausing(max(one_pass, case.drain_seconds)))
 
 
 def _reads(case: Case) -> Iterator[_Proposal]:

@@ -42,13 +42,13 @@ def span(seconds: float) -> str:
     return f"{figure(seconds)} s" if 1 <= seconds < 300 else format_duration(seconds)
 
 
-def _spelled_out(unit: Unit, examples: tuple[str, str], least: float, most: float) -> Unit:
+def _spelled_out(unit: Unit, examples: str, least: float, most: float) -> Unit:
     """A bare 15 is minutes to one reader and seconds to another, and here nothing would show the mistake."""
 
     def read(value: Any) -> Any:
         amount = unit.read(value)
         if amount and not re.search(r"[^\d.\s]", str(value)):
-            raise IostallError(f"{value} has no unit; write it like {value}{examples[0]} or {value}{examples[1]}")
+            raise IostallError(f"{value} has no unit; add one, such as {examples}")
         if not least <= amount <= most:
             raise IostallError(f"{value} is too {'small' if amount < least else 'large'} to plan with")
         return amount
@@ -56,17 +56,18 @@ def _spelled_out(unit: Unit, examples: tuple[str, str], least: float, most: floa
     return Unit(read, unit.write)
 
 
-SIZE = _spelled_out(settings.SIZE, ("GB", "TB"), 1, 1e21)
-RATE = _spelled_out(settings.RATE, ("GB/s", "Gbit/s"), 1, 1e18)
-DURATION = _spelled_out(settings.DURATION, ("s", "min"), 1e-3, 1e11)
-OFFSET = _spelled_out(settings.OFFSET, ("s", "min"), 0, 1e11)
+SIZE = _spelled_out(settings.SIZE, "B, GB or TB", 1, 1e21)
+RATE = _spelled_out(settings.RATE, "B/s, GB/s or Gbit/s", 1, 1e18)
+DURATION = _spelled_out(settings.DURATION, "s, min or h", 1e-3, 1e11)
+OFFSET = _spelled_out(settings.OFFSET, "s, min or h", 0, 1e11)
 
 
 def _read_links(value: Any) -> Links:
     match = re.fullmatch(r"\s*(?:(\d{1,9})\s*[x*\u00d7]\s*)?([-\d.][^x*\u00d7]*)", str(value), re.I | re.A)
     if not match:
         raise IostallError(f'{value!r} is not a number of links and their speed; write it like "2 x 100Gbit/s"')
-    return Links(settings.count(1, _MOST_LINKS).read(int(match[1] or 1)), RATE.read(match[2].strip()))
+    speed = re.sub(r"(?:GbE|GigE)$", "Gbit/s", match[2].strip())
+    return Links(settings.count(1, _MOST_LINKS).read(int(match[1] or 1)), RATE.read(speed))
 
 
 def _read_parameters(value: Any) -> float:

@@ -12,7 +12,7 @@ from iostall.plan.words import rate, span
 from iostall.render.terminal import labelled, plain_table, show_rows, text
 from iostall.units import figure, format_share, format_size, plural
 
-_MOST_JOBS, _MOST_TURNS = 6, 4
+_MOST_JOBS, _MOST_WAVES, _MOST_OFFSETS = 6, 4, 12
 _LOST = {"uplink": "a storage uplink", "leaf_uplink": "a leaf's uplink", "leaf": "a leaf"}
 
 
@@ -70,13 +70,15 @@ def _show_options(console: Console, options: list[Option]) -> None:
 
 def _schedule(schedule: Schedule, of_jobs: bool) -> list[str]:
     turns = [f"{turn.who} at {span(turn.start_seconds)}" for turn in schedule.turns]
-    if len(turns) > _MOST_TURNS:
+    if of_jobs and len(turns) > _MOST_OFFSETS + 1:  # unlike waves, these follow no pattern
+        turns = [*turns[:_MOST_OFFSETS], f"and {len(turns) - _MOST_OFFSETS} more, which --json lists"]
+    elif not of_jobs and len(turns) > _MOST_WAVES:
         turns = [*turns[:2], "...", turns[-1]]
     target, node = schedule.target_bytes_per_second, schedule.node_bytes_per_second
     writers = f"{plural(schedule.max_writers, 'writer')} at {rate(schedule.bytes_per_second)} together"
     if of_jobs:
         return [", ".join(turns), f"For a policy: {writers}, with a target of {rate(target)}"]
-    limit = f"{rate(target)} (what the path takes, less headroom) / {rate(node)} per node = {figure(target / node)}"
+    limit = f"{rate(target)} (the path, less reads and headroom) / {rate(node)} per node = {figure(target / node)}"
     waves = f"{plural(len(schedule.turns), 'wave')} of {writers} take {span(schedule.drain_seconds)}"
     return [f"{limit} writers", f"{waves}: nodes {', '.join(turns)}"]
 
