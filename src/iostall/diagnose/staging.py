@@ -152,7 +152,9 @@ def _improve(use: Use, source: str) -> str:
 def _data_folder(part: Part, mount: str) -> str:
     """A few example paths cannot show how far a dataset reaches, so it is their topmost folder on the mount."""
     paths = [one for one in part.records("path") if _lies_in(one["path"], mount)]
-    paths = [one for one in paths if one.get("activity") != Kind.NONE] or paths
+    paths = [one for one in paths if one.get("activity") in (Kind.FETCH, Kind.WAIT)] or [
+        one for one in paths if one.get("activity") != Kind.CHECKPOINT
+    ]
     tops = {os.path.dirname(os.path.relpath(one["path"], mount)).partition("/")[0] for one in paths}
     return os.path.join(mount, *tops).rstrip("/") if len(tops) == 1 else mount
 

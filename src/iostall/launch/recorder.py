@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import random
 import resource
 import select
 import threading
@@ -25,8 +24,6 @@ from iostall.units import format_duration
 _PROC, _SYS = Path("/proc"), Path("/sys")
 _DRAIN_SECONDS = 0.1
 _FLUSH_SECONDS = 0.5
-_THREAD_SAMPLE_SECONDS = 0.01
-_THREAD_SAMPLER_CPU = 0.03  # of one core; with many threads, samples come further apart
 
 
 class Recorder:
@@ -85,18 +82,7 @@ class Recorder:
         return 0.25 if time.monotonic() - self._started < 120 else 1.0
 
     def _sample_threads(self) -> None:
-        window_end, pause, cost = time.monotonic() + self._window_seconds(), 0.0, 0.0
-        while not self._stop.is_set():
-            time.sleep(pause)
-            before = time.thread_time()
-            self._threads.sample()
-            if time.monotonic() >= window_end:
-                window_end = time.monotonic() + self._window_seconds()
-                self._threads.close_window()
-            cost += (time.thread_time() - before - cost) / 32
-            # Uneven, so that the samples cannot fall into step with the job.
-            pause = max(_THREAD_SAMPLE_SECONDS, cost / _THREAD_SAMPLER_CPU) * random.uniform(0.5, 1.5)
-        self._threads.close_window()
+        self._threads.run(self._stop, self._window_seconds)
 
     def _sample_host(self) -> None:
         self._host.sample()

@@ -21,16 +21,18 @@ if TYPE_CHECKING:
     from .peers.client import Peers
 
 SMALL_BYTES = 8 << 20  # up to here a file is copied whole when it is first opened
+_STREAM_BYTES = 512 << 10
 PATIENCE_SECONDS = 3.0  # with another process's fill of the same bytes
 
 
 class Found:
     """A file that has been checked. Its descriptors belong to whoever asked."""
 
-    __slots__ = ("copy", "counter", "key", "name", "record", "source")
+    __slots__ = ("copy", "counter", "key", "name", "record", "source", "source_bytes", "source_run")
 
     def __init__(self, name: str, key: str, record: Record, copy: int | None = None, source: int | None = None) -> None:
         self.name, self.key, self.record, self.copy, self.source = name, key, record, copy, source
+        self.source_bytes, self.source_run = 0, (0, 0)  # read from there: in all, and since the last jump
         self.counter = counters.MISSED if copy is None else counters.HIT  # how the job came by the copy
 
     def close(self) -> None:
@@ -105,9 +107,14 @@ class Dataset:
             if not record_of(found.name, os.fstat(found.source), 0).describes(found.record):
                 found.record = found.record._replace(kind=WRITTEN)  # so these bytes are not mixed with the copy's
         self.went_to_source()
+        if found.record.size_bytes > SMALL_BYTES:  # outside a stream, the kernel would read ahead what is held already
+            found.source_run = (found.source_run[0] if start == found.source_run[1] else start, end)
+            is_stream = start - found.source_run[0] >= _STREAM_BYTES
+            os.posix_fadvise(found.source, 0, 0, os.POSIX_FADV_NORMAL if is_stream else os.POSIX_FADV_RANDOM)
         data = os.pread(found.source, end - start, start)
         while len(data) < end - start and (more := os.pread(found.source, end - start - len(data), start + len(data))):
             data += more
+        found.source_bytes += len(data)
         if self.in_background:
             self.tally.add(counters.BACKGROUND, len(data))
         return data

@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from iostall.checkpoint.store.programs import environment_for_iostall
 from iostall.errors import IostallError, NotMeasurableError
+from iostall.programs import environment_for_iostall
 from iostall.units import format_duration
 from iostall.watch import relay
 

@@ -2,27 +2,25 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from iostall.agent.fills.pace import FillPace
-from iostall.stage import board, ranges
+from iostall.agent.fills.window import Window
+from iostall.stage import ranges
 from iostall.stage.dataset import SMALL_BYTES, Dataset, Found
 from iostall.stage.store.blocks import BLOCK_BYTES
 from iostall.stage.store.records import BLOCKS, WHOLE, WRITTEN
 
 HELD, ELSEWHERE, NO_ROOM, LEFT_OUT = "held", "elsewhere", "no room", "left out"
-THREADS = 16
 _LANES = 4  # for one large file
 _PIECE_BYTES = 1 << 20
-_counting = threading.Lock()
 
 
 class Copier:
     """Threads share it."""
 
-    def __init__(self, dataset: Dataset, pace: FillPace) -> None:
-        self.dataset, self.pace = dataset, pace
+    def __init__(self, dataset: Dataset, pace: FillPace, window: Window) -> None:
+        self.dataset, self.pace, self._window = dataset, pace, window
         dataset.in_background = True
         self._usual_bytes = 64 * 1024  # a small file's size is known only once it has been read
         self._open = threading.local()  # the large file that each thread was last at
@@ -77,11 +75,12 @@ class Copier:
             return None
         admitted = 0 if self.dataset.has_copy(name) else self._usual_bytes
         self.pace.admit(admitted, is_next)
-        with self._in_flight():
+        with self._window.place() as read:
             found = self.dataset.find(name, needs_own_copy=not is_next)
-        if found and found.counter != board.HIT and found.record.size_bytes <= SMALL_BYTES:
-            self.pace.owe(found.record.size_bytes - admitted)
-            self._usual_bytes += (found.record.size_bytes - self._usual_bytes) // 4
+            read.append(size_bytes := found.source_bytes if found else 0)
+        if size_bytes:
+            self.pace.owe(size_bytes - admitted)
+            self._usual_bytes += (size_bytes - self._usual_bytes) // 4
         return found
 
     def _large(self, name: str) -> Found | None:
@@ -105,23 +104,14 @@ class Copier:
                 return False
             if is_ours or is_next:
                 self.pace.admit(stop - first, is_next)
-                with self._in_flight():
+                with self._window.place() as read:
+                    before = found.source_bytes
                     if not is_ours:
                         self.dataset.read_peer(found, first, stop, wanted=False)
                     elif not ranges.fill(self.dataset, found, first, stop):
                         return False
+                    read.append((stop - first) * (2 * (found.source_bytes - before) > stop - first))
         return True
-
-    @contextlib.contextmanager
-    def _in_flight(self) -> Iterator[None]:
-        words = self.dataset.board.words
-        with _counting:
-            words[board.FILLS_IN_FLIGHT] += 1
-        try:
-            yield
-        finally:
-            with _counting:
-                words[board.FILLS_IN_FLIGHT] -= 1
 
 
 class _Kept:

@@ -15,8 +15,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from iostall.agent.fills.copying import THREADS, Copier
+from iostall.agent.fills.copying import Copier
 from iostall.agent.fills.pace import FillPace
+from iostall.agent.fills.window import MOST, Window
 from iostall.pacing.governor import Step
 from iostall.stage.board import Board
 from iostall.stage.job import FILLER_VARIABLE, Job
@@ -51,12 +52,12 @@ class _Queue:
 
 class _Filler:
     def __init__(self, job: Job) -> None:
-        self._job = job
+        self._job, window = job, Window(job.board, yields=True)
         self._copiers = {
-            dataset: Copier(dataset, FillPace(job, dataset.names.prefix, lambda: True))
+            dataset: Copier(dataset, FillPace(job, dataset.names.prefix, lambda: True), window)
             for dataset in job.reader.datasets
         }
-        self._ahead, self._whole = _Queue(THREADS, self._read_ahead, _MOST_AHEAD), _Queue(1, self._copy_whole)
+        self._ahead, self._whole = _Queue(MOST, self._read_ahead, _MOST_AHEAD), _Queue(1, self._copy_whole)
         self._asked_whole: set[str] = set()
         self._is_copying = self._has_trimmed = False
         self._speaker, self._spoke = 0, 0.0

@@ -72,7 +72,9 @@ class FillPace:
         site, governor = self.site, self.site.governor
         if not self._is_inspected:  # only now, since it may hang
             site.inspect()
-            self._slot = site.client and Slot(site.client, site.storage, f"fill-{self._job.generation}", site.max_writers)
+            self._slot = site.client and Slot(
+                site.client, site.storage, f"fill-{self._job.generation}", site.max_writers
+            )
             self._is_inspected = True
         waited_ago = (time.monotonic_ns() - self._job.board.words[board.JOB_WAITED_NS]) / 1e9
         if is_next and waited_ago < _HUNGRY_SECONDS and governor.state in (NORMAL, REQUALIFY):

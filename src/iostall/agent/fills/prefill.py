@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from iostall.agent.fills import copying
 from iostall.agent.fills.pace import FillPace
+from iostall.agent.fills.window import MOST, Window
 from iostall.errors import IostallError
 from iostall.stage.job import Job
 from iostall.stage.names import Names
@@ -47,7 +48,10 @@ class Prefill:
         pace = FillPace(
             job, dataset.names.prefix, lambda: job.cache.serves_other_jobs(job.generation), bytes_per_second
         )
-        self._copier, self._lock = copying.Copier(dataset, pace), threading.Lock()
+        self._copier, self._lock = (
+            copying.Copier(dataset, pace, Window(job.board, job.cache.serves_other_jobs(job.generation))),
+            threading.Lock(),
+        )
 
     @property
     def copied_bytes(self) -> int:
@@ -66,7 +70,7 @@ class Prefill:
         for name in names[:_TIMED_FILES]:
             self._copy(name)
         rest = iter(names[_TIMED_FILES:])
-        threads = [threading.Thread(target=self._copy_all, args=(rest,), daemon=True) for _ in range(copying.THREADS)]
+        threads = [threading.Thread(target=self._copy_all, args=(rest,), daemon=True) for _ in range(MOST)]
         for thread in threads:
             thread.start()
         for thread in threads:

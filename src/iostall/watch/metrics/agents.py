@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from iostall.checkpoint.store.contact import agent_name, state_folder
-from iostall.checkpoint.store.programs import environment_for_iostall
+from iostall.programs import environment_for_iostall
 from iostall.watch.metrics.samples import Family, Sample
 from iostall.watch.metrics.stalls import user_name
 
