@@ -154,18 +154,18 @@ class Timeline:
         last, samples = self.steps.end[-1], self.samples
         own = (samples.tid == self.tid) & ~samples.helper
         self._close_open_spans(own)
-        ends = [request.end for request in self.hung if request.end > last]
-        for spans in (self.waits, self.checkpoints):
-            after = spans.end > last
-            # A job's only checkpoint is its result. One of a series is a stall like the others.
-            recurring = spans is self.checkpoints and (spans.end[~after] > self.steps.start[0]).any()
-            if after.any() and recurring:
-                syncing = own & samples.in_state(*WRITING) & samples.during(spans.end[-1], np.inf)
-                ends.append(spans.end[-1] + samples.seconds[syncing & (samples.activity == Kind.NONE)].sum())
-            elif spans is self.waits and spans.seconds[after].max(initial=0) > _LONG_ENDING_SECONDS:
-                ends.append(spans.end[-1])
+        start, ends = last, [request.end for request in self.hung if request.end > last]
+        saves, waits = self.checkpoints, self.waits
+        # A job's only checkpoint is its result. One of a series is a stall like the others.
+        if (saves.end > last).any() and ((saves.end > self.steps.start[0]) & (saves.end <= last)).any():
+            syncing = own & samples.in_state(*WRITING) & samples.during(saves.end[-1], np.inf)
+            ends.append(saves.end[-1] + samples.seconds[syncing & (samples.activity == Kind.NONE)].sum())
+        if (long := (waits.end > last) & (waits.seconds > _LONG_ENDING_SECONDS)).any():
+            if not ends:  # Trainer saves its result before the last evaluation
+                start = saves.end[saves.end < waits.start[long][0]].max(initial=last)
+            ends.append(waits.end[-1])
         if ends:
-            self.steps = Intervals(np.append(self.steps.start, last), np.append(self.steps.end, max(ends)))
+            self.steps = Intervals(np.append(self.steps.start, start), np.append(self.steps.end, max(ends)))
             self.numbers = np.append(self.numbers, self.numbers[-1] + 1)
             self.is_step = np.append(self.is_step, False)
 

@@ -51,11 +51,16 @@ class Comparison:
     causes: list[CauseChange]
 
 
+def _step_seconds(series: Series, chosen: Indices, quantile: float) -> float:
+    """Without a stall after the last step, as in the report."""
+    return float(np.quantile(series.seconds[chosen[series.is_step[chosen]]], quantile))
+
+
 _METRICS: dict[str, Callable[[Series, Indices], float]] = {
     "samples_per_second": lambda s, i: ratio(s.items[i].sum(), s.seconds[i].sum()),
     "steps_per_second": lambda s, i: ratio(s.is_step[i].sum(), s.seconds[i].sum()),
-    "step_p50_seconds": lambda s, i: float(np.quantile(s.seconds[i], 0.5)),
-    "step_p95_seconds": lambda s, i: float(np.quantile(s.seconds[i], 0.95)),
+    "step_p50_seconds": lambda s, i: _step_seconds(s, i, 0.5),
+    "step_p95_seconds": lambda s, i: _step_seconds(s, i, 0.95),
     "wait_p95_seconds": lambda s, i: float(np.quantile(s.wait[i], 0.95)),
     "lost_fraction": lambda s, i: ratio(s.lost[i].sum(), s.seconds[i].sum()),
 }

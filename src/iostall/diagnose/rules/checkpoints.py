@@ -68,14 +68,14 @@ def _write(ledger: Ledger, node: Node, mount: str | None, seconds: Floats) -> Ch
 
 
 def _pauses(ledger: Ledger) -> str:
+    """The saves of one step are one pause, since a framework writes a checkpoint as several files."""
     timeline = ledger.timeline
     spans = timeline.checkpoints
-    inside = timeline.per_step(spans).inside
-    if not inside.any():
+    per_step = timeline.per_step(spans)
+    if not (inside := per_step.inside).any():
         return "the loop wrote large files outside torch.save, DCP and safetensors"
     name = timeline.label_name(int(np.bincount(spans.label[inside], spans.seconds[inside]).argmax()))
-    size = spans.column("bytes")[inside].mean()
-    return (
-        f"{plural(inside.sum(), 'pause')} in {name} took {format_duration(spans.seconds[inside].mean())} each on "
-        "average" + (f", for {format_size(size)}" if size >= 1000 else "")
-    )
+    count = int(np.count_nonzero(per_step(np.ones(len(spans)))))
+    seconds, size = spans.seconds[inside].sum() / count, spans.column("bytes")[inside].sum() / count
+    each, written = " each on average" * (count > 1), f", for {format_size(size)}" * bool(size >= 1000)
+    return f"{plural(count, 'pause')} in {name} took {format_duration(seconds)}{each}{written}"
