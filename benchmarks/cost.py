@@ -3,8 +3,13 @@
     python -m benchmarks.cost [steps] [wall] [host] [recorder] [report]
 
 Each figure is measured beside the same work without iostall, in turns. Run nothing else meanwhile.
+`wall` also measures TraceML if it can be imported. It needs no place in the environment:
+
+    pip install --no-deps --target DIR traceml-ai psutil msgspec && PYTHONPATH=DIR python -m benchmarks.cost wall
 """
 
+import importlib.metadata
+import importlib.util
 import json
 import os
 import statistics
@@ -16,6 +21,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.table import ratios
 from iostall.recording.schema import State
 from tests.running import IOSTALL, descendants, python
 from tests.synthetic import FakePart
@@ -25,11 +31,18 @@ missed = []
 
 SHORT_JOB = """
 import time, torch
+{setup}
 model = torch.nn.Linear(8, 1)
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 for batch in torch.utils.data.DataLoader(torch.rand(400, 8), 4, num_workers=2):
-    model(batch).sum().backward(), time.sleep(0.02), optimizer.step()
+    with step(model):
+        model(batch).sum().backward(), time.sleep(0.02), optimizer.step()
 """
+UNMARKED = "from contextlib import nullcontext as step"
+MARKED_FOR_TRACEML = "from traceml_ai import init, trace_step as step; init(mode='auto')"  # a plain loop needs this
+TRACEML = python("from traceml_ai.launcher.cli import main; main()")
+# TraceML starts the job under torchrun, which listens on every interface, and it looks up the host's name.
+ONLY_LOOPBACK = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 STEADY_JOB = """
 import time, torch
 optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 0.1)
@@ -70,15 +83,46 @@ def steps(folder):
         show(f"Added to {what}", text, f"{limit} µs", median <= limit, beside)
 
 
+def traceml_obstacle():
+    if not importlib.util.find_spec("traceml_ai"):
+        return "it is not installed"
+    if subprocess.run([*ONLY_LOOPBACK, "true"], capture_output=True).returncode:
+        return "no network namespace could be made for it"
+    return None
+
+
 def wall(folder):
+    obstacle = traceml_obstacle()
+
     def seconds(command):
         start = time.perf_counter()
-        subprocess.run(command, capture_output=True, check=True)
+        subprocess.run(command if obstacle else [*ONLY_LOOPBACK, *command], cwd=folder, capture_output=True, check=True)
         return time.perf_counter() - start
 
-    pairs = [(seconds(python(SHORT_JOB)), seconds(traced(python(SHORT_JOB), folder))) for _ in range(ROUNDS)]
-    median, text, beside = added(pairs, "s", 2)
-    show("Added to a short job, summary included", text, "1 s", median <= 1, beside)
+    for name, setup in (("job.py", UNMARKED), ("marked.py", MARKED_FOR_TRACEML)):
+        Path(folder, name).write_text(SHORT_JOB.format(setup=setup))
+    job, plain, ours, theirs = [sys.executable, "job.py"], [], [], []
+    for number in range(ROUNDS):
+        plain.append(seconds(job))
+        ours.append(seconds(traced(job, folder)))
+        if not obstacle:
+            theirs.append(seconds([*TRACEML, "run", "--run-name", str(number), "marked.py"]))
+            assert Path(folder, f"logs/{number}/final_summary.json").exists()
+
+    def beside(times):
+        return f"{statistics.median(plain):.2f} s untraced, ratio {ratios(times, plain)[1]}"
+
+    median, text, _ = added(list(zip(plain, ours, strict=True)), "s", 2)
+    show("Added to a short job, summary included", text, "1 s", median <= 1, beside(ours))
+    if obstacle:
+        show("Added to it by TraceML", f"not run: {obstacle}", "", True)
+        return
+    name, text = (
+        f"TraceML {importlib.metadata.version('traceml-ai')}",
+        added(list(zip(plain, theirs, strict=True)), "s", 2)[1],
+    )
+    show(f"Added to it by {name}, with the torchrun that it starts", text, "", True, beside(theirs))
+    show("That job's time under iostall, of its time under TraceML", ratios(ours, theirs)[1], "", True)
 
 
 def cpu_ms(pid, tid):
