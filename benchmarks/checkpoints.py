@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.matrix import missed, show
+from benchmarks.table import chosen, missed, show
 from iostall.units import format_duration, format_rate
 from lab import Lab
 from tests.running import ROOT, job, outcome
@@ -194,14 +194,11 @@ def kills(folder):
 
 
 def main():
-    parts = {part.__name__: part for part in (speed, flush, agents, kills)}
-    if unknown := set(sys.argv[1:]) - set(parts):
-        sys.exit(f"no benchmark is called {unknown.pop()}\n{__doc__}")
+    parts = chosen((speed, flush, agents, kills), __doc__)
     os.environ["IOSTALL_AGENT"] = f"benchmark{os.getpid()}"
-    print("| | Measured | Target |\n|---|---|---|")
-    for name in sys.argv[1:] or parts:
+    for part in parts:
         with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:  # /tmp is often in memory
-            parts[name](Path(folder))
+            part(Path(folder))
             kill_agent()
     sys.exit(bool(missed))
 

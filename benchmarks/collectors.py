@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.matrix import missed, show
+from benchmarks.table import chosen, missed, show
 from iostall.analysis.arrays import Intervals
 from iostall.analysis.live_signals import live_signals
 from iostall.collect.host.disks import Disks
@@ -143,10 +143,9 @@ def iostat(folder):
 
 
 def main():
-    print("| Figure | Measured | Target |\n|---|---|---|")
-    for name in sys.argv[1:] or ("cost", "iostat"):
+    for part in chosen((cost, iostat), __doc__):
         with tempfile.TemporaryDirectory(dir=os.environ.get("TMPDIR", "/var/tmp")) as folder:
-            {"cost": cost, "iostat": iostat}[name](Path(folder))
+            part(Path(folder))
     sys.exit(bool(missed))
 
 

@@ -16,6 +16,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+from benchmarks.table import chosen, missed, show
 from iostall.formats import fio
 from iostall.units import format_rate, parse_rate
 from lab import Lab
@@ -24,12 +25,6 @@ from tests.running import IOSTALL, iostall, on_every_node
 NULL_RUNS = int(os.environ.get("IOSTALL_NULL_RUNS", 20))
 ROUNDS = 9
 SHAPED_BYTES_PER_SECOND = 50e6
-missed = []
-
-
-def show(what, measured, target, kept):
-    missed.extend([what] * (not kept))
-    print(f"| {what} | {measured} | {target}{'' if kept else ' (**missed**)'} |", flush=True)
 
 
 def matrix(lab, output, *options):
@@ -150,13 +145,10 @@ def null(folder):
 
 
 def main():
-    parts = {part.__name__: part for part in (shared, tuned, ramp, throughput, engine, null)}
-    if unknown := set(sys.argv[1:]) - set(parts):
-        sys.exit(f"no benchmark is called {unknown.pop()}\n{__doc__}")
-    print("| | Measured | Target |\n|---|---|---|")
+    parts = chosen((shared, tuned, ramp, throughput, engine, null), __doc__)
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:  # /tmp is often in memory
-        for name in sys.argv[1:] or parts:
-            parts[name](Path(os.environ.get("IOSTALL_KEEP", folder)))
+        for part in parts:
+            part(Path(os.environ.get("IOSTALL_KEEP", folder)))
     sys.exit(bool(missed))
 
 

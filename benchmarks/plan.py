@@ -15,7 +15,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.matrix import missed, show
+from benchmarks.table import chosen, missed, show
 from lab import Lab
 from tests.running import iostall
 
@@ -142,13 +142,10 @@ def day(folder):
 
 
 def main():
-    parts = {part.__name__: part for part in (drains, day)}
-    if unknown := set(sys.argv[1:]) - set(parts):
-        sys.exit(f"no benchmark is called {unknown.pop()}\n{__doc__}")
-    print("| | Measured | Target |\n|---|---|---|")
+    parts = chosen((drains, day), __doc__)
     with tempfile.TemporaryDirectory() as folder:
-        for name in sys.argv[1:] or parts:
-            parts[name](Path(folder))
+        for part in parts:
+            part(Path(folder))
     sys.exit(bool(missed))
 
 

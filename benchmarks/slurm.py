@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.matrix import missed, show
+from benchmarks.table import chosen, missed, show
 from lab import Lab
 from lab.slurm import Slurm
 from tests.running import IOSTALL, JOBS, ROOT, report, wait_for
@@ -175,11 +175,15 @@ def matrix():
         show("`srun iostall matrix --quick` on one shared link", outcome, "fails, links named", kept)
 
 
-if __name__ == "__main__":
-    cases = {case.__name__: case for case in (watch, resume, limit, epilog, matrix)}
+def main():
+    cases = chosen((watch, resume, limit, epilog, matrix), __doc__)
     os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     with tempfile.TemporaryDirectory(prefix="iostall-slurm-") as folder:
         os.chdir(folder)
-        for name in sys.argv[1:] or cases:
-            cases[name]()
+        for case in cases:
+            case()
     sys.exit(bool(missed))
+
+
+if __name__ == "__main__":
+    main()
