@@ -106,10 +106,8 @@ def outage(story):
 def main():
     if reason := unavailable():
         sys.exit(f"story: {reason}")
-    os.makedirs(
-        folder := sys.argv[1] if sys.argv[1:] else tempfile.mkdtemp(prefix="iostall-story-", dir="/var/tmp"),
-        exist_ok=True,
-    )
+    folder = sys.argv[1] if sys.argv[1:] else tempfile.mkdtemp(prefix="iostall-story-", dir="/var/tmp")
+    os.makedirs(folder, exist_ok=True)
     os.chdir(folder)
     if os.listdir():
         sys.exit(f"story: {folder} is not empty")

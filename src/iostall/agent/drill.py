@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +12,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 
 from iostall.agent.status import read_status
 from iostall.checkpoint.checkpointer import Checkpointer
 from iostall.checkpoint.peers import Peers
+from iostall.checkpoint.resharding import load_alone
 from iostall.checkpoint.store.survey import survey
 from iostall.checkpoint.store.verify import verify
 from iostall.errors import CheckpointError, IostallError
@@ -121,9 +120,7 @@ class _Rehearsal:
 
     def _stock_load(self) -> None:
         state = self._state(0)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            dcp.load(state, checkpoint_id=self._paths[1], no_dist=True)
+        load_alone(state, self._paths[1])
         self._compare(state, 1)
 
     def _kill_during_flush(self) -> None:

@@ -17,7 +17,7 @@ from iostall.agent.site import Site
 from iostall.agent.throttle import NotMyTurnError, Throttle
 from iostall.checkpoint.store import shared
 from iostall.checkpoint.store.local import FAILED, FLUSH, READY, SKIPPED, LocalCheckpoint, LocalStore
-from iostall.checkpoint.store.manifest import FOLDER, MANIFEST, METADATA, Entry, serial_of
+from iostall.checkpoint.store.manifest import FOLDER, MANIFEST, METADATA, Entry, Manifest, serial_of
 from iostall.durable import sync_folder, write_atomically
 from iostall.errors import DamageError
 from iostall.units import plural
@@ -116,39 +116,48 @@ class Flusher:
                 shared.retain(self._destination, manifest, None)
                 folder.mkdir(exist_ok=True)
                 write_atomically(folder / shared.INTENT, manifest.encode())
-            for marker in found:
-                if marker.startswith(shared.FAILED):
-                    checkpoint.mark(FAILED, (folder / marker).read_text(errors="replace"))
-                    return True
-            writers = sorted({entry.node for entry in manifest.files.values()})
-            waited_for = [one for one in writers if f"{shared.DONE}{one}" not in found]
-            if node in waited_for:
-                share = {name: entry for name, entry in manifest.share_of(node).items() if name != METADATA}
-                in_turn = writers.index(node) < len(writers) - len(waited_for) + self._site.max_writers
-                if self._copy(checkpoint, {name: share[name] for name in share if name not in found}, in_turn):
-                    write_atomically(folder / f"{shared.DONE}{node}", b"")
-                    return True
+            if failure := next((marker for marker in found if marker.startswith(shared.FAILED)), None):
+                checkpoint.mark(FAILED, (folder / failure).read_text(errors="replace"))
+                return True
+            waited_for = [one for one in _writers(manifest) if f"{shared.DONE}{one}" not in found]
+            if node in waited_for and self._copy_share(checkpoint, found, len(waited_for)):
+                return True
             if waited_for or node:
-                self._watch_others(
-                    folder, found, f"step {manifest.step} waits for {plural(len(waited_for) or 1, 'node')}"
-                )
+                activity = f"step {manifest.step} waits for {plural(len(waited_for) or 1, 'node')}"
+                self._watch_others(folder, found, activity)
                 return False
-            self._check_sizes(checkpoint, folder)
-            write_atomically(folder / MANIFEST, manifest.encode())
-            metadata = (checkpoint.data / METADATA).read_bytes()
-            manifest.check(METADATA, metadata, checkpoint.data)
-            write_atomically(folder / METADATA, metadata)
+            self._commit(checkpoint, folder)
         if node == 0:
-            sync_folder(folder)
-            sync_folder(self._destination)
-            shared.publish(self._destination, manifest)
-            shared.tidy(folder)
-            with contextlib.suppress(PermissionError):
-                shared.retain(self._destination, manifest, manifest.keep)
+            self._publish(manifest, folder)
         elif shared.INTENT in found:  # which goes once all is synced
             return False
         self._store.mark_durable(checkpoint)
         return True
+
+    def _copy_share(self, checkpoint: LocalCheckpoint, found: set[str], waited_for: int) -> bool:
+        writers, node = _writers(checkpoint.manifest), checkpoint.node
+        share = checkpoint.manifest.share_of(node)
+        in_turn = writers.index(node) < len(writers) - waited_for + self._site.max_writers
+        left = {name: entry for name, entry in share.items() if name not in found and name != METADATA}
+        is_done = self._copy(checkpoint, left, in_turn)
+        if is_done:
+            write_atomically(self._folder(checkpoint) / f"{shared.DONE}{node}", b"")
+        return is_done
+
+    def _commit(self, checkpoint: LocalCheckpoint, folder: Path) -> None:
+        self._check_sizes(checkpoint, folder)
+        write_atomically(folder / MANIFEST, checkpoint.manifest.encode())
+        metadata = (checkpoint.data / METADATA).read_bytes()
+        checkpoint.manifest.check(METADATA, metadata, checkpoint.data)
+        write_atomically(folder / METADATA, metadata)
+
+    def _publish(self, manifest: Manifest, folder: Path) -> None:
+        sync_folder(folder)
+        sync_folder(self._destination)
+        shared.publish(self._destination, manifest)
+        shared.tidy(folder)
+        with contextlib.suppress(PermissionError):
+            shared.retain(self._destination, manifest, manifest.keep)
 
     def _push(self, checkpoint: LocalCheckpoint, folder: Path) -> bool:
         """Frameworks take any folder of the right name for complete, so it gets that name last."""
@@ -243,6 +252,10 @@ class Flusher:
 
     def _folder(self, checkpoint: LocalCheckpoint) -> Path:
         return self._destination / (shared.OURS * (checkpoint.manifest.kind == FOLDER) + checkpoint.name)
+
+
+def _writers(manifest: Manifest) -> list[int]:
+    return sorted({entry.node for entry in manifest.files.values()})
 
 
 def _holds_only(folder: Path, names: list[str]) -> bool:

@@ -78,7 +78,9 @@ def summarize(uses: list[Use]) -> Staging | None:
     if read:
         words.append(f"{format_share((hit + peer) / read)} of {format_size(read)} from the cache")
         words[-1] += f", {format_share(peer / read)} from peers" * bool(peer)
-        words += [f"saved about {format_duration(saved)}" if saved else "saved no time"] * (saved is not None)
+        if avoided := sum(use.avoided_seconds or 0 for use in uses):
+            words.append(f"spared the source about {format_duration(avoided)} of reads")
+            words[-1] += f", and saved the job {format_duration(saved)}" if saved else ""
     else:
         words.append("no read went through the cache")
     words += [f"{format_size(ahead)} was read in the background"] * bool(ahead)
@@ -125,18 +127,16 @@ def advice(ledger: Ledger, mount: str, use: Use | None, *, is_full: bool, is_map
     if use and (staged := [source for source in use.record["sources"] if _lies_in(source, mount)]):
         return _improve(use, staged[0])
     fill, stage = f"`iostall stage fill {shlex.quote(folder)}`", f"`iostall run --stage {shlex.quote(folder)}`"
-    if is_mapped:
-        return f"copy the data with {fill} and run the job with {stage} (costs local space)"
     waits = ledger.timeline.waits
     epochs = waits.rows["label"][waits.flagged(Flag.FIRST) & (waits.rows["kind"] == Kind.WAIT)].tolist()
-    if len(epochs) > len(set(epochs)):
+    if len(epochs) > len(set(epochs)) and not is_mapped:
         # A rank among several sees other samples in each epoch, and would take many to meet them all.
         is_alone = all(rank.get("world_size", 1) <= 1 for rank in ledger.timeline.part.records("rank"))
         how = f"with {stage}" if is_alone else f"with {fill} on each node and then {stage}"
         return f"stage the data, which is read more than once, {how} (costs local space)"
-    if is_full:  # prefetch cannot get more through
+    if is_full and len(epochs) == len(set(epochs)):  # prefetch cannot get more through
         return "get a faster path (staging pays only when data is read again, which this run did not show)"
-    return f"copy the data beforehand with {fill} and run the job with {stage} (costs local space and one full read)"
+    return f"use {fill}, then {stage} (costs local space)"
 
 
 def _improve(use: Use, source: str) -> str:
