@@ -32,6 +32,9 @@ from tests.services import kill_agent
 pytestmark = pytest.mark.usefixtures("own_agent")
 SLOW = 'format = "iostall-policy"\n[writes]\nmax_writers = 1\ncontinuous_rate = "1kB/s"\nfree_rate = "1GB/s"\n'
 
+HAS_FRAMES = hasattr(torch.serialization, "skip_data")  # without it, as in PyTorch 2.4, a rank writes one file
+TENSOR_FILE = f"__0_{int(HAS_FRAMES)}.distcp"
+
 
 @pytest.fixture
 def make(own_agent):
@@ -91,8 +94,8 @@ def assert_same(one, other):
 
 @pytest.mark.parametrize("has_frames", [True, False])
 def test_a_fresh_optimizer_gets_its_whole_state_and_stock_dcp_reads_it(make, monkeypatch, has_frames):
-    assert framing.is_sound()
-    monkeypatch.setattr(framing, "is_sound", lambda: has_frames)
+    assert framing.is_sound() == HAS_FRAMES
+    monkeypatch.setattr(framing, "is_sound", lambda: has_frames and HAS_FRAMES)
     checkpointer, state, fresh = make(), trained(2), trained(0)
     assert checkpointer.load(fresh) is None
     expected, saved = copy.deepcopy(state), checkpointer.save(2, state)
@@ -195,7 +198,7 @@ def test_neither_a_reader_nor_a_run_that_went_back_removes_checkpoints(make):
 def test_a_pinned_checkpoint_that_failed_is_never_called_durable(make):
     checkpointer = make(policy=SLOW + 'recovery_objective = "1d"')
     (pinned := checkpointer.save(1, state_of(1), pin=True)).wait("local")
-    flip(next(Path("local").glob("*/*/data/__0_1.distcp")))
+    flip(next(Path("local").glob(f"*/*/data/{TENSOR_FILE}")))
     for step in (2, 3, 4):
         with contextlib.suppress(CheckpointError):
             checkpointer.save(step, state_of(step)).wait()
@@ -284,7 +287,7 @@ def flip(path):
     path.write_bytes(data)
 
 
-@pytest.mark.parametrize("name", ["__0_1.distcp", "iostall-manifest.json"])
+@pytest.mark.parametrize("name", [TENSOR_FILE, "iostall-manifest.json"])
 @pytest.mark.parametrize("harm", [flip, lambda path: os.truncate(path, 100), os.remove])
 def test_damage_is_reported_and_the_checkpoint_before_is_used(make, caplog, name, harm):
     checkpointer = make()
@@ -304,7 +307,7 @@ def test_damage_is_reported_and_the_checkpoint_before_is_used(make, caplog, name
 
 def test_damage_to_the_only_checkpoint_is_no_fresh_start(make):
     (saved := make().save(1, state_of(1))).wait()
-    flip(saved.path / "__0_1.distcp")
+    flip(saved.path / TENSOR_FILE)
     with pytest.raises(CheckpointError, match="step 1 is damaged"):
         restored(make(local="another"))
 
@@ -312,7 +315,7 @@ def test_damage_to_the_only_checkpoint_is_no_fresh_start(make):
 def test_local_damage_never_reaches_shared_storage_and_surfaces(make):
     checkpointer = make(policy=SLOW + 'recovery_objective = "1d"')
     checkpointer.save(1, state_of(1)).wait("local")
-    flip(next(Path("local").glob("*/*/data/__0_1.distcp")))
+    flip(next(Path("local").glob(f"*/*/data/{TENSOR_FILE}")))
     with pytest.raises(CheckpointError, match="has changed or is damaged"):
         checkpointer.drain(60)
     assert steps_in() == []

@@ -8,6 +8,7 @@ import sys
 import time
 
 import torch
+import torch._dynamo  # in PyTorch 2.4 it checks, once, that torch.cuda.Event is the real one
 
 import iostall
 

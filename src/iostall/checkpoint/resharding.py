@@ -3,6 +3,7 @@
 import warnings
 from concurrent.futures import TimeoutError as HangError
 from functools import partial
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -36,14 +37,20 @@ def inspect(folder: Path, manifest: Manifest, finder: Finder, peers: Peers) -> t
     return stored, {key for key, (_, _, digests) in found.items() if len(digests) > 1}
 
 
-def fill(folder: Path, fills: list[tuple[Stored, Any]], threads: Threads, timeout_seconds: float) -> None:
-    def load() -> None:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is")
-            dcp.load({stored.item.key: target for stored, target in fills}, checkpoint_id=folder, no_dist=True)
+def load_alone(state: dict[str, Any], folder: Path) -> None:
+    """With stock DCP, and without the other ranks."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that it runs alone, or that the older call is deprecated
+        if "no_dist" in signature(dcp.load).parameters:
+            dcp.load(state, checkpoint_id=folder, no_dist=True)
+        else:  # as in PyTorch 2.4
+            dcp.load_state_dict(state, dcp.FileSystemReader(folder), no_dist=True)
 
+
+def fill(folder: Path, fills: list[tuple[Stored, Any]], threads: Threads, timeout_seconds: float) -> None:
+    state = {stored.item.key: target for stored, target in fills}
     try:
-        threads.submit(load).result(timeout_seconds)
+        threads.submit(partial(load_alone, state, folder)).result(timeout_seconds)
     except HangError:
         raise CheckpointError(f"{folder} was not read within {format_duration(timeout_seconds)}") from None
     except dcp.CheckpointException as error:  # which is no Exception
