@@ -38,6 +38,6 @@ def throttle_charges(ledger: Ledger, throttled: list[Symptom], others: list[Char
                 f"rank {ledger.rank} computed for {format_duration(slow)} a step while a GPU of its host was "
                 f"throttled, and for {format_duration(usual)} otherwise"
             )
-            charges.append(Charge(Cause.THROTTLED, (slow - usual) * held, [evidence], THROTTLED.remedy))
+            charges.append(Charge(Cause.THROTTLED, np.where(held, slow - usual, 0.0), [evidence], THROTTLED.remedy))
     if charges:
         yield max(charges, key=lambda charge: float(charge.seconds.sum()))
