@@ -21,7 +21,7 @@ elif how == "fsdp":
 
     model = FullyShardedDataParallel(model, device_id=torch.device("cpu"))
 else:
-    from torch.distributed._composable.fsdp import fully_shard  # where PyTorch 2.4 has it too
+    from torch.distributed.fsdp import fully_shard
 
     mesh = dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
     for module in (model[0], model):
