@@ -2,9 +2,7 @@
 
 import contextlib
 import os
-import resource
 import select
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +15,7 @@ from iostall.collect.processes import Process, ProcessTree
 from iostall.collect.threads.requests import Hang
 from iostall.collect.threads.sampler import ThreadSampler
 from iostall.launch.children import say, warn
+from iostall.launch.sampling import Sampling
 from iostall.launch.spool import Spool
 from iostall.recording.schema import STORAGE_STATES
 from iostall.units import format_duration
@@ -27,8 +26,6 @@ _FLUSH_SECONDS = 0.5
 
 
 class Recorder:
-    """The samplers have threads of their own, because a read of /proc can wait for a process that is stuck."""
-
     def __init__(
         self, spool: Spool, hung_seconds: float, before_flush: Callable[[bool], None] = lambda _: None
     ) -> None:
@@ -36,24 +33,22 @@ class Recorder:
         self._before_flush = before_flush
         self._writer = writer = spool.writer
         self._started = time.monotonic()
-        self._stop = threading.Event()
         self._announced: dict[tuple[int, int], tuple[float, float]] = {}
         self._events = EventCollector(spool.socket, writer, warn, _PROC, _SYS)
         self._tree = ProcessTree(_PROC, os.getpid())
         mounts = Mounts(writer, _PROC, _SYS)
-        self._threads = ThreadSampler(
+        threads = ThreadSampler(
             writer, self._tree, self._events, mounts, _PROC, hung_seconds=hung_seconds, on_hang=self._announce
         )
         processes = ProcessIo(_PROC, self._tree, self._owner_of, mounts, writer)
-        self._host = HostSampler(writer, [*host_sources(_PROC, _SYS), processes])
+        host = HostSampler(writer, [*host_sources(_PROC, _SYS), processes])
+        self._sampling = Sampling(writer, threads, host, self._window_seconds)
         writer.declare("ticks", (("time_ns", "i8"),))
 
     def record(self, job: int, supervisor: int) -> None:
         """Until the job ends. It is left unreaped, so that its status passes to the supervisor."""
-        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))  # only now, or the job would inherit it
         self._tree.ignore([supervisor])
-        samplers = [self._start(self._sample_threads, "threads"), self._start(self._sample_host, "host")]
+        self._sampling.start()
         connections, next_flush = select.poll(), 0.0
         connections.register(self._events, select.POLLIN)
         while (code := _exit_code(job)) is None:
@@ -65,9 +60,7 @@ class Recorder:
             if supervisor and os.getppid() != supervisor:
                 supervisor = 0
                 warn("`iostall run` was killed; the job goes on and is still recorded")
-        self._stop.set()
-        for sampler in samplers:
-            sampler.join(0.3)
+        self._sampling.stop(0.3)
         self._events.drain()
         self._writer.note("end", exit_code=code)
         self._flush(is_last=True)
@@ -80,28 +73,6 @@ class Recorder:
     def _window_seconds(self) -> float:
         """Fine at first, so that a short job has enough windows, then coarser, so that a long one stays small."""
         return 0.25 if time.monotonic() - self._started < 120 else 1.0
-
-    def _sample_threads(self) -> None:
-        self._threads.run(self._stop, self._window_seconds)
-
-    def _sample_host(self) -> None:
-        self._host.sample()
-        while not self._stop.wait(self._window_seconds()):
-            self._host.sample()
-        self._host.sample()
-        self._host.close()
-
-    def _start(self, loop: Callable[[], None], name: str) -> threading.Thread:
-        def run() -> None:
-            try:
-                loop()
-            except Exception as error:
-                self._writer.note("limit", text=f"the {name} sampler failed: {error!r}")
-                warn(f"the {name} sampler failed, and the job goes on without it: {error!r}")
-
-        thread = threading.Thread(target=run, daemon=True)
-        thread.start()
-        return thread
 
     def _owner_of(self, process: Process) -> int:
         traced = self._events.nearest(process)

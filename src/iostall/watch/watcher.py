@@ -2,10 +2,9 @@
 
 import contextlib
 import os
-import resource
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,8 @@ from iostall.collect.host.sampler import HostSampler, host_sources
 from iostall.collect.mounts import Mounts
 from iostall.collect.processes import ProcessTree
 from iostall.collect.threads.sampler import ThreadSampler
-from iostall.launch.children import warn
 from iostall.launch.manifest import describe_run
+from iostall.launch.sampling import Sampling
 from iostall.recording.writer import PartWriter
 from iostall.watch.targets import Target
 
@@ -45,7 +44,7 @@ class Watcher:
         self.manifest: dict[str, Any] = describe_run(["iostall", "watch", *target.options], {})
         self.manifest |= {"job": target.job, "watched": target.name}
         self._target, self._writer = target, PartWriter(Path())
-        self._started, self._stop = time.monotonic(), threading.Event()
+        self._started = time.monotonic()
         self._tree = ProcessTree(PROC, None, target.adopts)
         self._tree.ignore([os.getpid()])
         mounts = Mounts(self._writer, PROC, SYS)
@@ -54,18 +53,15 @@ class Watcher:
         )
         self._sampled_ns = self._threads.window_start_ns
         processes = ProcessIo(PROC, self._tree, lambda process: 0, mounts, self._writer)
-        self._host = HostSampler(self._writer, [*host_sources(PROC, SYS), processes])
-        self._first: list[Reading] = []
-        self._readings: list[Reading] = []
+        host = HostSampler(self._writer, [*host_sources(PROC, SYS), processes])
+        self._sampling = Sampling(self._writer, self._threads, host, self._window_seconds)
         self._writer.declare("ticks", (("time_ns", "i8"),))
         for text in target.limits:
             self._writer.note("limit", text=text)
 
     def follow(self, duration_seconds: float, stop: threading.Event) -> Iterator[Tick]:
         """Once a tick, until the time is up, the target has ended or ``stop`` is set."""
-        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))  # each thread's files are held open
-        samplers = [self._start(self._sample_threads, "threads"), self._start(self._sample_host, "host")]
+        self._sampling.start()
         deadline, has_seen_any = time.monotonic() + duration_seconds, False
         try:
             while not stop.wait(min(TICK_SECONDS, max(0, deadline - time.monotonic()))):
@@ -74,9 +70,7 @@ class Watcher:
                     break
                 yield self._take()
         finally:
-            self._stop.set()
-        for sampler in samplers:
-            sampler.join(_LAST_SAMPLE_SECONDS)  # it may be stuck on a process that is stuck
+            self._sampling.stop(_LAST_SAMPLE_SECONDS)
         if not (has_seen_any or self._tree.job or self._target.limits):
             self._writer.note("limit", text=f"no process of {self._target.name} was seen")
         self._writer.note("end")
@@ -85,7 +79,8 @@ class Watcher:
     def _take(self) -> Tick:
         self._writer.add("ticks", time.monotonic_ns())
         before_ns, self._sampled_ns = self._sampled_ns, self._threads.window_start_ns
-        readings, self._first = [*self._first, *self._readings], []
+        first, self._sampling.first_readings = self._sampling.first_readings, []
+        readings = [*first, *self._sampling.readings]
         return Tick(self._writer.take(), readings, dict(self._cpu_times()), (self._sampled_ns - before_ns) / 1e9)
 
     def _cpu_times(self) -> Iterator[tuple[int, int]]:
@@ -95,25 +90,3 @@ class Watcher:
 
     def _window_seconds(self) -> float:
         return _FINE_SECONDS if time.monotonic() - self._started < _FINE_FOR_SECONDS else _COARSE_SECONDS
-
-    def _sample_threads(self) -> None:
-        self._threads.run(self._stop, self._window_seconds)
-
-    def _sample_host(self) -> None:
-        self._first = self._readings = self._host.sample()
-        while not self._stop.wait(self._window_seconds()):
-            self._readings = self._host.sample()
-        self._host.sample()
-        self._host.close()
-
-    def _start(self, loop: Callable[[], None], name: str) -> threading.Thread:
-        def run() -> None:
-            try:
-                loop()
-            except Exception as error:
-                self._writer.note("limit", text=f"the {name} sampler failed: {error!r}")
-                warn(f"the {name} sampler failed: {error!r}")
-
-        thread = threading.Thread(target=run, daemon=True)
-        thread.start()
-        return thread
