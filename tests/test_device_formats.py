@@ -95,8 +95,7 @@ def test_smart_logs_of_other_releases():
 
 
 def test_real_amd_outputs(samples):
-    early, mi100, radeon = (amd_smi.parse(path.read_text("utf-8")) for path in sorted((samples / "amd_smi").iterdir()))
-    assert early == {"0": (98, 1, 363 << 20, None, None, None)}
+    mi100, radeon = (amd_smi.parse(path.read_text("utf-8")) for path in sorted(samples.glob("amd_smi/*.json")))
     assert (list(mi100), mi100["0"]) == (["0", "1", "2", "3"], (0, None, 6750208, 300, 55, 36000))
     assert radeon == {"0": (0, None, 1622728704, 500, 47, 6000)}
 
@@ -132,7 +131,6 @@ SOUND = [
     (gds.parse_driver, DRIVER.format(1)),
     (gds.parse_cufile, CUFILE.format(0, 1, 2, 3)),
     (amd_smi.parse, json.dumps([AMD])),
-    (amd_smi.parse, "gpu,gfx_usage,mm_usage_list,fb_used\n0,98,[0, 0],363\n"),
     (nvme.parse_smart, '{"temperature": 306, "media_errors": 0}'),
     (lustre.parse_stats, "snapshot_time 1.0\nost_read 2 samples [usecs] 1 2 3 4\n"),
     (lustre.parse_import, "import:\n    state: FULL\n    rpcs:\n       inflight: 8\n"),

@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 from iostall.errors import IostallError
 from iostall.formats.saved import text as saved_text
 from iostall.formats.saved.clock import Clock
-from iostall.ingest.options import parse_mapping, parse_moment, parse_zone
+from iostall.ingest.mapping import parse_mapping
+from iostall.ingest.options import parse_moment, parse_zone
 from iostall.recording.attempts import group_attempts
 from iostall.recording.reader import open_parts
 from iostall.recording.writer import PartWriter

@@ -95,7 +95,7 @@ def test_a_value(source, name, labels, value):
         expect("dcgm/metrics_blank_sentinel.prom", "gpu_clock_hertz", 139e6),
         expect("amd_smi/amd_smi_early.csv", "gpu_memory_bytes", 363 * MIB),
         expect("amd_smi/rocm_smi_mi100_rocm602.json", "VRAM Total Memory (B)", 34342961152, gpu="0"),
-        expect("amd_smi/rocm_smi_rx6700xt_rocm430.json", "gpu_temperature_celsius", 45),
+        expect("amd_smi/rocm_smi_rx6700xt_rocm430.json", "gpu_temperature_celsius", 47),
         expect(
             "node_exporter/metrics.prom",
             "node_infiniband_port_data_received_bytes_total",

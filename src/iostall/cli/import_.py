@@ -37,7 +37,11 @@ def import_files(
     ] = None,
     mappings: Annotated[
         list[str] | None,
-        typer.Option("--map", metavar="NAME=SIGNAL[:UNIT]", help="Give a column or metric a name that rules know."),
+        typer.Option(
+            "--map",
+            metavar="NAME=SIGNAL[:UNIT]",
+            help="Give a column or metric a name that rules know. Add :total for a running total.",
+        ),
     ] = None,
     queries: Annotated[
         list[str] | None,
@@ -53,7 +57,8 @@ def import_files(
 ) -> None:
     """Read other tools' outputs, recognised by content, and put them on a recording's timeline."""
     from iostall.ingest.importing import import_sources
-    from iostall.ingest.options import Options, parse_label, parse_mapping, parse_moment, parse_zone
+    from iostall.ingest.mapping import parse_mapping
+    from iostall.ingest.options import Options, parse_label, parse_moment, parse_zone
     from iostall.render.as_json import as_json
     from iostall.render.imports import show_imports
     from iostall.render.terminal import make_console

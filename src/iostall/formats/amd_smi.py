@@ -1,4 +1,4 @@
-"""AMD GPUs, as `amd-smi metric` (JSON or CSV) and `rocm-smi --json` print them.
+"""AMD GPUs, as `amd-smi metric` or `monitor` and `rocm-smi` print them.
 
     {"gpu_data": [{"gpu": 0, "usage": {"gfx_activity": {"value": 41, "unit": "%"}}, ...}]}
     {"card0": {"GPU use (%)": "0", "VRAM Total Used Memory (B)": "6750208", ...}, "system": {...}}
@@ -8,55 +8,71 @@ the share allocated in later ones, so it is not read.
 """
 
 import re
+from collections.abc import Iterator
+from typing import Any
 
 from iostall.errors import FormatError
-from iostall.formats.tool_json import document, first_number
+from iostall.formats.tool_json import document, number
 
-# For each column: the places where it may be, and the factor from their unit.
-_PLACES = {
-    "busy_percent": [("usage>gfx_activity|usage>gfx_usage|gfx_activity|gfx_usage|GPU use (%)", 1)],
-    "copy_percent": [("usage>umc_activity|umc_activity|mem_usage|GPU Memory Read/Write Activity (%)", 1)],
-    "memory_bytes": [("mem_usage>used_vram|used_vram|fb_used", 1 << 20), ("VRAM Total Used Memory (B)", 1)],
-    "clock_mhz": [("clock>gfx_0>clk|clock>gfx>cur_clk|gfx_0_clk|gfx_cur_clk|sclk clock speed:", 1)],
-    "temperature_celsius": [
-        ("temperature>hotspot|temperature>edge|hotspot|edge", 1),
-        ("Temperature (Sensor junction) (C)|Temperature (Sensor edge) (C)", 1),
-    ],
-    "power_milliwatts": [
-        ("power>socket_power|power>average_socket_power|socket_power", 1000),
-        ("Current Socket Graphics Package Power (W)|Average Graphics Package Power (W)", 1000),
-    ],
+# For each column: the fields that may hold it, best first, each with the factor from its unit.
+FIELDS: dict[str, dict[str, int]] = {
+    "busy_percent": dict.fromkeys(
+        ["usage.gfx_activity", "usage.gfx_usage", "gfx_activity", "gfx_usage", "gfx", "GPU use (%)"], 1
+    ),
+    "copy_percent": dict.fromkeys(
+        ["usage.umc_activity", "umc_activity", "mem_usage", "GPU Memory Read/Write Activity (%)"], 1
+    ),
+    "memory_bytes": {
+        **dict.fromkeys(["mem_usage.used_vram", "used_vram", "vram_used", "fb_used"], 1 << 20),
+        "VRAM Total Used Memory (B)": 1,
+    },
+    "clock_mhz": {
+        **dict.fromkeys(["clock.gfx_0.clk", "clock.gfx.cur_clk", "gfx_0_clk", "gfx_cur_clk", "gfx_clk"], 1),
+        **dict.fromkeys(["gfx_clock", "sclk clock speed:"], 1),
+    },
+    "temperature_celsius": {
+        **dict.fromkeys(["temperature.hotspot", "hotspot", "hotspot_temperature", "temperature.edge", "edge"], 1),
+        **dict.fromkeys(["Temperature (Sensor junction) (C)", "Temperature (Sensor edge) (C)"], 1),
+    },
+    "power_milliwatts": {
+        **dict.fromkeys(["power.socket_power", "power.average_socket_power", "socket_power", "power_usage"], 1000),
+        **dict.fromkeys(["Current Socket Graphics Package Power (W)", "Average Graphics Package Power (W)"], 1000),
+    },
 }
-COLUMNS = tuple(_PLACES)
-
-_CELL_END = re.compile(r",(?![^\[\]]*\])")  # early releases leave lists unquoted: 0,98,[0, 0],363
+COLUMNS = tuple(FIELDS)
 
 
 def parse(text: str) -> dict[str, tuple[int | None, ...]]:
-    """By the GPU's number."""
-    text = text.lstrip("\ufeff")
-    records = _from_csv(text) if text.startswith("gpu,") else _from_json(text)
-    gpus = {name: tuple(_value(record, column) for column in COLUMNS) for name, record in records.items()}
+    """Of JSON, by the GPU's number."""
+    records = gpus_in(document(text.lstrip("\ufeff")))
+    gpus = {str(fields["gpu"]): tuple(_value(fields, column) for column in COLUMNS) for fields in records}
     if not any(value is not None for values in gpus.values() for value in values):
         raise FormatError("the answer holds no GPU's figures")
     return gpus
 
 
-def _from_json(text: str) -> dict[str, object]:
-    whole = document(text)
+def gpus_in(whole: Any) -> list[dict[str, Any]]:
+    """Each GPU's fields, with its number as ``gpu`` and the names of nested ones joined by dots."""
     if isinstance(whole, dict):
         whole = [whole] if "gpu" in whole else whole.get("gpu_data", whole)
     if isinstance(whole, dict):
-        return {name[4:]: record for name, record in whole.items() if re.fullmatch(r"card\d+", name)}
+        cards = {name: card for name, card in whole.items() if re.fullmatch(r"card\d+", name)}
+        whole = [{**card, "gpu": name[4:]} for name, card in cards.items() if isinstance(card, dict)]
     records = whole if isinstance(whole, list) else []
-    return {str(record["gpu"]): record for record in records if isinstance(record, dict) and "gpu" in record}
+    flat = (dict(_leaves(record, "")) for record in records if isinstance(record, dict))
+    return [fields for fields in flat if "gpu" in fields]
 
 
-def _from_csv(text: str) -> dict[str, object]:
-    header, *rows = (_CELL_END.split(line.strip()) for line in text.splitlines())
-    return {row[0]: dict(zip(header, row, strict=True)) for row in rows if len(row) == len(header)}
+def _leaves(tree: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if not isinstance(value, dict):
+            yield prefix + key, value
+        elif "value" in value:
+            yield prefix + key, value["value"]
+        else:
+            yield from _leaves(value, f"{prefix}{key}.")
 
 
-def _value(record: object, column: str) -> int | None:
-    values = (first_number(record, places, factor) for places, factor in _PLACES[column])
+def _value(fields: dict[str, Any], column: str) -> int | None:
+    values = (number(fields.get(name), factor) for name, factor in FIELDS[column].items())
     return next((value for value in values if value is not None), None)

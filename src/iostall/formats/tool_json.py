@@ -31,12 +31,8 @@ def number(value: object, factor: int = 1) -> int | None:
     return int(match[1]) * factor if match[1].isdecimal() else round(float(match[1]) * factor)
 
 
-def first_number(record: object, paths: str, factor: int = 1) -> int | None:
-    """The first that is known, of some places such as ``usage>gfx_activity|gfx_usage``."""
-    for path in paths.split("|"):
-        value = record
-        for key in path.split(">"):
-            value = value.get(key) if isinstance(value, dict) else None
-        if (found := number(value, factor)) is not None:
-            return found
-    return None
+def first_number(record: object, keys: str, factor: int = 1) -> int | None:
+    """The first that is known, of some keys such as ``avail_spare|available_spare``."""
+    fields = record if isinstance(record, dict) else {}
+    found = (number(fields.get(key), factor) for key in keys.split("|"))
+    return next((value for value in found if value is not None), None)

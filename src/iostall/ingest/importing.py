@@ -10,11 +10,12 @@ import xxhash
 from iostall.errors import IostallError
 from iostall.formats.saved import catalog
 from iostall.formats.saved.clock import Clock
-from iostall.formats.saved.readings import Readings, Series, Term
+from iostall.formats.saved.readings import Labels, Readings, Series
 from iostall.formats.saved.text import read_text
 from iostall.ingest import server
 from iostall.ingest.imported import Imported
 from iostall.ingest.levels import Levels, Pace, own_levels, rates
+from iostall.ingest.mapping import apply_mappings
 from iostall.ingest.options import Options
 from iostall.ingest.result import ImportResult
 from iostall.ingest.store import Destination
@@ -32,14 +33,14 @@ def import_sources(sources: list[str], directory: Path | None, options: Options)
     imports = _read_all(sources, options, extent)
     for imported in imports:
         _settle_host(imported, options, destination.hosts if destination else [])
-    _apply_mappings(imports, options)
+    apply_mappings([series for one in imports for series in one.readings.series.values()], options.mappings)
     pace = Pace(options.start_unix_seconds, options.interval_seconds)
     for imported in imports:
         _derive(imported, pace)
     for group in _snapshots(imports):
         _add_rates(group, pace)
     for imported in imports:
-        imported.levels = [_labelled(levels, options) for levels in imported.levels]
+        imported.levels = _labelled(imported.levels, options.labels)
         _explain(imported, pace, destination)
     if destination:
         destination.add(imports)
@@ -99,27 +100,11 @@ def _settle_host(imported: Imported, options: Options, recorded: list[str]) -> N
 
     for series in readings.series.values():
         if series.kind != "result" or series.host or options.host:
-            series.host = settled(series.host, series.labels.get("role") == "switch")
+            series.host = settled(series.host, (options.labels | series.labels).get("role") == "switch")
     readings.events = [
         dataclasses.replace(event, host=settled(event.host)) if event.host or options.host else event
         for event in readings.events
     ]
-
-
-def _apply_mappings(imports: list[Imported], options: Options) -> None:
-    everything = [series for imported in imports for series in imported.readings.series.values()]
-    for name, mapping in options.mappings.items():
-        chosen = [series for series in everything if series.name == name]
-        if not chosen:
-            names = list(dict.fromkeys(repr(series.name) for series in everything))
-            raise IostallError(f"--map: no series is named {name!r}; there are {', '.join(names[:12])}")
-        for series in chosen:
-            if series.kind == "counter":
-                if not mapping.signal.endswith(("_per_second", "_fraction")):
-                    raise IostallError(f"--map: {name} is a counter, which gives a rate, and {mapping.signal} is none")
-                series.terms = (Term(mapping.signal, series.labels, mapping.scale),)
-            else:
-                series.name, series.values = mapping.signal, [value * mapping.scale for value in series.values]
 
 
 def _derive(imported: Imported, pace: Pace) -> None:
@@ -131,11 +116,20 @@ def _derive(imported: Imported, pace: Pace) -> None:
         everything = [series for series in everything if series.kind != "average"]
     elif averaged:
         readings.note("it holds only averages since boot or since the mount; run the tool with an interval")
+    if repeated := next((series for series in everything if _repeats_a_time(series)), None):
+        readings.note(f"{repeated.name} has different values at one time, with no label between them; the first counts")
     imported.levels = [own_levels(series, pace) for series in everything]
     imported.events = [
         event if event.start_unix_seconds else dataclasses.replace(event, start_unix_seconds=pace.start_unix_seconds)
         for event in readings.events
     ]
+
+
+def _repeats_a_time(series: Series) -> bool:
+    times = len(set(series.times))
+    if not series.dated or series.kind == "result" or times == len(series.times):
+        return False
+    return times < len(set(zip(series.times, series.values, strict=True)))
 
 
 def _snapshots(imports: list[Imported]) -> list[list[Imported]]:
@@ -179,12 +173,16 @@ def _add_rates(group: list[Imported], pace: Pace) -> None:
     elif not found:
         holder.readings.note(
             "its counters are totals since boot or since they were cleared; rates need two readings with known "
-            "times: save `date` above each, or give two files and --interval"
+            "times: save `date` above each, or give both files in one command, with --interval"
         )
 
 
-def _labelled(levels: Levels, options: Options) -> Levels:
-    return dataclasses.replace(levels, labels=options.labels | levels.labels) if options.labels else levels
+def _labelled(everything: list[Levels], given: Labels) -> list[Levels]:
+    """A file's own labels win. But a lone RDMA port takes the interface's name, by which its pauses are counted."""
+    interfaces = {levels.labels.get("interface") for levels in everything} - {None}
+    is_lone_port = len(interfaces) == 1 and any(levels.name == "rdma_retries_per_second" for levels in everything)
+    forced = {"interface": given["interface"]} if is_lone_port and "interface" in given else {}
+    return [dataclasses.replace(levels, labels=given | levels.labels | forced) for levels in everything]
 
 
 def _explain(imported: Imported, pace: Pace, destination: Destination | None) -> None:

@@ -4,20 +4,10 @@ import re
 import zoneinfo
 from dataclasses import dataclass, field
 from datetime import tzinfo
-from difflib import get_close_matches
 
 from iostall.errors import IostallError
 from iostall.formats.saved.clock import Clock, fixed_zone
-from iostall.recording.signal_names import SIGNALS
-from iostall.units import parse_duration, parse_rate, parse_share, parse_size
-
-_UNIT_IN_NAME = re.compile(r"[\[(]([^][()]+)[])]\s*$|[_ ](ms|us|µs)$|(%)")
-
-
-@dataclass(frozen=True)
-class Mapping:
-    signal: str
-    scale: float
+from iostall.ingest.mapping import Mapping
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,33 +53,3 @@ def parse_label(text: str) -> tuple[str, str]:
     if not (match := re.fullmatch(r"(\w+)=(.+)", text)):
         raise IostallError(f"--label {text!r} is not NAME=VALUE, such as interface=eth0")
     return match[1], match[2]
-
-
-def parse_mapping(text: str) -> tuple[str, Mapping]:
-    """Of ``NAME=SIGNAL`` or ``NAME=SIGNAL:UNIT``. Without a unit, one in the name counts, and else the signal's."""
-    name, _, target = (piece.strip() for piece in text.rpartition("="))
-    signal, _, unit = target.partition(":")
-    if not name:
-        raise IostallError(f"--map {text!r} is not NAME=SIGNAL[:UNIT], such as p99=target_tail_latency_seconds:ms")
-    if signal not in SIGNALS:
-        close = get_close_matches(signal, SIGNALS, cutoff=0.4)
-        raise IostallError(f"--map: {signal!r} is not a signal" + f"; the nearest are {', '.join(close)}" * bool(close))
-    named = found[found.lastindex or 0] if (found := _UNIT_IN_NAME.search(name)) else ""
-    try:
-        return name, Mapping(signal, _scale(signal, unit or named))
-    except IostallError:
-        raise IostallError(
-            f"--map {text!r}: {unit or named!r} is not a unit of {signal}; end it with a unit such as :ms, :%, "
-            ":MiB/s or :Gbit/s, or with :1 to leave the values as they are"
-        ) from None
-
-
-def _scale(signal: str, unit: str) -> float:
-    if unit in ("", "1"):
-        return 1
-    if signal.endswith("bytes_per_second"):
-        return parse_rate(f"1 {unit}" if re.search(r"/s|ps$", unit) else f"1 {unit}/s")
-    for ending, parse in (("_seconds", parse_duration), ("_bytes", parse_size), ("_fraction", parse_share)):
-        if signal.endswith(ending):
-            return parse(f"1 {unit}")
-    raise IostallError(unit)

@@ -103,9 +103,14 @@ def _neighbour(signal: Signal, where: Where, name: str, loads: list[list[Signal]
         yield Symptom(check, signal.host, where, name, intervals, bad, text, is_write(signal))
 
 
+def _beside(queue: Signal, others: list[Signal]) -> list[Signal]:
+    """Those of the same thing, by whatever labels the file tells its targets apart."""
+    return [one for one in others if all(one.labels.get(key, value) == value for key, value in queue.labels.items())]
+
+
 def _target(queue: Signal, signals: Signals) -> Iterator[Symptom]:
     name, intervals = queue.labels.get("target"), queue.intervals
-    latencies = signals.named("target_tail_latency_seconds", "target_latency_seconds", target=name)
+    latencies = _beside(queue, signals.named("target_tail_latency_seconds", "target_latency_seconds", target=name))
     if not latencies:
         return
     latency = latencies[0].over(intervals)
@@ -114,12 +119,13 @@ def _target(queue: Signal, signals: Signals) -> Iterator[Symptom]:
     if not (bad.any() and calm.any()):
         return
     kind = "tail" if "tail" in latencies[0].name else "mean"
+    title = name or " ".join(queue.labels.values()) or queue.host
     text = (
-        f"the queue of target {name or queue.host} rose from {figure(typical(queue.values, calm))} to "
-        f"{figure(typical(queue.values, bad))}, and its {kind} latency from {format_duration(typical(latency, calm))} "
-        f"to {format_duration(typical(latency, bad))}"
+        f"the queue of {f'target {title}' if title else 'the target'} rose from {figure(typical(queue.values, calm))} "
+        f"to {figure(typical(queue.values, bad))}, and its {kind} latency from "
+        f"{format_duration(typical(latency, calm))} to {format_duration(typical(latency, bad))}"
     )
-    served = total_over(signals.named("target_bytes_per_second", target=name), intervals)
+    served = total_over(_beside(queue, signals.named("target_bytes_per_second", target=name)), intervals)
     if (before := typical(served, calm)) >= 0 and (after := typical(served, bad)) >= 0:
         text += f", serving {format_rate(after)} instead of {format_rate(before)}"
     yield Symptom(_TARGET, queue.host, Where.TARGET, name or "", intervals, bad, text)

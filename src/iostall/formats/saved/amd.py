@@ -1,16 +1,10 @@
-"""`rocm-smi` and `amd-smi metric` or `monitor`, with --json or --csv.
-
-    {"card0": {"GPU use (%)": "98", "VRAM Total Used Memory (B)": "6750208"}}
-    [{"gpu": 0, "usage": {"gfx_activity": {"value": 98, "unit": "%"}}}]
-
-Values may be strings, and the keys' wording changes between releases.
-"""
+"""Saved outputs of `rocm-smi` and `amd-smi`, with --json or --csv. `formats.amd_smi` knows their fields."""
 
 import csv
 import re
-from collections.abc import Iterator
 from typing import Any
 
+from iostall.formats.amd_smi import gpus_in
 from iostall.formats.saved.cells import documents
 from iostall.formats.saved.gpu_fields import add_gpu
 from iostall.formats.saved.readings import Readings
@@ -20,11 +14,8 @@ _NOT_MEASURES = re.compile(r"version|serial|\bID\b|^Card |Topology|^\d+$|^(gpu|d
 
 def read_json(text: str, out: Readings) -> None:
     for document in documents(text, out.notes):
-        gpus = document.get("gpu_data", document) if isinstance(document, dict) else document
-        if isinstance(gpus, dict):
-            gpus = [gpus] if "gpu" in gpus else [{"gpu": n, **card} for n, card in gpus.items() if n.startswith("card")]
-        for gpu in gpus:
-            _add(out, dict(_leaves(gpu, "")))
+        for fields in gpus_in(document):
+            _add(out, fields)
 
 
 def read_csv(text: str, out: Readings) -> None:
@@ -42,13 +33,3 @@ def _add(out: Readings, fields: dict[str, Any]) -> None:
         out.at(out.clock.moment(str(fields["timestamp"])))
     labels = {"gpu": str(fields.get("gpu", fields.get("device", 0))).removeprefix("card")}
     add_gpu(out, {name: cell for name, cell in fields.items() if not _NOT_MEASURES.search(name)}, labels)
-
-
-def _leaves(tree: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if not isinstance(value, dict):
-            yield prefix + key, value
-        elif "value" in value:
-            yield prefix + key, value["value"]
-        else:
-            yield from _leaves(value, f"{prefix}{key}.")

@@ -65,6 +65,7 @@ _FORMATS = (
     Format("nfsiostat", r"\brpc bklog\b", nfsiostat.read),
     Format("nvidia-smi", r"^#.{0,30}\bgpu,? .*\b(pwr|sm|fb|rxpci|pviol|pclk)\b", nvidia.read_dmon),
     Format("nvidia-smi", nvidia.CSV_HEADER.pattern, nvidia.read_csv, True),
+    Format("nvidia-smi", r"^\| NVIDIA-SMI \d", nvidia.read_table, True),
     Format("dcgmi", r"^# ?(Entity|GPU) +[A-Z]{4}", nvidia.read_dcgmi),
     Format("amd-smi", r"^(timestamp,)?(gpu|device),.*(gfx|vram|socket_power|GPU use|\(Sensor)", amd.read_csv, True),
     Format("nccl-tests", r"\balgbw +busbw\b", benchmarks.read_nccl, True),
@@ -73,7 +74,7 @@ _FORMATS = (
     Format("fio", r": \(groupid=\d+, jobs=\d+\): err=", fio_runs.read_text),
     Format("fio", r"^fio: ", fio_runs.read_json),
     Format("iperf3", r"^\[ ID\](\[Role\])? Interval", iperf3.read_text, True),
-    Format("sacct", r"^(?i:(?=.*\b(JobName|State|Start|Elapsed)\b).*\bJobID(Raw)?\b)", sacct.read),
+    Format("sacct", r"^(?i:(?=.*\b(JobName|State|Start|End|Elapsed)\b).*\bJobID(Raw)?\b)", sacct.read),
     Format("mountstats", r"^device \S+ mounted on \S+ with fstype", kernel.read_mountstats, True),
     Format("lustre", r"^snapshot_time|^import:$", lctl.read, True),
     Format("nvidia-fs", r"^NVFS statistics", kernel.read_nvidia_fs, True),
@@ -86,7 +87,8 @@ _FORMATS = (
     Format(
         "switch",
         r"^[A-Za-z][\w/.:-]*\d is (up|down|administratively)\b|^(Port|IFACE|QUEUE) .*"
-        r"(RxPPP|RxPfc|PFC0|TxQ|RX_OK|STORM|RX Pause|FCS|Octets|Discards)|QOS GROUP \d+ +\||^[rt]x-pfc-stats",
+        r"(RxPPP|RxPfc|PFC0|TxQ|RX_OK|STORM|RX Pause|FCS|Octets|Discards)|QOS GROUP \d+ +\||^[rt]x-pfc-stats"
+        r"|^Total Rx PFC Frames",
         switch_text.read,
         True,
     ),
@@ -179,6 +181,8 @@ def _why_not(text: str) -> str:
     if re.search(_AUDITED, head, re.M):
         return "it describes a configuration or a topology, and holds no counters; `iostall audit` reads those"
     first_line = head.partition("\n")[0][:60]
+    if re.match(r"\d{4}/\d\d/\d\d [\d:.]+, ", first_line):
+        return "it looks like nvidia-smi's CSV without its header; put the names given to --query-gpu on a first line"
     return (
         f"it is no output that iostall knows, and no CSV with a header and a column of times; it begins {first_line!r}"
     )

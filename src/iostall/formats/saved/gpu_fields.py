@@ -3,28 +3,33 @@
 import re
 from collections.abc import Mapping
 
+from iostall.formats import amd_smi
 from iostall.formats.saved.cells import quantity, scaled
 from iostall.formats.saved.readings import Labels, Readings
 
 _KIB, _MIB = 1 << 10, 1 << 20
+
+
+def _amd(column: str, per_unit: float = 1) -> dict[str, float]:
+    return {field: factor * per_unit for field, factor in amd_smi.FIELDS[column].items()}
+
+
 # Where a file has several fields for a signal, the first is taken, and the others keep their names.
 _FIELDS: dict[str, dict[str, float]] = {
     "gpu_busy_fraction": {
         **dict.fromkeys(["utilization.gpu", "utilization.gpu_util", "sm", "GPUTL", "DCGM_FI_DEV_GPU_UTIL"], 0.01),
         **dict.fromkeys(["GRACT", "DCGM_FI_PROF_GR_ENGINE_ACTIVE"], 1),
-        **dict.fromkeys(["GPU use (%)", "gfx_usage", "gfx_activity", "usage.gfx_activity", "gfx"], 0.01),
+        **_amd("busy_percent", 0.01),
     },
     "gpu_copy_fraction": {
         **dict.fromkeys(["utilization.memory", "utilization.memory_util", "mem", "MCUTL"], 0.01),
         "DCGM_FI_DEV_MEM_COPY_UTIL": 0.01,
         **dict.fromkeys(["DRAMA", "DCGM_FI_PROF_DRAM_ACTIVE"], 1),
-        **dict.fromkeys(["GPU Memory Read/Write Activity (%)", "mem_usage"], 0.01),
-        **dict.fromkeys(["umc_activity", "usage.umc_activity"], 0.01),
+        **_amd("copy_percent", 0.01),
     },
     "gpu_memory_bytes": {
         **dict.fromkeys(["memory.used", "fb_memory_usage.used", "fb", "FBUSD", "DCGM_FI_DEV_FB_USED"], _MIB),
-        **dict.fromkeys(["fb_used", "used_vram", "vram_used", "mem_usage.used_vram"], _MIB),
-        "VRAM Total Used Memory (B)": 1,
+        **_amd("memory_bytes"),
     },
     **{
         f"gpu_pcie_{way}_bytes_per_second": {
@@ -38,21 +43,20 @@ _FIELDS: dict[str, dict[str, float]] = {
     },
     "gpu_clock_hertz": {
         **dict.fromkeys(["clocks.current.sm", "clocks.sm", "clocks.sm_clock", "pclk", "SMCLK"], 1e6),
-        **dict.fromkeys(["DCGM_FI_DEV_SM_CLOCK", "sclk clock speed:", "gfx_cur_clk", "clock.gfx_0.clk"], 1e6),
-        **dict.fromkeys(["gfx_0_clk", "gfx_clk", "gfx_clock"], 1e6),
+        "DCGM_FI_DEV_SM_CLOCK": 1e6,
+        **_amd("clock_mhz", 1e6),
     },
     "gpu_temperature_celsius": {
         **dict.fromkeys(["temperature.gpu", "temperature.gpu_temp", "gtemp", "temp", "TMPTR"], 1),
-        **dict.fromkeys(["DCGM_FI_DEV_GPU_TEMP", "Temperature (Sensor edge) (C)", "temperature.edge", "edge"], 1),
-        **dict.fromkeys(["Temperature (Sensor junction) (C)", "temperature.hotspot", "hotspot"], 1),
-        "hotspot_temperature": 1,
+        "DCGM_FI_DEV_GPU_TEMP": 1,
+        **_amd("temperature_celsius"),
     },
     "gpu_power_watts": {
         **dict.fromkeys(["power.draw", "power.draw.average", "power.draw.instant", "pwr", "POWER"], 1),
         **dict.fromkeys(["power_readings.power_draw", "gpu_power_readings.power_draw"], 1),
         **dict.fromkeys(["gpu_power_readings.average_power_draw", "gpu_power_readings.instant_power_draw"], 1),
-        **dict.fromkeys(["DCGM_FI_DEV_POWER_USAGE", "power.socket_power", "socket_power", "power_usage"], 1),
-        **dict.fromkeys(["Average Graphics Package Power (W)", "Current Socket Graphics Package Power (W)"], 1),
+        "DCGM_FI_DEV_POWER_USAGE": 1,
+        **_amd("power_milliwatts", 0.001),
     },
 }
 _VIOLATIONS = {"pviol": "power", "tviol": "thermal"}  # of dmon: the first in percent, the second a flag

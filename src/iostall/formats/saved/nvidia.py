@@ -1,4 +1,4 @@
-"""`nvidia-smi --query-gpu --format=csv`, `nvidia-smi dmon`, `nvidia-smi -q -x` and `dcgmi dmon`.
+"""`nvidia-smi`: its table, `--query-gpu --format=csv`, `dmon` and `-q -x`; and `dcgmi dmon`.
 
     timestamp, index, utilization.gpu [%], memory.used [MiB]
     2024/03/15 13:57:59.791, 0, 98 %, 7310 MiB
@@ -9,6 +9,7 @@ Their times have no zone. Columns and tags vary by driver.
 import csv
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from xml.etree import ElementTree
 
 from iostall.errors import FormatError
@@ -16,12 +17,17 @@ from iostall.formats.saved.gpu_fields import add_gpu
 from iostall.formats.saved.readings import Readings
 
 CSV_HEADER = re.compile(
-    r"(?i:\b(utilization\.(gpu|memory)|memory\.used|power\.draw|temperature\.gpu|clocks\.(cur|sm)))"
+    r"(?i:\b(utilization\.(gpu|memory)|memory\.used|power\.draw|temperature\.gpu|clocks\.(cur|sm)"
+    r"|clocks_(event|throttle)_reasons\.\w+ *(,|$)))"
 )
 
 _IDENTITY = ("index", "pci.bus_id", "uuid", "serial")
 _NOT_MEASURES = re.compile(
     r"version|serial|^(name|index)$|^pci\.(?![rt]x_util|pci_gpu_link|replay)|_id$|number$|^supported_"
+)
+_TABLE_GPU = re.compile(r"\| +(\d+) +[^|]+\| +[0-9A-Fa-f]{4,8}:[0-9A-Fa-f]{2}:")
+_TABLE_FIGURES = re.compile(
+    r"\| *\S+ +(?P<temp>\S+) +\S+ +(?P<pwr>\S+) / +\S+ *\| *(?P<fb>\S+)(?: / +\S+)? *\| *(?P<sm>\S+) "
 )
 _LOG = re.compile(r"<nvidia_smi_log>.*?(?:</nvidia_smi_log>|\Z)", re.S)
 
@@ -50,12 +56,19 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _add_csv_row(out: Readings, row: dict[str, str]) -> None:
-    if "timestamp" in row:
-        if not (moment := out.clock.moment(row["timestamp"])):
+    if column := next((name for name in ("timestamp", "time") if name in row), None):
+        if not (moment := out.clock.moment(row.pop(column))):
             return
         out.at(moment)
     labels = {"gpu": next((row[name] for name in _IDENTITY if name in row), "0")}
     add_gpu(out, {name: cell for name, cell in row.items() if not _NOT_MEASURES.search(name)}, labels)
+
+
+def read_table(text: str, out: Readings) -> None:
+    """What nvidia-smi prints by default. A GPU's figures are on the line below its number, and go by dmon's names."""
+    for above, line in pairwise(map(str.strip, text.splitlines())):
+        if (gpu := _TABLE_GPU.match(above)) and (figures := _TABLE_FIGURES.match(line)):
+            add_gpu(out, figures.groupdict(), {"gpu": gpu[1]})
 
 
 def read_dmon(text: str, out: Readings) -> None:

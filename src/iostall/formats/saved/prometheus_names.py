@@ -1,4 +1,4 @@
-"""Which signals the metrics of node_exporter, dcgm-exporter and `iostall watch` stand for.
+"""Which signals the metrics of node_exporter, dcgm-exporter, snmp_exporter and `iostall watch` stand for.
 
 node_exporter has already converted to seconds and bytes. dcgm-exporter calls its PCIe rates counters.
 """
@@ -19,6 +19,11 @@ _WAYS = {"rx": ("receive", "received"), "tx": ("transmit", "transmitted")}
 _NFS = "node_mountstats_nfs_operations"
 _CPU = "node_cpu_seconds_total"
 _ETHTOOL = "node_ethtool_"
+_SNMP = {  # of IF-MIB
+    name: f"link {way} {what}"
+    for way, word in (("rx", "In"), ("tx", "Out"))
+    for name, what in ((f"ifHC{word}Octets", "bytes"), (f"if{word}Discards", "drops"), (f"if{word}Errors", "errors"))
+}
 
 
 def _own(prefix: str, **counters: str) -> dict[str, str]:
@@ -49,6 +54,15 @@ _COUNTERS = {
         for name in (f"node_network_{verbs[0]}_{theirs}_total", f"iostall_interface_{way}_{ours}_total")
     },
     **{f"node_infiniband_port_data_{verbs[1]}_bytes_total": f"rdma {way} bytes" for way, verbs in _WAYS.items()},
+    "node_infiniband_local_ack_timeout_errors_total": "rdma retries",
+    "node_infiniband_packet_sequence_errors_total": "rdma retries",
+    "node_infiniband_roce_adp_retransmits_total": "rdma retries",
+    "node_infiniband_out_of_buffer_drops_total": "link drops",
+    "node_infiniband_np_ecn_marked_roce_packets_received_total": "rdma np_ecn_marked_roce_packets",
+    "node_infiniband_np_cnp_packets_sent_total": "rdma np_cnp_sent",
+    "node_infiniband_rp_cnp_packets_handled_total": "rdma rp_cnp_handled",
+    "node_infiniband_rp_cnp_ignored_packets_received_total": "rdma rp_cnp_ignored",
+    **_SNMP,
     f"{_NFS}_requests_total": "nfs operations",
     f"{_NFS}_transmissions_total": "nfs transmissions",
     f"{_NFS}_sent_bytes_total": "nfs bytes",
@@ -161,6 +175,9 @@ def _signal_labels(name: str, labels: Labels) -> Labels:
         if name.startswith(("iostall_rdma_", "iostall_slingshot_")):
             found.setdefault("interface", found.pop("device", labels.get("port", "")))
         return found | ({"reason": _THROTTLED[name]} if name in _THROTTLED else {})
+    if name in _SNMP:
+        port = next((labels[label] for label in ("ifName", "ifDescr", "ifIndex") if labels.get(label)), "")
+        return {"interface": port, "role": "switch"}
     if name.startswith("node_disk_"):
         return disk_labels(device)
     if name.startswith(("node_network_", _ETHTOOL)):

@@ -40,6 +40,13 @@ class Series:
     seconds: "array[float]" = field(default_factory=lambda: array("d"))  # 0 where the file does not say
     values: list[float] = field(default_factory=list)  # a counter's stay integers, since they pass 2**53
 
+    def drop_gaps(self) -> None:
+        """Only levels keep a place for them."""
+        kept = [index for index, value in enumerate(self.values) if not math.isnan(value)]
+        self.times = array("d", (self.times[index] for index in kept))
+        self.seconds = array("d", (self.seconds[index] for index in kept))
+        self.values = [self.values[index] for index in kept]
+
 
 @dataclass(frozen=True)
 class Event:

@@ -69,6 +69,8 @@ def _add_jobs(rows: list[_Row], out: Readings) -> None:
             continue
         start, end = (_moment(row.get(column, ""), out) for column in ("start", "end"))
         seconds = end - start if start and end else _elapsed(row)
+        if start and not end and not seconds:
+            out.note("a job that still runs has no length without the column Elapsed")
         if start is None and end and "start" not in row:
             start = end - seconds
         if start is not None and seconds >= 0:

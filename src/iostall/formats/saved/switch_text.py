@@ -30,6 +30,7 @@ def read(text: str, out: Readings) -> None:
         ruled = start + 1 < end and _SONIC_RULE.fullmatch(lines[start + 1])
         (_read_ruled_table if ruled else _read_plain_table)(lines[start:end], out)
     _read_queuing(lines, out)
+    _read_pfc_detail(lines, out)
     _read_roce_tree(lines, out)
 
 
@@ -62,8 +63,10 @@ def _read_plain_table(lines: list[str], out: Readings) -> None:
     for cells in map(str.split, lines[1:]):
         fits = len(cells) == len(header) + 1 or (header[:1] == ["RxPPP"] and len(cells) > 4)
         if header and fits and _PORT.fullmatch(cells[0]) and not cells[-2].startswith("("):
-            for title, cell in zip(header, cells[-len(header) :], strict=True):
-                Port(out, cells[0]).counter(title, cell)
+            row = dict(zip(header, cells[-len(header) :], strict=True))
+            queue = {"queue": row.pop("TxQ")} if "TxQ" in row else {}
+            for title, cell in row.items():
+                Port(out, cells[0], queue).counter(title, cell)
 
 
 def _read_ruled_table(lines: list[str], out: Readings) -> None:
@@ -116,6 +119,20 @@ def _read_queuing(lines: list[str], out: Readings) -> None:
         elif name and group and (found := re.fullmatch(r"\s*\|([^|\d]+)\|([-\d |]+)\|\s*", line)):
             port, total = Port(out, name, {"queue": group}), sum(map(int, re.findall(r"\d{1,30}", found[2])))
             (port.level if "Depth" in found[1] else port.counter)(slug(found[1]), total)
+
+
+def _read_pfc_detail(lines: list[str], out: Readings) -> None:
+    """NX-OS's `show interface priority-flow-control detail`: a row for each direction, a cell for each priority."""
+    name = ""
+    priorities: list[str] = []
+    for line in lines:
+        if found := re.fullmatch(r"\s*(Ethernet[\d/]+):?\s*", line):
+            name, priorities = found[1], []
+        elif "Priority0" in line:
+            priorities = re.findall(r"Priority(\d)", line)
+        elif name and (found := re.match(r"\s*([RT]x) *\|(.*)", line)):
+            for priority, cell in zip(priorities, found[2].split("|"), strict=False):
+                Port(out, name, {"priority": priority}).counter(f"{found[1]} pfc", cell.strip())
 
 
 def _read_roce_tree(lines: list[str], out: Readings) -> None:

@@ -49,6 +49,7 @@ _COLUMNS: dict[str, tuple[str, float, Labels]] = {
     "rxdrop/s": ("link_drops_per_second", 1, _RX),
     "txdrop/s": ("link_drops_per_second", 1, _TX),
 }
+_TELLING_PERCENT = 1.5  # of a link; from less, printed with two decimals, its speed cannot be told
 _REQUESTS = {"r_await": ("r/s",), "w_await": ("w/s",), "await": ("tps", "r/s", "w/s")}
 
 
@@ -66,6 +67,10 @@ def add_row(out: Readings, kind: Kind, cells: Mapping[str, object], labels: Labe
             signal, scale, more = _COLUMNS[column]
             is_idle = not value and column in _REQUESTS and not any(map(values.get, _REQUESTS[column]))
             out.add(kind, signal, None if is_idle else scaled(value, scale), labels | more if more else labels)
+    if (used := values.get("%ifutil", 0)) >= _TELLING_PERCENT:
+        kib = max(values.get("rxkB/s", 0), values.get("txkB/s", 0))
+        bits = float(f"{kib * 1024 * 8 * 100 / used:.1e}")  # links are sold at speeds of two digits
+        out.add(kind, "link_capacity_bytes_per_second", bits / 8 or None, labels)
     if "%idle" in values and not one_cpu:
         out.add(kind, "cpu_busy_fraction", max(0, 100 - values["%idle"] - values.get("%iowait", 0)) / 100, labels)
 
