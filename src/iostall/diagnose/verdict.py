@@ -129,5 +129,5 @@ def without_findings(*, sampled: bool, busy_cores: float) -> Verdict:
     elif busy_cores >= _BUSY_CORES:
         summary = f"no mount held the job for long, and it kept {figure(busy_cores)} CPUs busy; no steps tell lost time"
     else:
-        summary = "too few steps were seen to tell lost time"
+        summary = "no mount held a thread for long; without enough steps, lost time cannot be told"
     return Verdict(Cause.UNKNOWN.code, None, summary)
