@@ -72,6 +72,7 @@ def test_the_import():
     assert recorded("disk_reads_per_second", STORED / "imported") == [{(0, 2): 100, (2, 4): 200}]
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("reader", ["iostall", "dcp"])
 def test_the_checkpoint(reader, own_agent):
     import torch
