@@ -37,6 +37,7 @@ def test_a_number_is_a_label_only_if_it_tells_rows_apart():
     assert mean(imported(table("queue,iops", (0, "3,1"), (1, "9,1"))), "queue") == 6
     file = imported(table("ost,latency", (0, "0,3"), (0, "1,100"), (1, "0,3"), (1, "1,120")))
     assert (mean(file, "latency", ost="0"), mean(file, "latency", ost="1")) == (3, 110)
+    assert mean(imported(table("latency,ost", (0, "3,0"), (0, "95,1"))), "latency", ost="1") == 95
 
 
 def test_values_that_share_a_time_are_not_dropped_silently():
@@ -111,6 +112,19 @@ def test_a_switchs_table_is_not_the_hosts():
     content = "\n".join(["time,port,paused", *rows, ""])
     assert not mapped(content, "paused=link_paused_fraction", into="rec", labels={"role": "switch"}).notes
     assert "switch port Eth1/1 was paused for 40%" in said(result())
+
+
+def test_one_slow_ost_is_not_blamed_on_a_neighbour():
+    job("lustre")
+    rows = [
+        f"{WALL + second},scratch,OST000{ost},100,{0.05 if slow and ost == 2 else 0.001}"
+        for second, slow in enumerate(STORM, 1)
+        for ost in range(4)
+    ]
+    imported("\n".join(["time,filesystem,target,lustre_requests_per_second,lustre_wait_seconds", *rows]), into="rec")
+    top = result().findings[0]
+    assert (top.cause, "lfs getstripe" in top.remedy) == ("storage.latency", True)
+    assert "scratch-OST0002" in top.evidence[0]
 
 
 def test_a_switch_by_snmp_and_roce_by_node_exporter():

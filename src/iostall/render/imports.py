@@ -20,6 +20,7 @@ _SPELLINGS: dict[str, Callable[[float], str]] = {
     "_bytes": format_size,
     "_seconds": format_duration,
     "_fraction": format_share,
+    "_hertz": lambda hertz: f"{figure(hertz / 1e6)} MHz",
 }
 _KINDS = {"counter": "total", "average": "since boot"}
 

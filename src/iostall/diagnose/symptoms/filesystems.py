@@ -44,7 +44,7 @@ _SLOW_TARGET = Check(
     "Give the storage's operator this target's name. `lfs getstripe` shows which files are on an OST, and "
     "`lfs migrate` moves them, at the price of rewriting them.",
     cause=Cause.LATENCY,
-    overrules=_NOT_THE_JOB,
+    overrules=_NOT_THE_JOB | {Cause.LATENCY},  # or a neighbour would be blamed for what only one target does
     needs_calm=False,  # its peers are the comparison
     names_culprit=True,
 )

@@ -20,6 +20,7 @@ from iostall.units import parse_duration, parse_rate, parse_size, plural
 
 _SEPARATORS = "\t;|,"
 _TITLE_LINES = 30
+_WIDEST_STEP = 16  # between the numbers of things, on average
 _HOSTS = ("host", "hostname", "node", "switch", "server")
 _LABELS = (*_HOSTS, "device", "interface", "port", "priority", "gpu", "target", "mount", "rank", "id", "index")
 _METRICS = ("metric", "name", "__name__", "_field")  # beside a column of values, these name the series
@@ -71,16 +72,23 @@ def _add_rows(
 def _numbering(moments: list[float], columns: dict[str, list[str]], numeric: list[str]) -> list[str]:
     """The columns that number things, such as queues or OSTs: the same few numbers come at each time."""
     rows: list[object] = list(zip(moments, *(cells for n, cells in columns.items() if n not in numeric), strict=True))
-    found = []
-    for name in numeric[:-1]:  # one must be left to be the value
+    found: list[str] = []
+    for name in numeric:
         most, cells = max(Counter(rows).values(), default=1), columns[name]
-        if most == 1:
+        if most == 1 or len(found) == len(numeric) - 1:  # one must be left to be the value
             break
         split: list[object] = list(zip(rows, cells, strict=True))
-        if len(set(cells)) <= most and all(map(str.isdecimal, cells)) and len(set(split)) >= 1.5 * len(set(rows)):
+        if _are_numbers_of_things(set(cells), most) and len(set(split)) >= 1.5 * len(set(rows)):
             rows = split
             found.append(name)
     return found
+
+
+def _are_numbers_of_things(cells: set[str], most: int) -> bool:
+    """They lie close together, unlike a measure that happens to stand still."""
+    if len(cells) > most or not all(map(str.isdecimal, cells)):
+        return False
+    return max(map(int, cells)) - min(map(int, cells)) < _WIDEST_STEP * len(cells)
 
 
 def _dated(header: list[str], rows: list[list[str]], times: slice, out: Readings) -> list[tuple[float, list[str]]]:
