@@ -15,6 +15,7 @@ from tests.staging import make_source, numbered
 LOOP = """
 import iostall, os, random, sys, time
 data, decode_seconds = sys.argv[1], float(sys.argv[2])
+open("train.log", "w").close()
 names = sorted(os.listdir(data))
 random.shuffle(names)
 def batches():
@@ -73,6 +74,7 @@ def _guarded(code, allowed=()):
     [
         "open('ckpt/1', 'w')",
         "pathlib.Path('ckpt/2').write_text('')",
+        "os.makedirs('ckpt/2/model'); open('ckpt/2/model/config.json', 'w')",
         "shutil.rmtree('ckpt')",
         "os.remove('1', dir_fd=os.open('ckpt', os.O_RDONLY))",
         "os.open('1', os.O_WRONLY | os.O_TRUNC, dir_fd=os.open('ckpt', os.O_RDONLY))",
@@ -80,6 +82,8 @@ def _guarded(code, allowed=()):
         "os.symlink(os.path.abspath('ckpt/1'), link := os.environ['TMPDIR'] + '/x'); open(link, 'w')",
         "os.system('sleep 0; rm -r ckpt')",
         "import h5py; h5py.File('ckpt/1', 'w')",
+        "import torch; torch.jit.trace(torch.nn.ReLU(), torch.ones(1)).save('ckpt/1')",
+        "import iostall; iostall.Checkpointer('ckpt', local=os.environ['TMPDIR']).save(1, {'x': 1})",
     ],
 )
 def test_the_guard_stops_a_change_and_the_script_around_it(code):
@@ -92,7 +96,7 @@ def test_the_guard_stops_a_change_and_the_script_around_it(code):
 
 def test_the_guard_lets_logs_scratch_and_allowed_folders_be_written():
     Path("out").mkdir()
-    paths = "'train.log', os.devnull, '/dev/stdout', 'out/x', os.environ['IOSTALL_SCRATCH'] + '/x'"
+    paths = "'train.log', 'train.log', os.devnull, '/dev/stdout', 'out/x', os.environ['IOSTALL_SCRATCH'] + '/x'"
     ending = _guarded(f"[open(path, 'w') for path in ({paths})]; shutil.rmtree('out')", [os.path.realpath("out")])
     assert (ending.problem, ending.exit_code) == (None, 0)
 

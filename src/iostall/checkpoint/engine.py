@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import sys
 import time
 import weakref
 from collections.abc import Callable
@@ -67,6 +68,7 @@ class Engine:
         self, step: int, leaves: Callable[[], list[Leaf]], *, pin: bool, kind: str = STATE, label: str | None = None
     ) -> tuple[str, Future[None]]:
         """With a label, this rank saves alone. An earlier failure is raised only once this save is under way."""
+        sys.audit("iostall.checkpoint", self.destination)  # for isolate's guard, which cannot see the agent
         peers, earlier = self.peers("alone" if label else "foreground"), list[str]()
 
         def take() -> tuple[int, str, str | None]:
@@ -138,6 +140,7 @@ class Engine:
 
     def remove(self, label: str) -> None:
         """Once the save that replaces it is durable."""
+        sys.audit("iostall.checkpoint", self.destination)
         self.store.ask_removal(label, self._serial)
 
     def drain(self, timeout_seconds: float) -> None:

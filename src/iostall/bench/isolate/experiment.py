@@ -53,13 +53,17 @@ class Experiment:
                 raise NotMeasurableError(self._too_short(as_is))
             if as_is.ending.problem:
                 self._notes.append(f"each run ended early, since {as_is.ending.problem}")
-                self._trial = replace(self._trial, steps=as_is.report.steps.count if as_is.report else 0)
+            if as_is.ending.counted_batches:
+                self._notes.append("no optimizer was seen, so batches stand for steps")
+            self._trial = replace(self._trial, steps=as_is.report.steps.count if as_is.report else 0)
             return self._conclude(as_is, self._on_local_data(), self._from_memory())
         finally:
             shutil.rmtree(cache, ignore_errors=True)
 
     def _on_local_data(self) -> _Run | None:
         copying = self._run("copying", "again, to copy what it reads", stage=self._stage)
+        if self._if_long_enough(copying) is None:
+            return None
         if not (copying.report and copying.report.staging and copying.report.staging.hit_fraction is not None):
             self._notes.append(
                 f"no read under {self._stage.sources[0]} went through Python, h5py or safetensors, so none could be "
@@ -93,7 +97,7 @@ class Experiment:
     def _from_memory(self) -> _Run | None:
         batches = max(1, min(_MOST_REPLAYED_BATCHES, int(result.WARM_UP * self._trial.steps) // 2))
         run = self._run("replayed", "on batches from memory", stage=self._stage, replayed_batches=batches)
-        if not run.ending.was_replayed:
+        if run.step_seconds is not None and not run.ending.was_replayed:
             self._notes.append("no loader was found to replay; wrap yours in iostall.iterate")
             return None
         return self._if_long_enough(run)
@@ -117,6 +121,7 @@ class Experiment:
         recording = self._trial.recording / name
         trial = replace(self._trial, recording=recording, stage=stage, replayed_batches=replayed_batches)
         ending = run_trial(trial, recording.with_suffix(".log"))
+        self._trial = replace(self._trial, own_logs=ending.own_logs)
         if ending.exit_code in (126, 127) and not recording.exists():
             raise IostallError(recording.with_suffix(".log").read_text().strip().removeprefix("iostall: "))
         try:

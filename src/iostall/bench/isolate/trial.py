@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from iostall.launch.spool import make_socket_folder
 from iostall.launch.supervisor import RunSettings, run_job
 from iostall.stage.settings import Settings
 from iostall.trace.isolation.hooks import ENOUGH, VARIABLE
+from iostall.trace.isolation.news import BATCHES, FOLDER, LOG, REPLAYED, STOP, News
 from iostall.units import format_duration
 
 SCRATCH_VARIABLE = "IOSTALL_SCRATCH"
@@ -30,6 +32,7 @@ class Trial:
     allowed: list[str]
     stage: Settings | None = None
     replayed_batches: int = 0
+    own_logs: Sequence[str] = ()  # which earlier runs made
 
 
 @dataclass(frozen=True)
@@ -37,23 +40,29 @@ class Ending:
     problem: str | None  # why it took fewer steps than were asked, unless it simply finished
     was_guarded: bool
     was_replayed: bool
+    counted_batches: bool
     exit_code: int
+    own_logs: list[str]
 
 
 def run_trial(trial: Trial, log: Path) -> Ending:
     scratch = make_socket_folder()  # short, since sockets are made in TMPDIR
     try:
-        (news := scratch / "news").mkdir()
-        (scratch / "job").mkdir()
+        for name in ("news", "job"):
+            (scratch / name).mkdir()
+        news = News(str(scratch / "news"))
+        for path in trial.own_logs:
+            news.tell(LOG, path)
         supervisor = children.fork("iostall-trial", lambda: _run(trial, scratch, log))
         try:
             reason = _await_stop(supervisor, news, trial.timeout_seconds)
         finally:
             _kill_job(supervisor)
             exit_code = os.waitstatus_to_exitcode(os.waitpid(supervisor, 0)[1])
+        _remove_empty(news.told(FOLDER))
         problem = None if reason == ENOUGH else reason or (f"it exited with {exit_code}" if exit_code else None)
-        was_guarded = bool(problem and any(news.glob("stop-*")))
-        return Ending(problem, was_guarded, any(news.glob("replayed-*")), exit_code)
+        was_guarded = bool(problem and news.told(STOP))
+        return Ending(problem, was_guarded, news.was_told(REPLAYED), news.was_told(BATCHES), exit_code, news.told(LOG))
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -76,13 +85,13 @@ def _run(trial: Trial, scratch: Path, log: Path) -> None:
     os._exit(code if code >= 0 else 128 - code)
 
 
-def _await_stop(supervisor: int, news: Path, timeout_seconds: float) -> str | None:
+def _await_stop(supervisor: int, news: News, timeout_seconds: float) -> str | None:
     """None if the job ended by itself."""
     deadline = time.monotonic() + timeout_seconds
     while not os.waitid(os.P_PID, supervisor, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-        if any(news.glob("stop-*")):
+        if news.told(STOP):
             time.sleep(_LAST_RANK_SECONDS)
-            return min((os.readlink(stop) for stop in news.glob("stop-*")), key=lambda reason: reason == ENOUGH)
+            return min(news.told(STOP), key=lambda reason: reason == ENOUGH)
         if time.monotonic() > deadline:
             return f"it was stopped after {format_duration(timeout_seconds)}"
         time.sleep(_POLL_SECONDS)
@@ -110,6 +119,13 @@ def _job_processes(supervisor: int) -> list[int]:
     for parent in found:
         found += [pid for pid, _ in below.get(parent, [])]
     return found
+
+
+def _remove_empty(folders: list[str]) -> None:
+    """Of those that the run made. A framework would try to resume from an empty checkpoint-500."""
+    for folder in sorted(folders, reverse=True):
+        with contextlib.suppress(OSError):
+            os.rmdir(folder)
 
 
 def _signal_all(pids: set[int], number: int) -> None:

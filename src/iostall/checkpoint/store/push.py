@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from pathlib import Path
 
 from iostall.checkpoint.store import digest
@@ -20,6 +21,7 @@ def queue_folder(
     source = Path(os.path.abspath(source))
     files = _files_in(source)
     target = _target(source, named)
+    sys.audit("iostall.checkpoint", target)  # for isolate's guard, which cannot see the agent
     settings = settings_for(target.parent, policy, coordinator)
     store = LocalStore.create(source.parent / ".iostall", settings)
     store.configure(settings)

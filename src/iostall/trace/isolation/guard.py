@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..wrap import replace
+from .news import FOLDER, LOG, News
 
 _CHANGING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 # By audit event: what it does, and the positions of each path and of the folder that it counts from.
@@ -21,18 +22,20 @@ _EVENTS = {
     "os.rename": ("rename", ((0, 2), (1, 3))),
     "os.link": ("write", ((1, 3),)),
     "os.symlink": ("write", ((1, 2),)),
+    "iostall.checkpoint": ("save to", ((0, 9),)),
 }
 _PROGRAMS = frozenset(("rm", "mv", "cp", "rsync", "rclone", "aws", "gsutil", "gcloud", "s5cmd", "azcopy"))
 _DEVICES = re.compile(r"/proc/|/dev/(?!shm/)|/dev/shm/(torch_|sem\.|psm_|pym-|pymp-|nccl-|cuda\.|__KMP)")
 _BY_PRODUCTS = re.compile(r"/__pycache__/|\.lock$")
-_LOGS = re.compile(r"\.(log|out|err)$|/events\.out\.tfevents\.[^/]*$")
-_CACHES = (".cache/huggingface", ".cache/torch", ".cache/matplotlib", ".triton", ".nv")
+_LOGS = re.compile(r"\.(log|out|err|csv|jsonl)$|/hparams\.yaml$|/events\.out\.tfevents\.[^/]*$")
+_CACHES = ("~/.cache/huggingface", "~/.cache/torch", "~/.cache/matplotlib", "~/.triton", "~/.nv")
+_CACHE_VARIABLES = ("HF_HOME", "TORCH_HOME", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
 class Guard:
-    def __init__(self, allowed: Sequence[str], stop: Callable[[str], None]) -> None:
-        caches = [os.path.realpath(os.path.expanduser(f"~/{cache}")) for cache in _CACHES]
-        self._allowed, self._stop = tuple(f"{folder.rstrip('/')}/" for folder in (*allowed, *caches)), stop
+    def __init__(self, allowed: Sequence[str], stop: Callable[[str], None], news: News) -> None:
+        self._allowed = tuple(f"{folder.rstrip('/')}/" for folder in (*allowed, *_caches()))
+        self._stop, self._news = stop, news
         sys.addaudithook(self._on_audit)
 
     def check(self, action: str, path: Any, folder: Any = None, *, spares_logs: bool = False) -> None:
@@ -49,7 +52,10 @@ class Guard:
         real = os.path.realpath(path) if is_through else os.path.join(os.path.realpath(head or "."), tail)
         if f"{real}/".startswith(self._allowed) or _DEVICES.match(real) or _BY_PRODUCTS.search(real):
             return
-        if not (spares_logs and _LOGS.search(real)):
+        if spares_logs and _LOGS.search(real):
+            if not os.path.lexists(real):
+                self._news.tell(LOG, real)
+        elif not self._news.was_told(LOG, real):
             self._stop(f"it was about to {action} {real}")
 
     def watch(self, owner: Any, name: str, position: int, parameter: str) -> None:
@@ -81,6 +87,10 @@ class Guard:
             path, _, flags = arguments
             if flags & _CHANGING and isinstance(path, (str, bytes, os.PathLike)):
                 self.check("write", path, spares_logs=bool(flags & os.O_APPEND) or not os.path.lexists(path))
+        elif event == "os.mkdir" and arguments[2] in (None, -1):
+            path = os.path.realpath(os.fsdecode(arguments[0]))
+            if not path.startswith(self._allowed) and not os.path.lexists(path):
+                self._news.tell(FOLDER, path)
         elif event in _EVENTS:
             action, places = _EVENTS[event]
             for path, folder in places:
@@ -94,3 +104,12 @@ class Guard:
         programs = re.findall(r"[^\s;&|()`]+", words[2]) if is_script else words[:1]
         if _PROGRAMS.intersection(map(os.path.basename, programs)) and "/" not in self._allowed:
             self._stop(f"it was about to run {shlex.join(words)[:200]}")
+
+
+def _caches() -> list[str]:
+    """A variable that names the working or the home folder, or one above, would spare checkpoints too."""
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    named = [*(cache.replace("~/.cache", home) for cache in _CACHES), *map(os.environ.get, _CACHE_VARIABLES)]
+    folders = [os.path.realpath(os.path.expanduser(name)).rstrip("/") + "/" for name in named if name]
+    precious = [f"{os.path.realpath(os.path.expanduser(name))}/" for name in (".", "~")]
+    return [folder for folder in folders if not any(one.startswith(folder) for one in precious)]

@@ -15,13 +15,19 @@ from typing import Any
 from ..loaders import TimedIterator
 from ..wrap import replace
 from .guard import Guard
+from .news import BATCHES, REPLAYED, STOP, News
 from .replay import Replay
 
 VARIABLE = "_IOSTALL_ISOLATE"
 ENOUGH = "enough steps"
 _ORPHAN_SECONDS = 60.0
 # By module: a function that saves from C, and the position and the name of its path.
-_SAVES = {"torch.serialization": ("save", 1, "f"), "safetensors": ("serialize_file", 1, "filename")}
+_SAVES = {
+    "torch.serialization": ("save", 1, "f"),
+    "torch.jit": ("save", 1, "f"),
+    "torch.export": ("save", 1, "f"),
+    "safetensors": ("serialize_file", 1, "filename"),
+}
 _LOADERS = {
     "torch.utils.data.dataloader": "DataLoader",
     "torchdata.stateful_dataloader.stateful_dataloader": "StatefulDataLoader",
@@ -31,7 +37,8 @@ _LOADERS = {
 class Hooks:
     def __init__(self, setting: str) -> None:
         self._plan = json.loads(setting)
-        self._guard = Guard(self._plan["allowed"], self._stop)
+        self._news = News(self._plan["news"])
+        self._guard = Guard(self._plan["allowed"], self._stop, self._news)
         self._tracing = vars(sys)["_iostall_hooks"]()
         self._batches, self._has_optimizer = 0, False
         self._replays: dict[int, tuple[Any, Replay]] = {}
@@ -66,7 +73,9 @@ class Hooks:
             return __init__
 
         replace(torch.optim.Optimizer, "__init__", wrapper)
-        self._guard.watch(torch.jit.ScriptModule, "save", 1, "f")
+        for name in ("save", "_save_for_lite_interpreter"):
+            if hasattr(torch.jit.RecursiveScriptModule, name):
+                self._guard.watch(torch.jit.RecursiveScriptModule, name, 1, "f")
         torch.default_generator.manual_seed(0)
         if numpy := sys.modules.get("numpy"):
             numpy.random.seed(0)
@@ -74,9 +83,10 @@ class Hooks:
     def _epoch(self, loader: Any, start: Callable[[Any], Iterator[Any]]) -> Iterator[Any]:
         if self._plan["replayed_batches"]:
             _, replay = self._replays.setdefault(id(loader), (loader, Replay(self._plan["replayed_batches"])))
-            self._tell("replayed", "")
-            return _Counted(TimedIterator(self._tracing.tracer, replay.epoch(loader, start)), self._after_batch)
-        return _Counted(start(loader), self._after_batch)
+            self._news.tell(REPLAYED)
+            batches = TimedIterator(self._tracing.tracer, replay.epoch(loader, start))
+            return _Counted(batches, loader, self._after_batch)
+        return _Counted(start(loader), loader, self._after_batch)
 
     def _after_step(self, count: int) -> None:
         self._has_optimizer = True
@@ -86,15 +96,12 @@ class Hooks:
     def _after_batch(self) -> None:
         self._batches += 1
         if self._batches > self._plan["steps"] and not self._has_optimizer:
+            self._news.tell(BATCHES)
             self._stop(ENOUGH)
-
-    def _tell(self, what: str, text: str) -> None:
-        with contextlib.suppress(OSError):
-            os.symlink(text[:2000] or "-", os.path.join(self._plan["news"], f"{what}-{os.getpid()}"))
 
     def _stop(self, reason: str) -> None:
         """It neither raises nor returns, since a job may save in its handlers. `isolate` kills it."""
-        self._tell("stop", reason)
+        self._news.tell(STOP, reason)
         deadline = time.monotonic() + _ORPHAN_SECONDS
         while time.monotonic() < deadline:
             with contextlib.suppress(BaseException):
@@ -103,8 +110,14 @@ class Hooks:
 
 
 class _Counted:
-    def __init__(self, iterator: Iterator[Any], count: Callable[[], None]) -> None:
-        self._iterator, self._count = iterator, count
+    def __init__(self, iterator: Iterator[Any], loader: Any, count: Callable[[], None]) -> None:
+        self._iterator, self._loader, self._count = iterator, loader, count
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __bool__(self) -> bool:
+        return True
 
     def __iter__(self) -> _Counted:
         return self
