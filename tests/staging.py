@@ -1,7 +1,9 @@
 """Sources and caches for the tests of staging."""
 
+import glob
 import os
 import random
+import socket
 import time
 from pathlib import Path
 
@@ -38,7 +40,7 @@ def counts(stage):
 
 
 def copies(local="local"):
-    return [path for path in Path(local).glob("iostall-stage-*/*/?/*-*")]
+    return [Path(path) for path in glob.glob(f"{local}/iostall-stage-*/*/?/*-*")]  # which may vanish meanwhile
 
 
 def disk_bytes(local="local"):
@@ -47,13 +49,12 @@ def disk_bytes(local="local"):
 
 def snapshot(folder):
     return {
-        path: (path.lstat().st_ctime_ns, path.read_bytes() if path.is_file() else None) for path in Path(folder).rglob("*")
+        path: (path.lstat().st_ctime_ns, path.read_bytes() if path.is_file() else None)
+        for path in Path(folder).rglob("*")
     }
 
 
 def free_ports(count):
-    import socket
-
     sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
     ports = [one.getsockname()[1] for one in sockets]
     for one in sockets:

@@ -311,6 +311,15 @@ def test_names_by_any_path_and_by_pattern():
         assert names.name_of(path) is None
 
 
+def test_a_link_on_the_way_may_be_pointed_elsewhere():
+    names = Names(str(make_source("data", {"v1/x": 1, "v2/x": 1})), [], [])
+    Path("mine").symlink_to("latest/")
+    for version in ("v1", "v2"):
+        Path("new").symlink_to(f"data/{version}")
+        os.replace("new", "latest")
+        assert names.name_of("mine/x") == f"{version}/x"
+
+
 def test_copies_go_when_the_job_ends_or_is_killed_or_their_time_is_up(filler):
     source = make_source("data", {"x": 100})
     stage = Stage(source, "local", keep="job")

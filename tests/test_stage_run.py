@@ -12,7 +12,7 @@ from torch.utils import data
 from iostall.stage.hooks import recipes
 from iostall.stage.hooks.order import Order
 from tests.running import IOSTALL, iostall, job, python, report
-from tests.staging import copies, make_source, numbered
+from tests.staging import LARGE, content, copies, make_source, numbered
 
 
 def staged(source, *command, **options):
@@ -27,6 +27,37 @@ def test_every_reader_gets_the_same_bytes_and_writes_reach_the_source():
     for path in Path("data").glob("*.[nt][px][yt]"):
         assert ("staged" / path).read_bytes() == path.read_bytes()
     assert report("staged/rec")["staging"]["failures"] == 0
+
+
+FORKED_ROWS = """
+import h5py, numpy, os
+with h5py.File("data/rows.h5", "w") as file:
+    file["x"] = numpy.arange(64).repeat(10_000).reshape(64, -1)
+os.system("cp data/rows.h5 data/copy.h5")
+rows = h5py.File("data/copy.h5")["x"]
+children = [os.fork() or os._exit(any((rows[i % 64] != i % 64).any() for i in range(n, 4000))) for n in range(4)]
+assert not any(os.waitpid(child, 0)[1] for child in children)
+"""
+REPLACED = """
+import os, sys
+with open("data/large", "rb") as file:
+    head = file.read(10)
+    open("data/new", "w").close()
+    os.replace("data/new", "data/large")
+    sys.stdout.write((head + file.read())[::1000].hex())
+"""
+
+
+def test_forked_workers_share_an_open_hdf5_file():
+    make_source("data", {"x": 1})
+    result = staged("data", "--", *python(FORKED_ROWS))
+    assert result.returncode == 0, result.stderr
+    assert copies()
+
+
+def test_an_open_file_outlives_its_name():
+    make_source("data", {"large": LARGE})
+    assert staged("data", "--", *python(REPLACED)).stdout == content("large", LARGE)[::1000].hex()
 
 
 def test_training_is_unchanged_and_prefetched(make_lab):
@@ -68,6 +99,13 @@ def _shard(batches):
             yield kept
 
 
+class ByPosition:
+    def __iter__(self):
+        order, position = torch.randperm(120).tolist(), -1
+        while (position := position + 1) < len(order):
+            yield order[position]
+
+
 @pytest.mark.parametrize("deal", [iter, _shard])
 @pytest.mark.parametrize(
     "sampler",
@@ -76,6 +114,7 @@ def _shard(batches):
         data.RandomSampler(range(120)),
         data.DistributedSampler(range(240), 2, 1),
         data.WeightedRandomSampler([1] * 5000, 120),
+        ByPosition(),
     ],
 )
 def test_the_order_is_seen_without_drawing_from_it(sampler, deal):

@@ -97,8 +97,8 @@ class Dataset:
                     return
                 self.shelf.drop(key, record)
             record = Record(WRITTEN, self._generation)
-            self.shelf.book(charge_for(record))
-            self.shelf.put(key, record)
+            if self.charge(charge_for(record)):  # where not even this fits, neither does a copy
+                self.shelf.put(key, record)
 
     def read_source(self, found: Found, start: int, end: int) -> bytes:
         """It is short only if the source is."""

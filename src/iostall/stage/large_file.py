@@ -86,12 +86,20 @@ class LargeFile(io.RawIOBase):
         """Never of a copy with holes, which a map or C code would read as zeros."""
         return self._directly().fileno()
 
+    def before_change(self, dataset: Dataset, name: str) -> None:
+        """An open file outlives its name, so this one takes hold of the source while the name still leads there."""
+        if dataset is self._dataset and name == self._found.name and not self._is_diverted:
+            self._divert(posix.open(dataset.names.prefix + name, os.O_RDONLY))
+
     def _directly(self) -> io.FileIO:
         if self.closed:
             raise ValueError("I/O operation on closed file")
-        if self._direct is None:
-            self._direct, self._is_diverted = io.FileIO(take_descriptor(self._dataset, self._found)), True
-            self._direct.seek(self._position)
+        return self._direct or self._divert(take_descriptor(self._dataset, self._found))
+
+    def _divert(self, descriptor: int) -> io.FileIO:
+        self._direct = io.FileIO(descriptor)
+        self._direct.seek(self._position)
+        self._is_diverted = True
         return self._direct
 
     def _read_copy(self, view: memoryview, position: int) -> bool:
@@ -126,6 +134,8 @@ class LargeFile(io.RawIOBase):
             data = dataset.read_peer(found, start, stop)
             self._spare_counter = counters.PEER if data else counters.MISSED
             self._spare, self._spare_at = data or dataset.read_source(found, start, stop), start
+            if found.record.kind == WRITTEN:  # others have changed it, and the copy's bytes are of the old one
+                self._copy = None
         data = self._spare[start - self._spare_at : end - self._spare_at]
         piece[: len(data)] = data
         return len(data), self._spare_counter

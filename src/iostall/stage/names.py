@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 
 _MOST_FOLDERS = 4096
+_Walk = tuple[str, tuple[tuple[str, str], ...]]  # where a folder lies, and each link on the way with its target
 
 
 class Names:
@@ -15,7 +16,7 @@ class Names:
         """``source`` has no links in it."""
         self.prefix = source.rstrip("/") + "/"
         self._include, self._exclude = _compile(include), _compile(exclude)
-        self._folders: dict[str, str] = {}
+        self._folders: dict[str, _Walk] = {}
 
     def name_of(self, path: str) -> str | None:
         """None if it is outside, or not to be staged."""
@@ -42,19 +43,38 @@ class Names:
         return path.startswith(self.prefix) and not self.is_excluded(path[len(self.prefix) :])
 
     def _resolve(self, folder: str) -> str:
+        resolved, links = self._folders.get(folder) or self._walk(folder)
+        if any(_target(link) != target for link, target in links):  # such as `latest`, pointed elsewhere
+            self._folders.clear()
+            return self._walk(folder)[0]
+        return resolved
+
+    def _walk(self, folder: str) -> _Walk:
         """Links are followed up to the source. Inside it only `..` needs a look, since it undoes a link."""
         if not folder:
-            return ""
-        if (resolved := self._folders.get(folder)) is None:
+            return "", ()
+        if (walk := self._folders.get(folder)) is None:
             parent, _, last = folder.rpartition("/")
-            resolved = self._resolve(parent)
-            if last not in ("", "."):
-                is_plain = last != ".." and f"{resolved}/".startswith(self.prefix)
-                resolved = f"{resolved}/{last}" if is_plain else os.path.realpath(f"{resolved}/{last}").rstrip("/")
+            walk = above, links = self._walk(parent)
+            step = f"{above}/{last}"
+            if last == "..":
+                walk = os.path.realpath(step).rstrip("/"), links
+            elif last not in ("", "."):
+                walk = step, links
+                if not f"{above}/".startswith(self.prefix) and (target := _target(step)):
+                    resolved, further = self._walk(os.path.join(f"{above}/", target))
+                    walk = resolved, (*links, (step, target), *further)
             if len(self._folders) >= _MOST_FOLDERS:
                 self._folders.clear()
-            self._folders[folder] = resolved
-        return resolved
+            self._folders[folder] = walk
+        return walk
+
+
+def _target(path: str) -> str | None:
+    try:
+        return os.readlink(path)
+    except OSError:
+        return None
 
 
 def _compile(patterns: Sequence[str]) -> re.Pattern[str] | None:

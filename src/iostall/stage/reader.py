@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import _io  # the job's io.open may be ours
+import contextlib
 import io
 import os
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -24,6 +26,7 @@ class Reader:
         self.datasets = datasets
         # While a list, it gets each path that is read and the range, or a length of 0 for the whole file.
         self.seen: list[tuple[str, int, int]] | None = None
+        self._large_files: weakref.WeakValueDictionary[int, large_file.LargeFile] = weakref.WeakValueDictionary()
 
     def locate(self, path: str) -> tuple[Dataset, str] | None:
         for dataset in self.datasets:
@@ -55,6 +58,10 @@ class Reader:
     def note_write(self, file: Any) -> None:
         try:
             if place := self.locate(os.fsdecode(file)):
+                for reference in self._large_files.valuerefs():
+                    if (large := reference()) is not None:
+                        with contextlib.suppress(OSError):
+                            large.before_change(*place)
                 place[0].note_write(place[1])
         except Exception as error:
             pass_on_if_from_signal(error)
@@ -75,7 +82,9 @@ class Reader:
     def _open(self, dataset: Dataset, found: Found, path: str) -> int | large_file.LargeFile | None:
         if not _is_large(found):
             return self._descriptor(dataset, found, path)
-        return large_file.LargeFile(dataset, found, path, self)
+        large = large_file.LargeFile(dataset, found, path, self)
+        self._large_files[id(large)] = large
+        return large
 
     def _descriptor(self, dataset: Dataset, found: Found, path: str) -> int | None:
         try:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import io
 import os
 import weakref
 from typing import Any
@@ -19,10 +20,35 @@ from ..job import Job
 _NEED_THE_SOURCE = ("driver", "swmr")
 
 
+class _Positioned:
+    """Forked workers share a descriptor's position, so this keeps its own, as HDF5 itself does."""
+
+    def __init__(self, file: io.FileIO) -> None:
+        self._file, self._position, self.close = file, 0, file.close
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        start = os.fstat(self._file.fileno()).st_size if whence == os.SEEK_END else self._position * bool(whence)
+        self._position = start + offset
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def read(self, count: int) -> bytes:
+        return bytes((buffer := bytearray(count))[: self.readinto(buffer)])
+
+    def readinto(self, buffer: Any) -> int:
+        view, start = memoryview(buffer).cast("B"), self._position
+        while view and (count := os.preadv(self._file.fileno(), [view], self._position)):
+            view, self._position = view[count:], self._position + count
+        return self._position - start
+
+
 class _Origin:
     """HDF5 holds this as its file object, so it lives just as long as the file is open."""
 
     def __init__(self, stream: Any, name: str, options: dict[str, Any]) -> None:
+        stream = _Positioned(stream) if isinstance(stream, io.FileIO) else stream
         self.read, self.readinto, self.seek, self.tell = stream.read, stream.readinto, stream.seek, stream.tell
         self.name, self.path, self.options = name, os.path.join(os.getcwd(), name), options
         self.source: Any = None

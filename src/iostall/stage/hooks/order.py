@@ -6,6 +6,7 @@ can be found behind the generators and read where it stands. No code of the samp
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import itertools
 import types
@@ -14,7 +15,23 @@ from typing import Any
 
 _WALKS: tuple[type, ...] = (type(iter([])), type(iter(range(1))), type(iter(())))
 _WRAPPERS = (types.GeneratorType, types.FrameType, enumerate, itertools.islice)
-_DEEPEST, _MOST_SHARDS = 8, 4096
+_DEEPEST, _MOST_SHARDS, _MOST_SEARCHES = 8, 4096, 4
+
+
+class _Cursor:
+    """Stands in where a generator holds only the list, as `yield from` does from Python 3.15."""
+
+    def __init__(self, items: list[Any]) -> None:
+        self.items, self.position = items, 0
+
+    def move_past(self, batch: list[Any]) -> bool:
+        start = self.position
+        with contextlib.suppress(ValueError):
+            while self.items[(start := self.items.index(batch[0], start)) : start + len(batch)] != batch:
+                start += 1
+            self.position = start + len(batch)
+            return True
+        return False
 
 
 class Order:
@@ -23,22 +40,30 @@ class Order:
     def __init__(self, sampling: Any) -> None:
         self.sampling = sampling
         self._walk: Any = None
-        self._back = self._stride = self._position = 0
+        self._back = self._stride = self._position = self._searches = 0
 
     def follow(self, batch: list[Any]) -> bool:
         """Call it with each batch as it is drawn. False while the order is not known."""
+        if isinstance(self._walk, _Cursor):
+            self._walk.move_past(batch)
         if self._walk is not None:
             items, position = _state_of(self._walk)
             self._stride, self._position = position - self._position, position
             if self._stride > 0 and list(items[position - self._back : position - self._back + len(batch)]) == batch:
                 return True
         self._walk = None
-        for walk in _walks(self.sampling, _DEEPEST):
+        found = list(_walks(self.sampling, _DEEPEST))
+        for walk in (one for one in found if type(one) is not list):
             items, position = _state_of(walk)
             for back in range(len(batch), min(position, _MOST_SHARDS * len(batch)) + 1, len(batch)):
                 if list(items[position - back : position - back + len(batch)]) == batch:
                     self._walk, self._back, self._position = walk, back, position
                     return False
+        self._searches += 1
+        longest = max((one for one in found if type(one) is list), key=len, default=[])
+        is_order = len(longest) > len(batch) and type(longest[0]) is int and self._searches <= _MOST_SEARCHES
+        if is_order and (cursor := _Cursor(longest)).move_past(batch):
+            self._walk, self._back, self._position = cursor, len(batch), cursor.position
         return False
 
     def batch(self, ahead: int, length: int) -> Sequence[Any]:
@@ -48,7 +73,7 @@ class Order:
 
 
 def _walks(thing: Any, depth: int) -> Iterator[Any]:
-    if isinstance(thing, _WALKS):
+    if isinstance(thing, _WALKS) or type(thing) is list:
         yield thing
     elif depth and (isinstance(thing, _WRAPPERS) or type(thing).__name__.endswith(("Iter", "Iterator"))):
         referents = gc.get_referents(thing)
@@ -62,6 +87,8 @@ def _is_small_dict(thing: Any) -> bool:
 
 def _state_of(walk: Any) -> tuple[Sequence[Any], int]:
     """What it walks, and how far it has come. From Python 3.12 a range's iterator forgets what lies behind it."""
+    if isinstance(walk, _Cursor):
+        return walk.items, walk.position
     _, (items,), *position = walk.__reduce__()
     if isinstance(items, range) and items.step == 1:
         return range(items.stop), items.start + (position[0] or 0 if position else 0)
