@@ -72,7 +72,7 @@ def find(story):
     story.run("iostall report before --all --html before.html", everywhere=False)
     story.tell("The path, on paper and as it is set up")
     links = "--nics 400Mbit/s --uplinks 400Mbit/s --storage-bandwidth 50MB/s"
-    story.run(f"iostall plan --like before --nodes 2 --gpus-per-node 1 {links}", everywhere=False, codes=(0, 1))
+    story.run(f"iostall plan --like before {links}", everywhere=False, codes=(0, 1))
     story.run("iostall audit --path $SHARED --ping", everywhere=False)
     return speed
 

@@ -262,6 +262,8 @@ def test_the_size_and_the_interval_come_from_a_recording(plan, run):
     part.finish()
     (job,) = plan(SMALL, "--like", "rec")["jobs"]
     assert (job["checkpoint_bytes"], job["interval_seconds"]) == (1 << 30, pytest.approx(1))
+    assert job["nodes"] == 10
+    assert json.loads(run("--like", "rec", "--storage-bandwidth", "9GB/s", "--json").out)["jobs"][0]["nodes"] == 1
 
 
 @pytest.mark.usefixtures("own_agent")

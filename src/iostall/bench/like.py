@@ -24,6 +24,8 @@ _SHORTEST_SECONDS = 1e-4
 class Likeness:
     table: Table  # a layer of the configuration
     unseen: list[str]  # what keeps its default
+    nodes: int
+    ranks: int
 
 
 def derive_workload(directory: Path) -> Likeness:
@@ -64,6 +66,8 @@ def derive_workload(directory: Path) -> Likeness:
     return Likeness(
         {"training": training, "dataset": dataset, "checkpoint": checkpoint},
         [name for name, found in seen.items() if not found],
+        len(report.hosts),
+        len(report.ranks),
     )
 
 

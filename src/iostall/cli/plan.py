@@ -30,7 +30,7 @@ def plan(
         str | None, _option("NAME", "adam, adamw, adam-8bit, momentum or none. [default: adam]")
     ] = None,
     like: Annotated[
-        str | None, _option("RECORDING", "Instead: the size and interval of a job that `run` traced.")
+        str | None, _option("RECORDING", "Instead: the size, interval and nodes of a job that `run` traced.")
     ] = None,
     interval: Annotated[str | None, _option("TIME", "From one checkpoint to the next, such as 15min.")] = None,
     storage_bandwidth: Annotated[str | None, _option("RATE", "What the storage promises, such as 20GB/s.")] = None,
@@ -85,10 +85,11 @@ def plan(
     sizes = ["--like"] * (like is not None) + [name for name, _ in layers if name in _SIZE_OPTIONS]
     if len(sizes) > 1:
         raise IostallError(f"{sizes[0]} and {sizes[1]} both give the checkpoint's size; keep one")
+    described = [(str(file), read_file(file))] if file else []
     if like is not None:
-        layers.insert(0, (f"--like {like}", _recorded(like)))
-    if file:
-        layers.insert(0, (str(file), read_file(file)))
+        cluster, checkpoint = _recorded(like)
+        described = [(f"--like {like}", cluster), *described, (f"--like {like}", checkpoint)]
+    layers = described + layers
     case = Case(describe(layers))
     result = make_plan(case)
     if output and case.schedule:
@@ -104,10 +105,13 @@ def plan(
     raise typer.Exit(0 if result.feasible else 1)
 
 
-def _recorded(directory: str) -> "Table":
+def _recorded(directory: str) -> "tuple[Table, Table]":
+    """The nodes, which a file overrides, and the checkpoint, which overrides a file's."""
     from iostall.bench.like import derive_workload
 
-    checkpoint = derive_workload(Path(directory)).table["checkpoint"]
+    likeness = derive_workload(Path(directory))
+    checkpoint = likeness.table["checkpoint"]
     if "size" not in checkpoint:
         raise NotMeasurableError(f"--like: {directory} shows no checkpoint of known size; give --checkpoint-size")
-    return {"checkpoint": checkpoint}
+    cluster = {"nodes": likeness.nodes, "gpus_per_node": max(1, likeness.ranks // likeness.nodes)}
+    return {"cluster": cluster}, {"checkpoint": checkpoint}
