@@ -80,7 +80,7 @@ def find(story):
 def prove(story):
     story.tell("Prove: the same traffic, measured")
     story.run("iostall matrix $SHARED --like before --quick -o unpaced", codes=(1,))
-    story.tell("The rate at which checkpoints do no harm. Reads still fail the gate, so they must go")
+    story.tell("The rate at which checkpoints do no harm")
     story.run("iostall matrix $SHARED --like before --quick --tune -o tuned", codes=(0, 1, 3))
     story.run(f"cat {POLICY}", everywhere=False)
 

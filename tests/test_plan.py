@@ -249,7 +249,8 @@ def test_the_size_follows_from_the_parameters(plan, flags, size):
     assert plan(SMALL, *flags.split())["checkpoint_bytes"] == pytest.approx(size)
 
 
-def test_the_size_and_the_interval_come_from_a_recording(plan, run):
+@pytest.mark.parametrize("kind", [Kind.CHECKPOINT, Kind.FLUSH])
+def test_the_size_and_the_interval_come_from_a_recording(plan, run, kind):
     part = FakePart(Path("rec"))
     owner = part.rank(wait=np.zeros(40))
     part.finish()
@@ -257,7 +258,7 @@ def test_the_size_and_the_interval_come_from_a_recording(plan, run):
         3,
         "iostall: error: --like: rec shows no checkpoint of known size; give --checkpoint-size\n",
     )
-    saves = events(Kind.CHECKPOINT, part.step_end[[10, 20, 30]] - 0.05, 0.01, tid=1, bytes=1 << 30)
+    saves = events(kind, part.step_end[[10, 20, 30]] - 0.05, 0.01, tid=1, bytes=1 << 30)
     part.writer.add_packed("events", saves.tobytes(), owner)
     part.finish()
     (job,) = plan(SMALL, "--like", "rec")["jobs"]

@@ -28,7 +28,7 @@ from iostall import Stage
 from lab import Lab
 from tests.running import IOSTALL, outcome, report
 
-SAMPLES, SAMPLE_BYTES, ROUNDS = 320, 286_000, 3
+SAMPLES, SAMPLE_BYTES = 320, 286_000
 KINDS = {"files": "286 KB files", "rows": "HDF5 rows"}
 HERE = Path(__file__).parent
 
@@ -78,10 +78,10 @@ def train(lab, way, kind, *options):
     return result_of(start(lab.nodes[0], [*(staged(lab) if way == "stage" else []), *job(data, *options)]))
 
 
-def race(lab, kind, epochs_by_way):
+def race(lab, kind, epochs_by_way, rounds=3):
     """By way: the first epoch's seconds in each round, and the median of the later ones'."""
     cold, warm = defaultdict(list), defaultdict(list)
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for way, count in epochs_by_way.items():
             first, *later = (epoch["seconds"] for epoch in train(lab, way, kind, "--epochs", count))
             cold[way].append(first)
@@ -96,7 +96,7 @@ def listed(times, unit=1, suffix="s"):
 def epochs():
     with make_lab() as lab:
         for kind, name in KINDS.items():
-            cold, warm = race(lab, kind, {"no cache": 1, "stage": 4, "local": 4, "simplecache": 4})
+            cold, warm = race(lab, kind, {"no cache": 1, "stage": 4, "local": 4, "simplecache": 4}, rounds=9)
             ratio, text = ratios(warm["stage"], warm["local"])
             show(f"Warm epoch, {name}", f"{text} of local: {listed(warm)}", "1.1", ratio <= 1.1)
             ratio, text = ratios(cold["stage"], cold["no cache"])

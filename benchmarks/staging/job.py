@@ -2,9 +2,11 @@
 
 import argparse
 import fcntl
+import io
 import json
 import os
 import time
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -43,8 +45,11 @@ class Files(Dataset):
         return len(self.paths)
 
     def __getitem__(self, index):
+        file = opened(self.paths[index])
+        if options.decodes > 1:
+            file = io.BytesIO(Path(file).read_bytes())
         for _ in range(options.decodes):
-            with Image.open(opened(self.paths[index])) as image:
+            with Image.open(file) as image:
                 pixels = np.array(image.reduce(16))
         return torch.from_numpy(pixels).flatten()[:1024].float()
 

@@ -15,6 +15,7 @@ from iostall.errors import IostallError, NotMeasurableError
 from iostall.formats.settings import DURATION, RATE, SIZE, Table
 from iostall.recording.attempts import group_attempts
 from iostall.recording.reader import open_parts
+from iostall.recording.schema import Kind
 
 _LARGE_FILE_BYTES, _LARGEST_REQUEST_BYTES = 64 << 20, 64 << 20
 _SHORTEST_SECONDS = 1e-4
@@ -26,6 +27,7 @@ class Likeness:
     unseen: list[str]  # what keeps its default
     nodes: int
     ranks: int
+    reads_remotely: bool
 
 
 def derive_workload(directory: Path) -> Likeness:
@@ -53,7 +55,11 @@ def derive_workload(directory: Path) -> Likeness:
         raise NotMeasurableError(f"{directory} has no steps to derive a workload from")
     first.leave_out_warm_up()
     training, step_seconds = _training(first)
-    dataset = _dataset(first, step_seconds, next((mount for mount in report.mounts if mount.request_bytes), None))
+    read = next((mount for mount in report.mounts if mount.request_bytes), None)
+    dataset = _dataset(first, step_seconds, read)
+    remote = {
+        mount["point"] for part in attempts[-1].parts for mount in part.by_id("mount").values() if mount["remote"]
+    }
     checkpoint: Table = {"size": SIZE.write(aligned(save_bytes))} if save_bytes else {}
     if len(save_times) > 1:
         checkpoint["interval"] = DURATION.write(max(_SHORTEST_SECONDS, round(float(np.median(np.diff(save_times))), 3)))
@@ -68,12 +74,14 @@ def derive_workload(directory: Path) -> Likeness:
         [name for name, found in seen.items() if not found],
         len(report.hosts),
         len(report.ranks),
+        bool(dataset and read and read.mount in remote),
     )
 
 
 def _saves(timeline: Timeline) -> list[tuple[float, float]]:
     """Their times and bytes. The files that are saved within one step are one checkpoint."""
-    spans = timeline.checkpoints
+    flushes = timeline.anywhere(Kind.FLUSH)
+    spans = flushes if len(flushes) else timeline.checkpoints  # a Checkpointer's pauses have no size
     steps = np.searchsorted(timeline.step_spans.end, spans.end)
     saves = [
         (float(spans.start[steps == step][0]), float(spans.column("bytes")[steps == step].sum()))

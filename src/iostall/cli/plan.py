@@ -30,7 +30,8 @@ def plan(
         str | None, _option("NAME", "adam, adamw, adam-8bit, momentum or none. [default: adam]")
     ] = None,
     like: Annotated[
-        str | None, _option("RECORDING", "Instead: the size, interval and nodes of a job that `run` traced.")
+        str | None,
+        _option("RECORDING", "Instead: those of a job that `run` traced. Without FILE, its nodes and reads too."),
     ] = None,
     interval: Annotated[str | None, _option("TIME", "From one checkpoint to the next, such as 15min.")] = None,
     storage_bandwidth: Annotated[str | None, _option("RATE", "What the storage promises, such as 20GB/s.")] = None,
@@ -85,11 +86,10 @@ def plan(
     sizes = ["--like"] * (like is not None) + [name for name, _ in layers if name in _SIZE_OPTIONS]
     if len(sizes) > 1:
         raise IostallError(f"{sizes[0]} and {sizes[1]} both give the checkpoint's size; keep one")
-    described = [(str(file), read_file(file))] if file else []
     if like is not None:
-        cluster, checkpoint = _recorded(like)
-        described = [(f"--like {like}", cluster), *described, (f"--like {like}", checkpoint)]
-    layers = described + layers
+        layers.insert(0, (f"--like {like}", _recorded(like, with_cluster=file is None)))
+    if file:
+        layers.insert(0, (str(file), read_file(file)))
     case = Case(describe(layers))
     result = make_plan(case)
     if output and case.schedule:
@@ -105,13 +105,15 @@ def plan(
     raise typer.Exit(0 if result.feasible else 1)
 
 
-def _recorded(directory: str) -> "tuple[Table, Table]":
-    """The nodes, which a file overrides, and the checkpoint, which overrides a file's."""
+def _recorded(directory: str, with_cluster: bool) -> "Table":
     from iostall.bench.like import derive_workload
 
     likeness = derive_workload(Path(directory))
-    checkpoint = likeness.table["checkpoint"]
-    if "size" not in checkpoint:
+    table: Table = {"checkpoint": likeness.table["checkpoint"]}
+    if "size" not in table["checkpoint"]:
         raise NotMeasurableError(f"--like: {directory} shows no checkpoint of known size; give --checkpoint-size")
-    cluster = {"nodes": likeness.nodes, "gpus_per_node": max(1, likeness.ranks // likeness.nodes)}
-    return {"cluster": cluster}, {"checkpoint": checkpoint}
+    if with_cluster:
+        table["cluster"] = {"nodes": likeness.nodes, "gpus_per_node": max(1, likeness.ranks // likeness.nodes)}
+        if likeness.reads_remotely:
+            table["dataset"] = {"read_rate_per_gpu": likeness.table["dataset"]["rate_per_rank"]}
+    return table

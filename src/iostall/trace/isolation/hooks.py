@@ -73,9 +73,9 @@ class Hooks:
             return __init__
 
         replace(torch.optim.Optimizer, "__init__", wrapper)
-        for name in ("save", "_save_for_lite_interpreter"):
-            if hasattr(torch.jit.RecursiveScriptModule, name):
-                self._guard.watch(torch.jit.RecursiveScriptModule, name, 1, "f")
+        for scripted in (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule):
+            for name in {"save", "_save_for_lite_interpreter"} & vars(scripted).keys():
+                self._guard.watch(scripted, name, 1, "f")
         torch.default_generator.manual_seed(0)
         if numpy := sys.modules.get("numpy"):
             numpy.random.seed(0)
