@@ -174,14 +174,19 @@ def capacity():
 def isolate():
     jobs = {"storage-bound": ["--compute", 0.03], "decode-bound": ["--decodes", 6]}
     for (name, options), settings in zip(jobs.items(), ({"latency_seconds": 0.004}, {"rate": "10gbit"}), strict=True):
+        options, speeds, verdicts = [*options, "--batch", 4], defaultdict(list), set()
         with make_lab(**settings) as lab:
-            options += ["--batch", 4]
-            command = [*IOSTALL, "isolate", "--data", lab.shared, "--steps", 60, "--stage-dir", "cache", "--json"]
-            result = result_of(start(lab.nodes[0], [*command, "-o", name, "--", *job(lab.shared / "files", *options)]))
-            real = median(len(e["waits"]) / e["seconds"] for e in train(lab, "local", "files", *options, "--epochs", 3))
-        predicted = result["local"]["steps_per_second"]
-        text = f"{predicted:.1f} steps/s predicted, {real:.1f} reached, from {result['as_is']['steps_per_second']:.1f}"
-        show(f"`isolate`, {name}", f"{text}; verdict {result['verdict']}", "10%", abs(predicted / real - 1) <= 0.1)
+            command = [*IOSTALL, "isolate", "--data", lab.shared, "--stage-dir", "cache", "--json", "--"]
+            for _ in range(3):
+                result = result_of(start(lab.nodes[0], [*command, *job(lab.shared / "files", *options, "--epochs", 2)]))
+                real = train(lab, "local", "files", *options, "--epochs", 3)
+                speeds["as it is"].append(result["as_is"]["steps_per_second"])
+                speeds["predicted"].append(result["local"]["steps_per_second"])
+                speeds["reached"].append(median(len(epoch["waits"]) / epoch["seconds"] for epoch in real))
+                verdicts.add(result["verdict"])
+        ratio, text = ratios(speeds["predicted"], speeds["reached"])
+        text = f"{text} of the real speed: {listed(speeds, suffix='steps/s')}; verdict {' or '.join(sorted(verdicts))}"
+        show(f"`isolate`, {name}", text, "10%", abs(ratio - 1) <= 0.1)
 
 
 def many_files(count):

@@ -21,7 +21,7 @@ from iostall.launch import children
 from iostall.stage.settings import Settings
 from iostall.units import format_share, format_size, plural
 
-_LOCAL_ENOUGH = 0.95
+_LOCAL_ENOUGH, _CLEARLY_SLOWER = 0.95, 0.95
 _MOST_REPLAYED_BATCHES = 8
 
 
@@ -153,6 +153,8 @@ class Experiment:
         )
         assert as_is
         storage, loader = result.gain(seconds[0], seconds[1]), result.gain(seconds[1], seconds[2])
+        if any(gain and (gain.ratio_high or 1) < _CLEARLY_SLOWER for gain in (storage, loader)):
+            self._notes.append("a run with less to wait for was slower, so the machine's speed varied; repeat this")
         return Isolation(result.verdict_of(storage, loader), as_is, local, replayed, storage, loader, self._notes)
 
 
