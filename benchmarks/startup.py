@@ -23,7 +23,7 @@ def seconds(command, variables):
     return time.perf_counter() - started
 
 
-def measure(what, command, **variables):
+def measure(what, command, target_seconds=None, **variables):
     seconds(command, variables)  # it writes the bytecode
     pairs = [(seconds(command, variables), seconds([sys.executable, "-c", "pass"], {})) for _ in range(ROUNDS)]
     ours, bare = zip(*pairs, strict=True)
@@ -32,11 +32,12 @@ def measure(what, command, **variables):
         f"{median * 1000:.0f} ms ({min(ours) * 1000:.0f} to {max(ours) * 1000:.0f}); "
         f"`python -c pass` {statistics.median(bare) * 1000:.0f} ms, ratio {ratios(ours, bare)[1]}"
     )
-    show(what, measured, f"{TARGET_SECONDS * 1000:.0f} ms", median < TARGET_SECONDS)
+    show(what, measured, f"{target_seconds * 1000:.0f} ms" if target_seconds else "", median < (target_seconds or 1e9))
 
 
 def usage():
-    measure("`iostall --help`", [IOSTALL, "--help"])
+    measure("`iostall --help`", [IOSTALL, "--help"], TARGET_SECONDS)
+    measure("`iostall report --help`", [IOSTALL, "report", "--help"])
 
 
 def completion():

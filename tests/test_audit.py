@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from iostall.audit.roles import roles
 from iostall.audit.run import CHECKS
-from iostall.cli.main import app
+from iostall.cli.app import app
 from iostall.errors import IostallError
 from tests.running import ROOT, iostall
 

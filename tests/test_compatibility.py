@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import iostall
 from iostall.audit.saved import read_saved
 from iostall.bench.config import build_config
-from iostall.cli.main import app
+from iostall.cli.app import app
 from iostall.formats.settings import read_file
 from iostall.pacing.policy import read_policy
 from tests.importing import recorded

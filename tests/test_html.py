@@ -12,7 +12,7 @@ from iostall.bench.as_scope import benchmark_as_scope
 from iostall.bench.matrix.result import Attempt, Tuning
 from iostall.bench.recorded import find_benchmark
 from iostall.cli.compare import compare
-from iostall.cli.import_ import import_files
+from iostall.cli.import_ import import_
 from iostall.cli.report import report
 from iostall.diagnose.diagnosis import diagnose
 from iostall.diagnose.report import Note
@@ -67,7 +67,7 @@ def import_csv(name="filer.csv", column="depth"):
     """Readings for a minute, with none in its second quarter."""
     rows = [f"{format_moment(WALL + second)},{second + 1}" for second in (*range(15), *range(30, 60))]
     Path(name).write_text("\n".join([f"time,{column}", *rows, ""]))
-    import_files([name], output=REC)
+    import_([name], output=REC)
 
 
 def test_the_verdict_comes_first_and_needs_no_script(open_page):

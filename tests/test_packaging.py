@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import typer.main
 
-from iostall.cli.main import app
+from iostall.cli.app import app
 from iostall.trace.memory_file import memory_file
 from tests.running import IOSTALL, ROOT, RUN, iostall, python
 
@@ -48,9 +48,10 @@ def closed_pipe():
 
 def test_help_lists_every_command_once_and_whole():
     text = iostall("--help").stdout
-    assert sorted(re.findall(r"^  ([a-z]+)  .*[^.]\.$", text, re.MULTILINE)) == sorted(
-        typer.main.get_command(app).commands
-    )
+    root = typer.main.get_command(app)
+    assert re.findall(r"^  ([a-z]+)  .*[^.]\.$", text, re.MULTILINE) == [one.name for one in root.commands.values()]
+    assert all(option in text for parameter in root.params for option in parameter.opts)
+    assert text in "".join(((bare := iostall()).stdout, bare.stderr))
 
 
 def test_help_imports_nothing_heavy():
@@ -58,8 +59,8 @@ def test_help_imports_nothing_heavy():
         [sys.executable, "-X", "importtime", *IOSTALL[1:], "--help"], capture_output=True, text=True
     )
     modules = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert not modules & {"numpy", "torch", "jinja2", "yaml", "prometheus_client", "pynvml", "xxhash", "rich.console"}
-    assert {name.split(".")[1] for name in modules if name.startswith("iostall.")} == {"cli", "errors", "units"}
+    assert not modules & {"numpy", "typer", "rich"}
+    assert {name.split(".")[1] for name in modules if name.startswith("iostall.")} == {"cli"}
 
 
 @pytest.mark.parametrize(

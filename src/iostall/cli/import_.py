@@ -11,7 +11,7 @@ from iostall.errors import IostallError
 from iostall.units import parse_duration, printable
 
 
-def import_files(
+def import_(
     files: Annotated[
         list[str], typer.Argument(metavar="FILE...", help="Saved outputs of other tools, or a Prometheus server's URL.")
     ],
