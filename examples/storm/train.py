@@ -1,9 +1,9 @@
 """A DDP job that reads its samples from shared storage and checkpoints to it, over the link that its gradients use.
 
-    python train.py DATA --make              writes the dataset
-    python train.py DATA RUN                 saves straight to RUN, with PyTorch's DCP
-    python train.py DATA RUN --local DIR     saves with iostall.Checkpointer, and resumes
-    python train.py DATA                     does not save
+python train.py DATA --make              writes the dataset
+python train.py DATA RUN                 saves straight to RUN, with PyTorch's DCP
+python train.py DATA RUN --local DIR     saves with iostall.Checkpointer, and resumes
+python train.py DATA                     does not save
 """
 
 import argparse
