@@ -71,6 +71,18 @@ def test_retransmits_are_congestion_only_below_line_rate(received, cause):
     assert diagnosis(part).verdict.cause == cause
 
 
+@pytest.mark.parametrize(("sent", "again", "is_loss"), [(200, 6, True), (20, 0.5, False), (2000, 6, False)])
+def test_brief_stalls_are_congestion_if_the_path_loses_packets_throughout(sent, again, is_loss):
+    part = FakePart(REC)
+    on, wait = (State.READ, part.mount()), every(20, 0.2)
+    part.rank(wait=wait, cpu=0.002, blocked=4 * wait + 0.01, on=on, request_bytes=4 << 20, workers=4)
+    part.counters("interfaces", LINK, rx_bytes=1e5, tx_bytes=1e4)
+    part.counters("tcp", {"name": "all"}, out_segments=sent, retransmits=again)
+    verdict = diagnosis(part).verdict
+    assert verdict.storage
+    assert (verdict.cause == "fabric.congestion") is is_loss
+
+
 def test_nfs_counters_are_evidence():
     part = reading(4096)
     part.counters(

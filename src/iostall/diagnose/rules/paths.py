@@ -1,10 +1,12 @@
 """What the path to a mount was doing while a rank waited for it."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from iostall.analysis.arrays import Floats, Intervals, ratio
+from iostall.analysis.counters import Entity
 from iostall.diagnose.node import Node
 from iostall.formats.diskstats import SECTOR_BYTES
 from iostall.units import figure, format_duration, format_rate, format_share
@@ -58,31 +60,33 @@ def path_state(node: Node, mount: str, intervals: Intervals, *, writing: bool) -
     text = f"meanwhile {link.interface.name} {'sent' if writing else 'received'} {format_rate(rate)}"
     if link.capacity:
         text += f", {format_share(rate / link.capacity)} of its {format_rate(link.capacity)}"
-    way = "tx" if writing else "rx"
-    dropped = sum(link.interface.total(f"{way}_{name}", intervals) for name in ("drops", "errors"))
-    tcp = {
-        name: node.counters.total("tcp", name, intervals)
-        for name in ("retransmits", "out_segments", "out_of_order", "in_segments")
-    }
-    losses = [
-        (tcp["retransmits"], tcp["out_segments"], _LOSSY, "of the TCP segments sent were retransmitted"),
-        (tcp["out_of_order"], tcp["in_segments"], _DISORDERED, "of the TCP segments received came out of order"),
-        (
-            dropped,
-            link.interface.total(f"{way}_packets", intervals),
-            _LOSSY,
-            f"of {link.interface.name}'s packets were dropped",
-        ),
-    ]
-    loss = next(
-        (
-            f"{format_share(ratio(bad, total))} {what}"
-            for bad, total, limit, what in losses
-            if bad >= max(_FEWEST_LOSSES, limit * total)
-        ),
-        nfs_loss,
-    )
+    loss = _packet_loss(node, link.interface, "tx" if writing else "rx", intervals) or nfs_loss
     return PathState([text, *nfs], link.bytes_per_second, rate >= FULL * link.capacity if link.capacity else None, loss)
+
+
+def _packet_loss(node: Node, interface: Entity, way: str, stalled: Intervals) -> str | None:
+    """Brief stalls hold too few losses to tell from chance, unless the path loses as much between them."""
+
+    def counts(intervals: Intervals) -> list[tuple[float, float]]:
+        tcp = partial(node.counters.total, "tcp", intervals=intervals)
+        dropped = sum(interface.total(f"{way}_{name}", intervals) for name in ("drops", "errors"))
+        return [
+            (tcp("retransmits"), tcp("out_segments")),
+            (tcp("out_of_order"), tcp("in_segments")),
+            (dropped, interface.total(f"{way}_packets", intervals)),
+        ]
+
+    kinds = [
+        (_LOSSY, "of the TCP segments sent were retransmitted"),
+        (_DISORDERED, "of the TCP segments received came out of order"),
+        (_LOSSY, f"of {interface.name}'s packets were dropped"),
+    ]
+    throughout = counts(Intervals(stalled.start[:1], stalled.end[-1:]))
+    for (limit, what), (bad, total), (all_bad, all_total) in zip(kinds, counts(stalled), throughout, strict=True):
+        is_certain = bad >= _FEWEST_LOSSES or all_bad >= max(_FEWEST_LOSSES, limit * all_total)
+        if is_certain and bad and bad >= limit * total:
+            return f"{format_share(ratio(bad, total))} {what}"
+    return None
 
 
 def _nfs(node: Node, mount: str, intervals: Intervals, operation: str) -> tuple[list[str], str | None]:
