@@ -16,6 +16,8 @@ import select
 import zlib
 from typing import Any
 
+from ..trace.memory_file import memory_file
+
 COUNTERS = (
     "hit_bytes",  # read from this node's cache
     "peer_bytes",  # from a peer's
@@ -57,7 +59,7 @@ class Board:
                 close(descriptor)
 
     def _create(self) -> list[Any]:
-        self._memory_file = os.memfd_create("iostall-stage")
+        self._memory_file = memory_file("iostall-stage")
         os.ftruncate(self._memory_file, _SIZE_BYTES)
         self._memory = mmap.mmap(self._memory_file, _SIZE_BYTES)
         self._memory[:16] = token = os.urandom(16)
@@ -69,10 +71,10 @@ class Board:
             fcntl.fcntl(self.pipe, _F_SETPIPE_SZ, 1 << 20)
         return [os.getpid(), self._memory_file, self.pipe, token.hex()]
 
-    def _attach(self, pid: int, memory_file: int, pipe: int, token: str) -> None:
-        if not _is_board(pid, memory_file):
+    def _attach(self, pid: int, descriptor: int, pipe: int, token: str) -> None:
+        if not _is_board(pid, descriptor):
             raise FileNotFoundError("the job has ended")
-        self._memory_file = posix.open(f"/proc/{pid}/fd/{memory_file}", os.O_RDWR)
+        self._memory_file = posix.open(f"/proc/{pid}/fd/{descriptor}", os.O_RDWR)
         if os.pread(self._memory_file, 16, 0).hex() != token:
             raise FileNotFoundError("the job has ended")
         self._memory = mmap.mmap(self._memory_file, _SIZE_BYTES)

@@ -9,6 +9,7 @@ import stat
 import time
 from typing import TYPE_CHECKING
 
+from ..trace.memory_file import memory_file
 from . import board as counters
 from .board import Board
 from .names import Names
@@ -237,7 +238,7 @@ class Dataset:
 
 def _in_memory(data: bytes) -> int:
     """A complete file that is on no disk, and that cannot be written."""
-    with open(os.memfd_create("iostall"), "wb") as file:
+    with open(memory_file("iostall"), "wb") as file:
         file.write(data)
         file.flush()
         return posix.open(f"/proc/self/fd/{file.fileno()}", os.O_RDONLY)

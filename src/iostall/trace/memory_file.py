@@ -9,7 +9,7 @@ _MFD_CLOEXEC = 1
 def memory_file(name: str) -> int:
     """A descriptor that closes on exec. Conda's Pythons are built for an old C library, and lack ``memfd_create``."""
     if hasattr(os, "memfd_create"):
-        return os.memfd_create(name)
+        return os.memfd_create(name)  # noqa: TID251
     import ctypes
 
     create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
