@@ -24,7 +24,7 @@ _ORPHAN_SECONDS = 60.0
 # By module: a function that saves from C, and the position and the name of its path.
 _SAVES = {
     "torch.serialization": ("save", 1, "f"),
-    "torch.jit": ("save", 1, "f"),
+    "torch.jit._serialization": ("save", 1, "f"),  # PyTorch 2.16 no longer has it as torch.jit.save
     "torch.export": ("save", 1, "f"),
     "safetensors": ("serialize_file", 1, "filename"),
 }
