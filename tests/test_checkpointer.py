@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import threading
+import time
 import warnings
 from pathlib import Path
 
@@ -252,6 +253,20 @@ def test_a_slow_flush_skips_the_superseded_but_finishes_what_it_began(make):
     assert command("checkpoint", "drain").returncode == 0
     assert steps_in() == [1, 3, 8]
     assert "Durable   step 8, saved" in command("checkpoint", "status").stdout
+
+
+def test_a_drain_that_succeeded_ignores_the_agents_older_complaint(make, monkeypatch):
+    checkpointer = make()
+    checkpointer.save(1, state_of(1)).wait()
+    engine = checkpointer._engine
+    engine.link.close()  # so that its status stays as it is set here
+    monkeypatch.setattr(engine.store, "pending", engine.store.sealed)  # as if one were left
+    engine.link.status = {"problem": "no space left", "is_lasting": True, "problem_seen": time.monotonic()}
+    checkpointer.drain(5)
+    engine.link.status["problem_seen"] += 60
+    with pytest.raises(CheckpointError, match="no space left"):
+        checkpointer.drain(5)
+    engine.link.status = {}
 
 
 def test_the_deadline_overrides_the_governor_and_says_so(make):

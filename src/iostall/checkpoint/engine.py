@@ -150,12 +150,14 @@ class Engine:
         pulse().skip_step()
 
     def drain_alone(self, timeout_seconds: float, patience_seconds: float | None = None) -> None:
-        deadline = time.monotonic() + timeout_seconds
+        started = time.monotonic()
+        deadline = started + timeout_seconds
         with self.link.hurried():
             if failures := self._finish_writing(timeout_seconds):
                 raise CheckpointError(failures[0])
             self.link.await_all(deadline - time.monotonic(), patience_seconds, self._newest)
-        if failures := self._flush_failures():
+        # The newest save has just arrived, so an older complaint of the agent's is out of date.
+        if failures := self._flush_failures(seen_after=started if self._newest else -math.inf):
             raise CheckpointError(failures[0])
 
     def at_exit(self) -> None:
@@ -204,12 +206,14 @@ class Engine:
             with self.link.hurried():
                 self.link.await_durable(waiting[0], True, self.timeout_seconds)
 
-    def _flush_failures(self) -> list[str]:
+    def _flush_failures(self, seen_after: float = -math.inf) -> list[str]:
         failed = {
             one.name: one.failure for one in self.store.sealed() if one.name not in self._reported and one.failure
         }
         self._reported |= set(failed)
-        lasting = [self.link.status["problem"]] if self.link.status.get("is_lasting") and self.store.pending() else []
+        status = self.link.status
+        is_stuck = status.get("is_lasting") and status["problem_seen"] > seen_after and self.store.pending()
+        lasting = [status["problem"]] if is_stuck else []
         return [f"step {step_of(name)} was not flushed: {why}" for name, why in failed.items()] + lasting
 
     def _record_flush(self, flush: dict[str, Any]) -> None:
