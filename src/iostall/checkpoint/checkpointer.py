@@ -119,7 +119,7 @@ class Checkpointer:
 
         It returns None only when there is certainly no checkpoint.
         """
-        from iostall.checkpoint.restoring import Wish
+        from iostall.checkpoint.loading import Wish
 
         if not isinstance(state, MutableMapping):
             raise CheckpointError(

@@ -14,13 +14,14 @@ from typing import Any
 
 from iostall.checkpoint.buffers import Threads
 from iostall.checkpoint.flatten import Leaf
+from iostall.checkpoint.loading import Wish
 from iostall.checkpoint.peers import Peers
-from iostall.checkpoint.persisting import Order, Persister
-from iostall.checkpoint.restoring import Restorer, Wish
+from iostall.checkpoint.persisting import Persister
+from iostall.checkpoint.restoring import Restorer
 from iostall.checkpoint.snapshot import Snapshot
 from iostall.checkpoint.store.link import Link
 from iostall.checkpoint.store.local import LocalStore
-from iostall.checkpoint.store.manifest import DCP, STATE, new_name, serial_of, step_of
+from iostall.checkpoint.store.manifest import DCP, STATE, Order, new_name, serial_of, step_of
 from iostall.checkpoint.store.settings import Settings
 from iostall.errors import CheckpointError
 from iostall.trace import api
@@ -71,20 +72,21 @@ class Engine:
         sys.audit("iostall.checkpoint", self.destination)  # for isolate's guard, which cannot see the agent
         peers, earlier = self.peers("alone" if label else "foreground"), list[str]()
 
-        def take() -> tuple[int, str, str | None]:
+        def prepare() -> tuple[int, str, str | None]:
             earlier.extend(self._finish_writing(self.timeout_seconds))
             self.store.configure(self._settings)
             self._make_room(pin)
-            self._snapshot.take(leaves(), persister.nodes)
+            self._snapshot.prepare(leaves, persister.nodes)
             return step, new_name(step, self._serial), next(iter(earlier + self._flush_failures()), None)
 
         with api.span("checkpoint"):
             if kind != DCP:
                 self._await_writers()
             persister = self.persister(alone=bool(label))
-            outcomes = peers.together(take)
+            outcomes = peers.together(prepare)
             if len({step for step, _, _ in outcomes}) > 1:
                 raise CheckpointError(f"the ranks save different steps: {sorted({step for step, _, _ in outcomes})}")
+            self._snapshot.take(peers, persister.node_of)
             order = Order(
                 name=max((name for _, name, _ in outcomes), key=serial_of),
                 kind=kind,
@@ -92,13 +94,12 @@ class Engine:
                 keep=self._keep,
                 label=label,
             )
-            self._serial, layout, blocks = serial_of(order.name), self._snapshot.layout, self._snapshot.blocks
-            assert layout
+            self._serial = serial_of(order.name)
 
             def persist() -> None:
                 self._listener.is_deaf = True
                 try:
-                    persister.persist(order, layout, blocks)
+                    persister.persist(order, self._snapshot)
                 finally:
                     self._listener.is_deaf = False
                 self._newest = order.name

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from iostall.checkpoint.engine import Engine
 from iostall.checkpoint.flatten import flatten
-from iostall.checkpoint.restoring import Wish
+from iostall.checkpoint.loading import Wish
 from iostall.errors import CheckpointError
 
 

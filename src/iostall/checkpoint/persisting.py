@@ -3,26 +3,17 @@
 import contextlib
 import os
 from collections import Counter
-from dataclasses import dataclass
 
 from iostall.checkpoint.buffers import Block, Threads
 from iostall.checkpoint.layout import Layout
 from iostall.checkpoint.metadata import build_metadata
 from iostall.checkpoint.peers import Peers
-from iostall.checkpoint.store import digest
-from iostall.checkpoint.store.local import FLUSH, READY, SKIP, LocalCheckpoint, LocalStore
-from iostall.checkpoint.store.manifest import MANIFEST, METADATA, Entry, Manifest
+from iostall.checkpoint.snapshot import Snapshot
+from iostall.checkpoint.store import digest, local_retention
+from iostall.checkpoint.store.local import READY, LocalCheckpoint, LocalStore
+from iostall.checkpoint.store.manifest import METADATA, Entry, Manifest, Order
 from iostall.durable import write_atomically
 from iostall.errors import CheckpointError
-
-
-@dataclass(frozen=True, kw_only=True)
-class Order:
-    name: str
-    kind: str
-    pinned: bool
-    keep: int | None
-    label: str | None
 
 
 class Persister:
@@ -38,7 +29,10 @@ class Persister:
         self._indices: list[bytes] = []
         self._metadata: tuple[list[list[str]], bytes] = ([], b"")
 
-    def persist(self, order: Order, layout: Layout, blocks: list[Block]) -> None:
+    def persist(self, order: Order, snapshot: Snapshot) -> None:
+        layout = snapshot.layout
+        assert layout
+        blocks = snapshot.blocks
         peers, checkpoint = self._peers, self._store.checkpoint(order.name)
         is_new, self._layout = layout is not self._layout, None
         try:
@@ -49,7 +43,7 @@ class Persister:
             files, ranks, writers = self._assign([contents for _, contents in reports])
             files[METADATA], kept = peers.from_rank(0, lambda: self._decide(ranks))
             manifest = Manifest(**vars(order), run=self._run, nodes=self.nodes, files=files, ranks=ranks)
-            peers.on(self.leads_node, lambda: self._make_room(checkpoint, kept))
+            peers.on(self.leads_node, lambda: local_retention.make_room(self._store, checkpoint, kept, self._node))
             own = {
                 name: block
                 for name, block in zip(ranks[peers.rank], blocks, strict=True)
@@ -89,21 +83,8 @@ class Persister:
         """Rank 0 chooses for all nodes which earlier checkpoints stay, so none drops what node 0 may yet name."""
         if self._metadata[0] != ranks:
             self._metadata = (ranks, build_metadata(self._indices, ranks))
-        kept = {self.base} if self.base else {one.name for one in self._store.sealed()[-1:]}
-        for one in self._store.pending():
-            if one.name not in kept and (one.manifest.pinned or (not one.claim(SKIP) and not one.is_finished)):
-                kept.add(one.name)
+        kept = local_retention.choose_kept(self._store, self.base)
         return Entry(len(self._metadata[1]), digest.of_bytes(self._metadata[1]), 0), kept
-
-    def _make_room(self, checkpoint: LocalCheckpoint, kept: set[str]) -> None:
-        # Node 0 knows nothing of what an earlier run, with its nodes in another order, has left here.
-        owed = {one.name for one in self._store.pending() if one.manifest.pinned or one.claimed_for == FLUSH}
-        for one in self._store.folders():
-            if one.is_broken_promise:
-                one.drop_data()
-            elif one.name not in kept | owed or not one.has(MANIFEST):
-                one.remove()
-        checkpoint.begin(self._node)
 
     def _write(self, checkpoint: LocalCheckpoint, blocks: dict[str, Block]) -> None:
         try:

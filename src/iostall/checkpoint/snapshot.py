@@ -1,5 +1,6 @@
 """Copies one rank's state into buffers that are used again and again. This is all that a save waits for."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from iostall.checkpoint import framing
 from iostall.checkpoint.buffers import Block, refit
 from iostall.checkpoint.flatten import Leaf, is_sharded
 from iostall.checkpoint.layout import Layout
+from iostall.checkpoint.peers import Peers
 from iostall.errors import CheckpointError
 
 
@@ -15,10 +17,20 @@ class Snapshot:
     def __init__(self) -> None:
         self.blocks: list[Block] = []
         self.layout: Layout | None = None
+        self._leaves: list[Leaf] = []
         self._signature: list[Any] = []
         self._views: list[tuple[int, Any]] = []  # by the number of the leaf that goes there
 
-    def take(self, leaves: list[Leaf], nodes: int) -> Layout:
+    def prepare(self, list_leaves: Callable[[], list[Leaf]], nodes: int) -> None:
+        """This rank's own part of a save."""
+        self._leaves = list_leaves()
+
+    def take(self, peers: Peers, node_of: list[int]) -> None:
+        """All ranks call it, once all have prepared."""
+        leaves, self._leaves = self._leaves, []
+        peers.on(True, lambda: self._copy(leaves, max(node_of) + 1))
+
+    def _copy(self, leaves: list[Leaf], nodes: int) -> Layout:
         tensors: list[Any] = [None] * len(leaves)
         signature, blobs, twins, first_of = list[Any](), dict[int, bytes](), list[int](), dict[Any, int]()
         has_frames, devices = framing.is_sound(), set[Any]()

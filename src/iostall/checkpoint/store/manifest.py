@@ -23,6 +23,17 @@ class Entry:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Order:
+    """The fields of a manifest that are known when a save begins."""
+
+    name: str
+    kind: str
+    pinned: bool
+    keep: int | None
+    label: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Manifest:
     name: str  # of its folder
     kind: str
