@@ -1,8 +1,6 @@
 """How the ranks agree. It has gloo connections of its own, so it never takes part in the training's collectives."""
 
 import datetime
-import itertools
-import os
 import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -10,10 +8,10 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
+from iostall.checkpoint import gloo
 from iostall.errors import CheckpointError, IostallError
 
 T = TypeVar("T")
-_groups = itertools.count()
 
 
 class Peers:
@@ -22,13 +20,12 @@ class Peers:
     def __init__(self, timeout_seconds: float, *, alone: bool = False) -> None:
         self.rank, self.size = 0, 1
         self._group: Any = None
+        # Longer than any wait of a peer's that has a timeout of its own.
+        self._timeout = datetime.timedelta(seconds=2 * timeout_seconds + 60)
+        self.address: str | None = None  # or the interface, on which this rank listens
         if not alone and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
-            prefix = f"iostall/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_groups)}"
-            store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
-            # Longer than any wait of a peer's that has a timeout of its own.
-            timeout = datetime.timedelta(seconds=2 * timeout_seconds + 60)
-            self._group = _reaching(lambda: dist.ProcessGroupGloo(store, self.rank, self.size, timeout))
+            self._group, self.address = _reaching(lambda: gloo.connect(self._timeout))
 
     def gather(self, value: T) -> list[T]:
         """Everyone's, for everyone."""
@@ -88,10 +85,10 @@ class Peers:
         return count
 
     def send(self, tensor: Any, rank: int) -> None:
-        _reaching(lambda: self._group.send([tensor], rank, 0).wait())
+        _reaching(lambda: self._group.send([tensor], rank, 0).wait(self._timeout))
 
     def receive(self, tensor: Any, rank: int) -> None:
-        _reaching(lambda: self._group.recv([tensor], rank, 0).wait())
+        _reaching(lambda: self._group.recv([tensor], rank, 0).wait(self._timeout))
 
     def _all_gather(self, tensor: Any) -> list[Any]:
         gathered = [torch.empty_like(tensor) for _ in range(self.size)]
