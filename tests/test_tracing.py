@@ -216,13 +216,26 @@ def test_a_fault_in_the_tracer_costs_one_warning():
     [((0.06, 0.01, 0), "healthy"), ((0.01, 0.04, 0), "loader.blocked"), ((0.02, 0, 0.03), "host.transfer")],
 )
 def test_a_wait_is_lost_only_while_the_gpu_idles(kernel_wait_copy, cause):
-    trace(job("simulated_cuda", *kernel_wait_copy))
+    trace(job("gpu_loop", *kernel_wait_copy))
     result = report()
     assert (result["verdict"]["cause"], result["run"]["gpus"]) == (cause, 1)
     if cause == "healthy":
         assert result["ranks"][0]["wait_seconds"] > 0.5 > result["ranks"][0]["gpu_idle_seconds"]
     if cause == "host.transfer":
         assert "pin_memory=True" in result["findings"][0]["remedy"]
+
+
+def test_no_forked_child_frees_or_uses_a_cuda_event():
+    assert trace(job("gpu_forks")).stdout.splitlines() == [
+        "workers 0",
+        "inside a span 0",
+        "beside a thread's span 0",
+        "preexec_fn 0",
+        "after many steps 0",
+        "events True",
+    ]
+    (timeline,) = timelines()
+    assert (timeline.step_spans.on_device[-100:-1] >= 0).all()  # the parent is still timed
 
 
 def test_demo():

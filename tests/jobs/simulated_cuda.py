@@ -1,84 +1,223 @@
-"""A loop on a simulated CUDA stream: simulated_cuda.py KERNEL_SECONDS WAIT_SECONDS COPY_SECONDS
+"""Simulated GPUs for a PyTorch that has none. Call ``install`` before anything uses torch.cuda.
 
-The stream is a queue that is busy until some time, and an event completes when the work before it has.
-The "meta" device stands in for the GPU. As with the real one, timing an unfinished event is an error.
+A stream is a queue that is busy until some time, and an event completes when the work before it has. A tensor
+"on the GPU" is a CPU tensor whose storage carries a device. NCCL is gloo. As with the real thing:
+
+- timing an unfinished event is an error;
+- a copy to registered host memory with ``non_blocking`` arrives only when its stream is synchronized;
+- a failed runtime call leaves an error that the next kernel launch raises;
+- after a fork, using CUDA is an error, and freeing a recorded event aborts the process.
 """
 
-import sys
+import contextlib
+import os
 import time
+from types import SimpleNamespace
 
 import torch
 import torch._dynamo  # in PyTorch 2.4 it checks, once, that torch.cuda.Event is the real one
+import torch.distributed as dist
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
-import iostall
+CYCLES_PER_SECOND = 1.5e9
+INVALID_VALUE = 1
+gpu = SimpleNamespace(
+    owner=None,  # the process that has a context
+    index=0,
+    copy_bytes_per_second=4e9,
+    copying_until=0.0,
+    allocated_bytes=0,
+    registered={},
+    last_error=0,
+)
 
-KERNEL, WAIT, COPY = map(float, sys.argv[1:])
+
+def use_context():
+    gpu.owner = gpu.owner or os.getpid()
+    if gpu.owner != os.getpid():
+        raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
 
 
 class Stream:
-    busy_until = 0.0
+    def __init__(self, device=None, priority=0):
+        self.busy_until = 0.0
+        self.copies = []
 
     def launch(self, seconds):
+        use_context()
         self.busy_until = max(self.busy_until, time.monotonic()) + seconds
+
+    def wait_stream(self, other):
+        self.busy_until = max(self.busy_until, other.busy_until)
+
+    def synchronize(self):
+        use_context()
+        time.sleep(max(0, self.busy_until - time.monotonic()))
+        while self.copies:
+            target, values = self.copies.pop(0)
+            target.copy_(values)
+
+
+streams = [Stream()]  # the default one, then those entered
 
 
 class Event:
-    def __init__(self, enable_timing):
-        assert enable_timing
+    owner = None
 
-    def record(self, stream):
-        self.time = max(stream.busy_until, time.monotonic())
+    def __init__(self, enable_timing=False):
+        self.is_timed = enable_timing
+
+    def record(self, stream=None):
+        use_context()
+        self.owner = os.getpid()
+        self.time = max((stream or streams[-1]).busy_until, time.monotonic())
 
     def query(self):
+        use_context()
         return time.monotonic() >= self.time
 
     def elapsed_time(self, end):
+        assert self.is_timed
         assert self.query()
         assert end.query()
         return (end.time - self.time) * 1000
 
-
-class Gpu:
-    type = "cuda"
-
-    def __eq__(self, other):
-        return other == torch.device("meta")
+    def __del__(self, getpid=os.getpid, abort=os.abort):
+        if self.owner not in (None, getpid()):
+            abort()
 
 
-class Weight(torch.nn.Parameter):
-    device = Gpu()
+class Runtime:
+    cudaError = SimpleNamespace(success=0)
+
+    def cudaHostRegister(self, pointer, size_bytes, flags):
+        use_context()
+        if not pointer or not size_bytes or pointer in gpu.registered:
+            gpu.last_error = INVALID_VALUE
+            return INVALID_VALUE
+        gpu.registered[pointer] = size_bytes
+        return 0
+
+    def cudaHostUnregister(self, pointer):
+        use_context()
+        return 0 if gpu.registered.pop(pointer, None) else INVALID_VALUE
 
 
-class Optimizer(torch.optim.Optimizer):
-    def step(self):
-        stream.launch(0)
+def device_of(tensor):
+    return getattr(tensor.untyped_storage(), "gpu", None) if tensor.layout == torch.strided else None
 
 
-class SlowCopies(torch.utils._python_dispatch.TorchDispatchMode):
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        stream.launch(COPY)
-        return function(*args, **kwargs)
+def is_pinned(tensor):
+    is_registered = any(0 <= tensor.data_ptr() - start < size for start, size in gpu.registered.items())
+    return is_registered or hasattr(tensor.untyped_storage(), "is_page_locked")
 
 
-def batches():
-    for _ in range(60):
-        time.sleep(WAIT)
-        yield torch.ones(4096)
+def as_gpu(value):
+    if isinstance(value, (str, torch.device)) and str(value).startswith("cuda"):
+        index = torch.device(value).index
+        return torch.device("cuda", gpu.index if index is None else index)
+    return None
 
 
-stream = Stream()
-torch.cuda.current_stream = torch.cuda.default_stream = lambda device: stream
-torch.cuda.is_current_stream_capturing = lambda: False
-torch.cuda.Event = Event
-optimizer, previous = Optimizer([Weight(torch.ones(1))], {}), 0.0
-with SlowCopies():
-    torch.ones(1).to("meta")
-for batch in iostall.iterate(batches()):
-    with SlowCopies():
-        batch.to("meta")
-    torch.nn.LazyLinear(2).to(torch.float64)  # it looks Tensor.to up in a table
-    stream.launch(KERNEL)
-    time.sleep(max(0, previous - time.monotonic()))  # the host runs at most one step ahead
-    previous = stream.busy_until
-    optimizer.step()
-assert "to" not in vars(torch.Tensor)
+class Tensors(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = dict(kwargs or {})
+        name = getattr(function, "__name__", "")
+        if name == "__get__":
+            name = getattr(function.__self__, "__name__", "")
+        tensors = [one for one in tree_leaves((args, kwargs)) if type(one) in (torch.Tensor, torch.nn.Parameter)]
+        source = next(filter(None, map(device_of, tensors)), None)
+        if source and name in ("device", "is_cuda", "is_cpu"):
+            return {"device": source, "is_cuda": True, "is_cpu": False}[name]
+        if source and name == "numpy":
+            raise TypeError("can't convert a cuda tensor to numpy")
+        if name == "is_pinned":
+            return is_pinned(args[0])
+        if name == "pin_memory":
+            pinned = args[0].clone()
+            pinned.untyped_storage().is_page_locked = True
+            return pinned
+        if name == "copy_":
+            return self.copy(*args, **kwargs)
+        if name in ("_parse_to", "device", "__set__") or function is torch.device:
+            return function(*args, **kwargs)
+        places = [one for one in (*args, kwargs.get("device")) if isinstance(one, (str, torch.device))]
+        target = next(filter(None, map(as_gpu, places)), None)
+        if target:
+            args = ["cpu" if as_gpu(one) else one for one in args]
+            if "device" in kwargs:
+                kwargs["device"] = "cpu"
+        elif name != "cpu" and "cpu" not in map(str, places):
+            target = source
+        if source and target and len({device_of(one) for one in tensors if one.dim()}) > 1 and "foreach" not in name:
+            raise RuntimeError(f"{name}: expected all tensors to be on the same device")
+        result = function(*args, **kwargs)
+        if name in ("to", "cpu") and target != source:
+            result = result.clone()
+            self.transfer(result, kwargs.get("non_blocking"))
+        elif target and name in ("add_", "fill_", "linear", "ones", "zeros") and gpu.last_error:
+            gpu.last_error = 0
+            raise RuntimeError("CUDA error: invalid argument")
+        for one in tree_leaves(result) if target else ():
+            if type(one) in (torch.Tensor, torch.nn.Parameter) and not device_of(one):
+                use_context()
+                one.untyped_storage().gpu = target
+                gpu.allocated_bytes += one.nbytes
+        return result
+
+    def copy(self, target, source, non_blocking=False):
+        if device_of(source) and not device_of(target) and non_blocking and is_pinned(target):
+            streams[-1].copies.append((target, source.clone()))
+            return target
+        if device_of(source) != device_of(target):
+            self.transfer(target, non_blocking)
+        return target.copy_(source)
+
+    def transfer(self, tensor, non_blocking):
+        streams[-1].launch(tensor.nbytes / gpu.copy_bytes_per_second)
+        gpu.copying_until = streams[-1].busy_until
+        if not non_blocking:
+            streams[-1].synchronize()
+
+
+@contextlib.contextmanager
+def on_stream(stream):
+    streams.append(stream)
+    try:
+        yield
+    finally:
+        streams.pop()
+
+
+def check_error(code):
+    if code:
+        raise RuntimeError(f"CUDA error {code}")
+
+
+def install(count=1):
+    cuda = torch.cuda
+    cuda.is_available = lambda: True
+    cuda.is_initialized = lambda: gpu.owner == os.getpid()
+    cuda.device_count = lambda: count
+    cuda.current_device = lambda: gpu.index
+    cuda.set_device = lambda device: vars(gpu).update(index=as_gpu(device).index)
+    cuda.get_device_properties = lambda device: SimpleNamespace(
+        name="Simulated GPU", uuid=f"0000-{getattr(device, 'index', device)}"
+    )
+    cuda.Event = Event
+    cuda.Stream = Stream
+    cuda.stream = on_stream
+    cuda.current_stream = lambda device=None: streams[-1]
+    cuda.default_stream = lambda device=None: streams[0]
+    cuda.synchronize = lambda device=None: [stream.synchronize() for stream in streams]
+    cuda.is_current_stream_capturing = lambda: False
+    cuda._sleep = lambda cycles: streams[-1].launch(cycles / CYCLES_PER_SECOND)
+    cuda.cudart = Runtime
+    cuda.check_error = check_error
+    cuda.nccl.version = lambda: (0, 0, 0)
+    torch._C._cuda_hasPrimaryContext = lambda index: gpu.owner is not None
+    dist.is_nccl_available = lambda: True
+    init_process_group = dist.init_process_group
+    dist.init_process_group = lambda backend, device_id=None, **options: init_process_group("gloo", **options)
+    Tensors().__enter__()

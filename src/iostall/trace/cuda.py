@@ -4,16 +4,22 @@ A wait on the host costs nothing while queued kernels keep the GPU busy. So an e
 at each end of the wait: the time between them is the time for which the stream stood idle. Events are
 read steps later, when they have completed. Nothing here synchronizes, or touches a device that the job
 does not use.
+
+Freeing an event calls CUDA, which aborts a forked child. So all events are held in one table that Python never
+frees, and everything else knows an event only by its number, the *mark*.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
+import os
 from collections import deque
 from time import monotonic_ns
 
 from ..recording.schema import Flag, Kind
 from .faults import pass_on_if_from_signal
+from .immortal import make_immortal
 from .ring import Ring
 from .wrap import Compiler
 
@@ -24,6 +30,7 @@ if TYPE_CHECKING:
 
 _MARKED = (Kind.WAIT, Kind.LOADER_START, Kind.CHECKPOINT, Kind.COLLECTIVE, Kind.TRANSFER)
 _MOST_PENDING = 4096
+_KEPT_EVENTS = 3 * _MOST_PENDING  # two for each pending duration, and room for marks that were never finished
 _MOST_PER_STEP = 16  # of collectives, and of copies: sharded models make hundreds
 # Copies are timed in short stretches, because wrapping Tensor.to taxes every cast in the model. Each
 # change to the class also uses up one of the version tags of Python's attribute cache, which are finite.
@@ -36,31 +43,35 @@ class DeviceTimer:
     def __init__(self, torch: Any, device: Any, warn: Callable[[str], None]) -> None:
         self._torch, self._device, self._warn = torch, device, warn
         self._working = True
-        self._pending: deque[tuple[Any, Any, int, int, int, int, int]] = deque()
+        self._events: dict[int, Any] = {}
+        make_immortal(self._events)
+        self._marks = itertools.count(1)
+        self._pending: deque[tuple[int, int, int, int, int, int, int]] = deque()
         self._made = {Kind.COLLECTIVE: 0, Kind.TRANSFER: 0}
-        self._step_event: Any = None
+        self._step_mark: int | None = None
         self._steps = 0
         self._watches = self._watch_steps_left = self._next_watch_ns = self._step_ns = 0
         self._tid = 0
+        os.register_at_fork(after_in_child=self.abandon)
 
-    def mark(self, kind: int, always: bool = False) -> Any:
-        """An event at this point of the stream, or None."""
+    def mark(self, kind: int, always: bool = False) -> int | None:
+        """The number of a new event at this point of the stream, or None."""
         if kind not in _MARKED:
             return None
         if kind in self._made and not always:
             self._made[kind] += 1
             if self._made[kind] > _MOST_PER_STEP:
                 return None
-        return self._event()
+        return self._record_event()
 
-    def finish(self, mark: Any, kind: int, tid: int, start_ns: int, size_bytes: int = 0, count: int = 0) -> None:
-        if (end := self._event()) is not None:
+    def finish(self, mark: int, kind: int, tid: int, start_ns: int, size_bytes: int = 0, count: int = 0) -> None:
+        if (end := self._record_event()) is not None:
             self._pending.append((mark, end, kind, tid, start_ns, size_bytes, count))
 
     def step(self, ring: Ring, tid: int, start_ns: int) -> None:
-        last, self._step_event = self._step_event, self._event()
-        if last is not None and self._step_event is not None:
-            self._pending.append((last, self._step_event, Kind.STEP, tid, start_ns, 0, 0))
+        last, self._step_mark = self._step_mark, self._record_event()
+        if last is not None and self._step_mark is not None:
+            self._pending.append((last, self._step_mark, Kind.STEP, tid, start_ns, 0, 0))
         self._made = dict.fromkeys(self._made, 0)
         self._steps += 1
         self._tid = tid
@@ -71,7 +82,7 @@ class DeviceTimer:
         except Exception as error:
             self._give_up(error)
 
-    def _event(self) -> Any:
+    def _record_event(self) -> int | None:
         if not self._working or len(self._pending) >= _MOST_PENDING:
             return None
         cuda = self._torch.cuda
@@ -80,17 +91,25 @@ class DeviceTimer:
             # Work on a side stream overlaps compute, and an event captured in a graph cannot be timed.
             if stream != cuda.default_stream(self._device) or cuda.is_current_stream_capturing():
                 return None
-            event = cuda.Event(enable_timing=True)
-            event.record(stream)
-            return event
+            mark = next(self._marks)
+            self._events.pop(mark - _KEPT_EVENTS, None)
+            self._events[mark] = cuda.Event(enable_timing=True)  # CUDA creates it only when it is recorded
+            self._events[mark].record(stream)
+            return mark
         except Exception as error:
             self._give_up(error)
             return None
 
     def _harvest(self, ring: Ring) -> None:
-        while self._pending and self._pending[0][1].query():
-            first, last, kind, tid, start_ns, size_bytes, count = self._pending.popleft()
-            ring.emit(kind, tid, start_ns, int(first.elapsed_time(last) * 1e6), Flag.DEVICE, 0, count, size_bytes)
+        while self._pending:
+            first_mark, last_mark, kind, tid, start_ns, size_bytes, count = self._pending[0]
+            first = self._events.get(first_mark)
+            last = self._events.get(last_mark)
+            if first is not None and last is not None:  # else it is too old, and the host's time stands for it
+                if not last.query():
+                    return
+                ring.emit(kind, tid, start_ns, int(first.elapsed_time(last) * 1e6), Flag.DEVICE, 0, count, size_bytes)
+            self._pending.popleft()
 
     def abandon(self) -> None:
         """After a fault, or in a forked child, where CUDA must not be used."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import weakref
 
@@ -56,8 +55,7 @@ class StepCounter:
         except (AttributeError, LookupError):
             return
         if device.type == "cuda" and self._tracer.device is None:
-            timer = self._tracer.device = DeviceTimer(sys.modules["torch"], device, self._tracer.warn)
-            os.register_at_fork(after_in_child=timer.abandon)
+            self._tracer.device = DeviceTimer(sys.modules["torch"], device, self._tracer.warn)
             self._tracer.note("gpu", device=str(device))
 
 

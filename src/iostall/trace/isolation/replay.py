@@ -8,6 +8,8 @@ import itertools
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
+from ..immortal import make_immortal
+
 
 class Replay:
     """Of one loader. An epoch keeps its length, where that is known."""
@@ -22,6 +24,7 @@ class Replay:
             with contextlib.suppress(TypeError, NotImplementedError):
                 self._length = len(loader)
             self._batches = list(itertools.islice(start(loader), self._most_batches))
+            make_immortal(self._batches)  # they may be pinned, or on a GPU
             if len(self._batches) < self._most_batches:
                 self._length = len(self._batches)
         yield from map(_fresh, itertools.islice(itertools.cycle(self._batches), self._length))
