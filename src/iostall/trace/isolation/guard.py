@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -102,8 +101,8 @@ class Guard:
         words = [os.fsdecode(word) for word in ([command] if isinstance(command, (str, bytes)) else command)]
         is_script = len(words) > 2 and words[1] == "-c" and words[0].endswith("sh")
         programs = re.findall(r"[^\s;&|()`]+", words[2]) if is_script else words[:1]
-        if _PROGRAMS.intersection(map(os.path.basename, programs)) and "/" not in self._allowed:
-            self._stop(f"it was about to run {shlex.join(words)[:200]}")
+        if (writers := _PROGRAMS.intersection(map(os.path.basename, programs))) and "/" not in self._allowed:
+            self._stop(f"it was about to run {min(writers)}")  # its arguments may hold secrets
 
 
 def _caches() -> list[str]:
