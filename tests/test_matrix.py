@@ -91,7 +91,7 @@ def test_the_users_own_command_is_the_training(storage):
     loop = "import iostall, time\nprint('hello')\nwhile True: time.sleep(0.01), iostall.step()"
     result = json.loads(iostall("matrix", storage, *options("--phases", "D"), "--", *python(loop)).stdout)
     assert result["phases"]["D"]["training"]["step_p50_seconds"] >= 0.01
-    assert result["cluster"]["command"] == python(loop)
+    assert result["cluster"]["command"] == python("<redacted>")
     failing = iostall("matrix", storage, *options("--phases", "D"), "--", *python("exit('no GPU')"))
     assert failing.returncode == 3
     assert json.loads(failing.stdout)["stopped"].endswith("exit code 1; its last line: no GPU")

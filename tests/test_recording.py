@@ -1,6 +1,5 @@
 """The recording: what is kept, what is not, and how damage reads."""
 
-import json
 import os
 import shutil
 import tempfile
@@ -13,7 +12,6 @@ from hypothesis import strategies as st
 
 from iostall.diagnose.diagnosis import diagnose
 from iostall.errors import IostallError
-from iostall.launch.redact import HIDDEN, redact_command
 from iostall.recording.mirror import Mirror
 from iostall.recording.schema import State
 from tests.running import iostall, python, report, trace
@@ -127,56 +125,6 @@ def test_an_earlier_recording_is_never_overwritten():
     trace(python("import iostall\nfor _ in range(9): iostall.step()"))
     assert before.items() < contents("rec").items()
     assert [report("rec", "--attempt", number)["steps"]["count"] for number in (1, 2)] == [5, 9]
-
-
-def test_slurm_ids_are_kept_and_secrets_are_not():
-    environment = {**os.environ, "SLURM_JOB_ID": "4711", "MY_TOKEN": "s3cr3t-one", "HARMLESS": "s3cr3t-two"}
-    iostall("run", "--", "true", "--api-key", "s3cr3t-three", "--with", "s3cr3t-one", "--lr", "0.1", env=environment)
-    run = report("iostall-4711")["run"]
-    assert (run["slurm_job_id"], run["command"]) == (
-        "4711",
-        ["true", "--api-key", HIDDEN, "--with", HIDDEN, "--lr", "0.1"],
-    )
-    assert not any(b"s3cr3t" in content for content in contents("iostall-4711").values())
-
-
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        ["--hf_token", "SECRET"],
-        ["--password=two SECRET words"],
-        ["wandb.api_key=SECRET"],
-        ["+db.password=two SECRET words"],
-        ["AWS_SECRET_ACCESS_KEY=SECRET/x"],
-        ["s3://user:SECRET@bucket/data"],
-        ["https://host/file?X-Amz-Signature=SECRET&part=1"],
-        ["bash", "-c", "export TOKEN='a SECRET'; python train.py --auth-token SECRET --lr 3"],
-        ["-H", "Authorization: Bearer SECRET"],
-        ['{"apiKey": "SECRET"}'],
-        ["--secret-id", "SECRET"],
-        ["hf_SECRETabcdefghijklmnop"],
-        ["AKIASECRET0123456789"],
-        ["0123456789abcdefSECRET0123456789abcdef01"],
-    ],
-)
-def test_secrets_are_hidden(arguments):
-    assert "SECRET" not in json.dumps(redact_command(["run", *arguments], {})).replace("AWS_SECRET_", "")
-
-
-def test_ordinary_arguments_are_kept():
-    command = [
-        "python",
-        "train.py",
-        "--tokenizer",
-        "gpt2",
-        "--max_tokens=512",
-        "--monkey",
-        "1",
-        "/data/imagenet/train",
-        "-p",
-        "x",
-    ]
-    assert redact_command(command, {"PWD": "/data/imagenet"}) == command
 
 
 def test_a_failed_copy_is_simply_repeated():

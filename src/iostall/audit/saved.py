@@ -14,6 +14,7 @@ from iostall.audit.facts import Host
 from iostall.audit.result import FORMAT, VERSION, SwitchFacts
 from iostall.errors import FormatError
 from iostall.formats.saved.text import read_text
+from iostall.recording.addresses import redact_mount_source
 
 _hints = functools.cache(typing.get_type_hints)
 
@@ -45,9 +46,18 @@ def read_saved(path: Path) -> Saved:
             "The configuration of each switch needs a --switch of its own"
         )
     return Saved(
-        hosts=[host for audit in audits for host in audit.hosts],
+        hosts=[_without_secrets(host) for audit in audits for host in audit.hosts],
         switches=[switch for audit in audits for switch in audit.switches],
     )
+
+
+def _without_secrets(host: Host) -> Host:
+    """Release 0.1.0 saved a mount's source with the settings or the URL that it held."""
+    mounts = [
+        mount if mount.fstype == "lustre" else dataclasses.replace(mount, source=redact_mount_source(mount.source))
+        for mount in host.mounts
+    ]
+    return dataclasses.replace(host, mounts=mounts)
 
 
 def _decode(kind: Any, value: Any, where: str) -> Any:

@@ -11,6 +11,7 @@ from pathlib import Path
 from iostall.collect.procfs import KernelFile, read_optional
 from iostall.formats import keyed, mountinfo
 from iostall.formats.mountinfo import Mount
+from iostall.recording.addresses import redact_mount_source
 from iostall.recording.writer import PartWriter
 
 _FRESH_SECONDS = 10.0
@@ -39,7 +40,7 @@ class Mounts:
                 "mount",
                 point=mount.point,
                 fstype=mount.fstype,
-                source=mount.source.rpartition("@")[2],  # without user and password
+                source=redact_mount_source(mount.source),
                 device=mount.device,
                 remote=mount.remote,
                 readahead_kib=int(read_optional(self._sys / "class/bdi" / mount.device / "read_ahead_kb") or 0) or None,

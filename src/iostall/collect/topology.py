@@ -9,6 +9,7 @@ from iostall.collect.host.interfaces import Interfaces
 from iostall.collect.host.rdma import Rdma
 from iostall.collect.procfs import KernelFile, read_optional
 from iostall.formats import mountinfo
+from iostall.recording.addresses import redact_mount_source
 
 _PCI_ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.\d")
 _CLIENT_VERSIONS = {"lustre": "fs/lustre/version", "beegfs": "module/beegfs/version", "nfs": "module/sunrpc/version"}
@@ -22,7 +23,7 @@ def describe_topology(proc: Path, sys: Path, real_path: str) -> dict[str, Any]:
     return {
         "mount": mount.point if mount else "/",
         "fstype": fstype,
-        "source": mount.source.rpartition("@")[2] if mount else "",  # without user and password
+        "source": redact_mount_source(mount.source) if mount else "",
         "remote": bool(mount and mount.remote),
         "in_memory": bool(mount and not mount.is_storage),
         "client_version": f"{module}, " * bool(module) + f"Linux {os.uname().release}",

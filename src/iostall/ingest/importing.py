@@ -19,6 +19,8 @@ from iostall.ingest.mapping import apply_mappings
 from iostall.ingest.options import Options
 from iostall.ingest.result import ImportResult
 from iostall.ingest.store import Destination
+from iostall.recording.addresses import redact_url
+from iostall.recording.redact import HIDDEN
 from iostall.recording.signal_names import SIGNALS
 from iostall.units import format_duration, format_moment
 
@@ -40,7 +42,7 @@ def import_sources(sources: list[str], directory: Path | None, options: Options)
     for group in _snapshots(imports):
         _add_rates(group, pace)
     for imported in imports:
-        imported.levels = _labelled(imported.levels, options.labels)
+        imported.levels = [_without_secrets(levels) for levels in _labelled(imported.levels, options.labels)]
         _explain(imported, pace, destination)
     if destination:
         destination.add(imports)
@@ -56,7 +58,7 @@ def _read_all(sources: list[str], options: Options, extent: tuple[float, float] 
         try:
             imports.append((_ask if server.is_server(source) else _read)(source, options, extent))
         except IostallError as error:
-            name = server.without_password(source) if server.is_server(source) else str(Path(source))
+            name = redact_url(source) if "://" in source else str(Path(source))
             problems.append(str(error) if str(error).startswith((name, "cannot read")) else f"{name}: {error}")
     if problems:
         raise IostallError(". ".join(problems) + ". Nothing was imported" * (len(sources) > 1))
@@ -64,6 +66,8 @@ def _read_all(sources: list[str], options: Options, extent: tuple[float, float] 
 
 
 def _read(source: str, options: Options, extent: tuple[float, float] | None) -> Imported:
+    if "://" in source:
+        raise IostallError("it is neither a file nor a Prometheus server, whose URL begins with http:// or https://")
     text = read_text(Path(source))
     clock = Clock(text, options.zone, options.date_order, extent[0] if extent else None)
     format_name, readings = catalog.read(text, clock, source)
@@ -75,9 +79,12 @@ def _ask(url: str, options: Options, extent: tuple[float, float] | None) -> Impo
     start = options.since_unix_seconds or (extent[0] - _MARGIN_SECONDS if extent else end - _SERVER_SECONDS)
     if start >= end:
         raise IostallError(f"the period from {format_moment(start)} to {format_moment(end)} is empty")
-    readings, name = Readings(Clock()), server.without_password(url)
+    readings = Readings(Clock())
+    name = redact_url(url)
     server.query(url, options.queries, (start, end), options.interval_seconds, readings)
-    question = repr((name, options.queries, round(start), round(end)))
+    # The name lacks the URL's path, which may hold a token. Two servers behind one host differ by their series.
+    found = sorted(map(repr, readings.series)) if name.endswith(HIDDEN) else []
+    question = repr((name, options.queries, round(start), round(end), *found))
     return Imported(name, "prometheus", xxhash.xxh3_128_hexdigest(question.encode()), readings)
 
 
@@ -183,6 +190,12 @@ def _labelled(everything: list[Levels], given: Labels) -> list[Levels]:
     is_lone_port = len(interfaces) == 1 and any(levels.name == "rdma_retries_per_second" for levels in everything)
     forced = {"interface": given["interface"]} if is_lone_port and "interface" in given else {}
     return [dataclasses.replace(levels, labels=given | levels.labels | forced) for levels in everything]
+
+
+def _without_secrets(levels: Levels) -> Levels:
+    """Exporters label a series with the URL that they probed, or with a mount's source."""
+    labels = {name: redact_url(value) for name, value in levels.labels.items()}
+    return dataclasses.replace(levels, labels=labels, host=redact_url(levels.host))
 
 
 def _explain(imported: Imported, pace: Pace, destination: Destination | None) -> None:

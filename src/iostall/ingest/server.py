@@ -15,20 +15,19 @@ from iostall.formats.saved import prometheus
 from iostall.formats.saved.prometheus_names import KNOWN_METRICS
 from iostall.formats.saved.readings import Readings
 from iostall.formats.saved.text import LIMIT_BYTES
+from iostall.recording.addresses import AMBIGUOUS_URL, is_ambiguous
 from iostall.recording.signal_names import SIGNALS
 
 _TIMEOUT_SECONDS = 60
 _MOST_POINTS = 10_000  # Prometheus refuses more than 11,000 a series
 _STEP_SECONDS = 15
+# The errors of urllib would quote a URL of any other form.
+_SERVER_URL = re.compile(r"https?://(?:[^/?#\[\]]*@)?(?:[\w.-]+|\[[\w:.%]+\])(?::\d+)?(?:/[^\s?#]*)?")
 _SELECTOR = re.compile(r'\s*[a-zA-Z_:][\w:]*\s*|\s*[\w:]*\s*\{(?:[^{}"]|"(?:[^"\\]|\\.)*")*\}\s*')
 
 
 def is_server(source: str) -> bool:
     return source.startswith(("http://", "https://"))
-
-
-def without_password(url: str) -> str:
-    return re.sub(r"(?<=://)[^/]*@", "", url).rstrip("/")
 
 
 def query(url: str, queries: list[str], period: tuple[float, float], step_seconds: float | None, out: Readings) -> None:
@@ -53,7 +52,11 @@ def query(url: str, queries: list[str], period: tuple[float, float], step_second
 
 
 def _ask(url: str, endpoint: str, **parameters: str) -> dict[str, Any]:
-    address = without_password(url)
+    if is_ambiguous(url):
+        raise IostallError(f"its URL {AMBIGUOUS_URL}")
+    if not _SERVER_URL.fullmatch(url):
+        raise IostallError("its URL must have the form http://[user:password@]host[:port][/path], without a query")
+    address = re.sub(r"(?<=://)[^/]*@", "", url).rstrip("/")
     try:
         request = urllib.request.Request(f"{address}/api/v1/{endpoint}?{urllib.parse.urlencode(parameters)}")
         if user := urllib.parse.urlsplit(url).netloc.rpartition("@")[0]:

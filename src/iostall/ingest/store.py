@@ -58,7 +58,7 @@ class Destination:
             "monotonic_ns": 0,
             "wall_ns": round(start * 1e9),
             "job": {},
-            "command": ["iostall", "import", imported.name],
+            "command": ["iostall", "import"],
             "imported": about | {"duration_ns": round((end - start) * 1e9)},
         }
         writer = PartWriter.create(folder, manifest)

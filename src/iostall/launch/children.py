@@ -10,6 +10,7 @@ import signal
 from collections.abc import Callable, Iterable
 
 from iostall.errors import IostallError
+from iostall.recording.redact import redact_program
 from iostall.units import printable
 
 _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
@@ -21,7 +22,7 @@ class CannotStartError(IostallError):
 
     def __init__(self, program: str, number: int) -> None:
         reason = "command not found" if number == errno.ENOENT else os.strerror(number).lower()
-        super().__init__(f"cannot run {program!r}: {reason}")
+        super().__init__(f"cannot run {redact_program(program)!r}: {reason}")
         self.number = number
         self.exit_code = 127 if number == errno.ENOENT else 126
 

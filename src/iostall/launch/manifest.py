@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from iostall import __version__
-from iostall.collect.procfs import read_optional
-from iostall.launch.redact import redact_command
+from iostall.collect.procfs import KernelFile, read_optional
+from iostall.formats import mountinfo
+from iostall.recording.redact import redact_command
 
 _JOB_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT", "SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID")
 
@@ -15,6 +16,7 @@ _JOB_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT", "SLURM
 def describe_run(command: list[str], environment: Mapping[str, str]) -> dict[str, Any]:
     system = os.uname()
     network = os.stat("/proc/self/ns/net").st_ino if os.path.exists("/proc/self/ns/net") else 0
+    mounts = mountinfo.parse(KernelFile("/proc/self/mountinfo").text())
     return {
         "written_by": __version__,
         "host": system.nodename,
@@ -23,7 +25,7 @@ def describe_run(command: list[str], environment: Mapping[str, str]) -> dict[str
         "kernel": system.release,
         "monotonic_ns": time.monotonic_ns(),
         "wall_ns": time.time_ns(),
-        "command": redact_command(command, environment),
+        "command": redact_command(command, [mount.point for mount in mounts]),
         "job": {name.lower(): environment[name] for name in _JOB_VARIABLES if name in environment},
     }
 

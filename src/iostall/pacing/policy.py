@@ -10,6 +10,7 @@ from typing import Any
 from iostall.errors import IostallError
 from iostall.formats import settings
 from iostall.formats.settings import DATE, DURATION, FLAG, RATE, SHARE, SIZE, TEXT, count, list_of, setting
+from iostall.recording.addresses import redact_mount_source
 from iostall.units import format_rate
 
 FORMAT, VERSION = "iostall-policy", 1
@@ -160,4 +161,12 @@ def _policy_in(table: settings.Table, path: object) -> Policy:
     ):
         if not value:
             raise IostallError(f"{path}: writes.{key} is missing")
-    return policy
+    return dataclasses.replace(policy, fingerprint=_without_secrets(policy.fingerprint))
+
+
+def _without_secrets(fingerprint: Fingerprint) -> Fingerprint:
+    """Release 0.1.0 stored a mount's source with the settings or the URL that it held, and warnings quote it."""
+    source, bracket, fstype = (fingerprint.storage or "").rpartition(" (")
+    if not source:
+        return fingerprint
+    return dataclasses.replace(fingerprint, storage=redact_mount_source(source) + bracket + fstype)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from iostall.errors import IostallError
+from iostall.recording.addresses import AMBIGUOUS_URL, is_ambiguous
 
 LEASE_SECONDS = 10.0
 _RENEWALS = 10  # in one lease
@@ -70,6 +71,8 @@ def connect(url: str) -> Any:
         from redis.retry import Retry
     except ImportError:
         raise IostallError("a coordinator needs the package redis; install iostall with its extra, [redis]") from None
+    if is_ambiguous(url):
+        raise IostallError(f"the coordinator's URL {AMBIGUOUS_URL}")
     url = url.replace("valkey", "redis", 1) if url.startswith("valkey") else url
     try:
         return redis.Redis.from_url(url, socket_timeout=1, socket_connect_timeout=1, retry=Retry(NoBackoff(), 1))

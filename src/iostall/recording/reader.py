@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from iostall.errors import RecordingError
 from iostall.recording import schema
+from iostall.recording.scrub import scrub
 
 Record = dict[str, Any]
 Rows = NDArray[np.void]
@@ -58,15 +59,16 @@ _RECORD_KEYS: dict[str, dict[str, type]] = {
 
 
 class Part:
-    """One `iostall run` on one host, or one imported file."""
+    """One `iostall run` on one host, or one imported file. It holds no secret that its files may hold."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.manifest = _read_manifest(path / schema.MANIFEST)
-        self.host: str = self.manifest["host"]
         self.imported = "imported" in self.manifest
         self.damage: set[str] = set()
         self._journal = self._read_journal()
+        scrub(self.manifest, self._journal)
+        self.host: str = self.manifest["host"]
         self._owned: dict[str, dict[int, list[Record]]] = {}
 
     def records(self, record_type: str) -> list[Record]:

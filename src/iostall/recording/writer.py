@@ -31,7 +31,7 @@ class PartWriter:
         host = re.sub(r"[^\w.-]", "_", manifest["host"])[:64]
         path = directory / f"{host}-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{os.urandom(3).hex()}"
         path.mkdir(parents=True)
-        header = {"format": schema.FORMAT, "version": schema.VERSION}
+        header = {"format": schema.FORMAT, "version": schema.VERSION, "redacted": True}
         text = json.dumps({**header, **manifest}, indent=1) + "\n"
         write_atomically(path / schema.MANIFEST, text.encode(), sync=False)
         return cls(path)

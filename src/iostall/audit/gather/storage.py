@@ -11,6 +11,7 @@ from iostall.audit.gather.machine import Machine, pci_device, read_number
 from iostall.collect.procfs import KernelFile, read_optional
 from iostall.errors import FormatError, NotMeasurableError
 from iostall.formats import mountinfo
+from iostall.recording.addresses import redact_mount_source
 
 # Other file systems' options can hold passwords, and a saved audit is passed around.
 _KEPT_OPTIONS = re.compile(r"r[ow]|sync|addr|size")
@@ -36,7 +37,7 @@ def read_options(machine: Machine) -> dict[str, dict[str, str]]:
 def read_mount(machine: Machine, entry: mountinfo.Mount, options: dict[str, str], folder: str | None) -> Mount:
     """``folder`` lies on the mount and has just answered. No other is ever touched."""
     is_lustre = entry.fstype == "lustre"
-    source = entry.source if is_lustre else entry.source.rpartition("@")[2]  # without user and password
+    source = entry.source if is_lustre else redact_mount_source(entry.source)  # in Lustre's, @ names a network
     return Mount(
         point=entry.point,
         fstype=entry.fstype,

@@ -1,6 +1,7 @@
 """The files of a handoff that come straight from the recording: its copy, the ranks' logs and the counters."""
 
 import csv
+import json
 import re
 import shutil
 from collections.abc import Iterator
@@ -27,10 +28,23 @@ def copy_recording(parts: list[Part], folder: Path, *, redact: bool) -> dict[str
             (target / schema.MANIFEST).write_bytes(masks.manifest(part))
             (target / schema.JOURNAL).write_bytes(masks.journal(part))
         else:
-            names += [name for name in (schema.MANIFEST, schema.JOURNAL) if (part.path / name).exists()]
+            _write_as_read(part, target)
         for name in names:
             shutil.copyfile(part.path / name, target / name)
     return masks.hosts if masks else {}
+
+
+def _write_as_read(part: Part, target: Path) -> None:
+    """The files themselves may hold secrets, which the reader has removed."""
+    (target / schema.MANIFEST).write_text(json.dumps(part.manifest, indent=1) + "\n")
+    # The lines that could not be read are left out, so the copy must say that there were some.
+    damage = [
+        {"type": "limit", "time_ns": part.manifest["monotonic_ns"], "text": f"{text}; the rest was read"}
+        for text in sorted(part.damage)
+        if text.startswith(schema.JOURNAL)
+    ]
+    with open(target / schema.JOURNAL, "w") as journal:
+        journal.writelines(json.dumps(record) + "\n" for record in (*damage, *part.all_records()))
 
 
 def write_logs(parts: list[Part], folder: Path) -> None:
