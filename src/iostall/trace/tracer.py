@@ -213,7 +213,8 @@ class Tracer:
         ranks = [os.environ.get(name, "") for name in _RANK_VARIABLES]
         if not parent and (rank := next(filter(str.isdecimal, ranks), None)):
             world = os.environ.get("WORLD_SIZE", "")
-            shared.note("rank", rank=int(rank), world_size=int(world) if world.isdecimal() else 0)
+            master = ":".join(filter(None, map(os.environ.get, ("MASTER_ADDR", "MASTER_PORT"))))  # tells jobs apart
+            shared.note("rank", rank=int(rank), world_size=int(world) if world.isdecimal() else 0, master=master)
         self._collections.watch()
         return shared
 
