@@ -8,13 +8,13 @@ import numpy as np
 from iostall.analysis.arrays import ratio
 from iostall.analysis.timeline import FEWEST_STEPS, Timeline
 from iostall.bench.load.client import aligned
-from iostall.bench.recorded import find_benchmark
+from iostall.bench.recorded import find_chosen_benchmark
 from iostall.diagnose.diagnosis import diagnose_attempt
 from iostall.diagnose.report import MountSummary
 from iostall.errors import IostallError, NotMeasurableError
 from iostall.formats.settings import DURATION, RATE, SIZE, Table
-from iostall.recording.attempts import group_attempts
-from iostall.recording.reader import open_parts
+from iostall.launch.children import say
+from iostall.recording.jobs import choose_attempt
 from iostall.recording.schema import Kind
 
 _LARGE_FILE_BYTES, _LARGEST_REQUEST_BYTES = 64 << 20, 64 << 20
@@ -31,16 +31,18 @@ class Likeness:
 
 
 def derive_workload(directory: Path) -> Likeness:
-    if find_benchmark([directory]):
+    """``directory`` may end in @N, to name an attempt."""
+    if find_chosen_benchmark(directory):
         raise IostallError(
             f"--like needs the recording of a job from `iostall run`, and {directory} is that of a benchmark"
         )
-    parts, problems = open_parts([directory])
-    attempts = group_attempts(parts)
-    report = diagnose_attempt(attempts, len(attempts), problems).report
+    choice = choose_attempt(directory)
+    if choice.notice:
+        say(choice.notice)
+    report = diagnose_attempt(choice.attempts, choice.number, choice.problems).report
     first: Timeline | None = None
     save_bytes, save_times = 0.0, list[float]()
-    for part in attempts[-1].parts:
+    for part in choice.attempt.parts:
         timelines = [Timeline(part, owner, part.extent[0]) for owner in part.by_id("process")]
         timelines = [timeline for timeline in timelines if timeline.count >= FEWEST_STEPS]
         by_rank = {
@@ -58,7 +60,7 @@ def derive_workload(directory: Path) -> Likeness:
     read = next((mount for mount in report.mounts if mount.request_bytes), None)
     dataset = _dataset(first, step_seconds, read)
     remote = {
-        mount["point"] for part in attempts[-1].parts for mount in part.by_id("mount").values() if mount["remote"]
+        mount["point"] for part in choice.attempt.parts for mount in part.by_id("mount").values() if mount["remote"]
     }
     checkpoint: Table = {"size": SIZE.write(aligned(save_bytes))} if save_bytes else {}
     if len(save_times) > 1:

@@ -1,9 +1,12 @@
 """Finds a benchmark in a recording."""
 
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
 from iostall.errors import RecordingError
+from iostall.recording.attempts import group_attempts
+from iostall.recording.jobs import check_one_job, choose_attempt, split_attempt
 from iostall.recording.reader import Part, Record, manifests, open_parts
 
 
@@ -32,11 +35,34 @@ def find_benchmark(directories: list[Path]) -> Recorded | None:
     if run is None:
         return None
     parts = open_parts(directories)[0]
-    own = sorted(
-        (p for p in parts if p.manifest.get("bench") == run and p.records("member")), key=lambda p: member(p)["rank"]
-    )
+    check_one_job(group_attempts(parts))
+    return _benchmark([part for part in parts if part.manifest.get("bench") == run])
+
+
+def find_chosen_benchmark(argument: Path) -> Recorded | None:
+    """Likewise, but DIR@N names what was recorded there as attempt N."""
+    directory, number = split_attempt(argument)
+    if number is None:
+        return find_benchmark([directory])
+    parts = choose_attempt(argument).attempt.parts
+    return _benchmark(parts) if "bench" in parts[0].manifest else None
+
+
+def _benchmark(parts: list[Part]) -> Recorded:
+    own = sorted((part for part in parts if part.records("member")), key=lambda part: member(part)["rank"])
     if not own or not own[0].records("bench"):
         raise RecordingError(
             f"{parts[0].path.parent} lacks the part of rank 0, or its journal, which holds the benchmark's trials"
         )
     return Recorded(own)
+
+
+def passed_over(benchmark: Recorded, directories: list[Path]) -> str | None:
+    """For the user, if more than this benchmark was recorded there."""
+    run = benchmark.parts[0].manifest["bench"]
+    if all("imported" in manifest or manifest.get("bench") == run for manifest in manifests(directories)):
+        return None
+    folders = shlex.join(map(str, directories))
+    return (
+        f"this is the latest {benchmark.kind}; see what was recorded before with: iostall report {folders} --attempt 1"
+    )

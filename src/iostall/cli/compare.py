@@ -10,33 +10,44 @@ from iostall.errors import IostallError
 
 if TYPE_CHECKING:
     from iostall.bench.recorded import Recorded
+    from iostall.diagnose.diagnosis import Diagnosis
     from iostall.render.output_file import OutputFile
 
 
 def compare(
-    before: Annotated[Path, typer.Argument(metavar="BEFORE", help="A recording.")],
+    before: Annotated[Path, typer.Argument(metavar="BEFORE", help="A recording. DIR@N names its attempt N.")],
     after: Annotated[Path, typer.Argument(metavar="AFTER", help="One after a change, or on more GPUs.")],
     json: Json = False,
     html: Html = None,
 ) -> None:
     """Compare the latest attempts of two recordings, or two matrix runs, as ratios with their uncertainty."""
-    from iostall.bench.recorded import find_benchmark
+    from iostall.bench.recorded import find_chosen_benchmark
     from iostall.diagnose import comparison
-    from iostall.diagnose.diagnosis import diagnose
     from iostall.render.changes import show_comparison
     from iostall.render.html.pages import comparison_page
     from iostall.render.output_file import page_file
 
     page = checked(page_file, html)
-    then, now = find_benchmark([before]), find_benchmark([after])
+    then, now = find_chosen_benchmark(before), find_chosen_benchmark(after)
     if then or now:
         _compare_matrices(_matrix(before, then), _matrix(after, now), json, page)
         return
-    first, second = diagnose([before]), diagnose([after])
+    first, second = _diagnose(before), _diagnose(after)
     result = comparison.compare((str(before), first), (str(after), second))
     if page:
         write(page, [comparison_page(result, first, second)])
     print_result(result, show_comparison, json)
+
+
+def _diagnose(argument: Path) -> "Diagnosis":
+    from iostall.diagnose.diagnosis import diagnose_choice
+    from iostall.launch.children import say
+    from iostall.recording.jobs import choose_attempt
+
+    choice = choose_attempt(argument)
+    if choice.notice:
+        say(choice.notice)
+    return diagnose_choice(choice)
 
 
 def _matrix(directory: Path, found: "Recorded | None") -> tuple[str, "Recorded"]:

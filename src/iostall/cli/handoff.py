@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +12,10 @@ from iostall.errors import IostallError
 
 
 def handoff(
-    directory: Annotated[Path, typer.Argument(metavar="DIR", help="A recording of `matrix`, `probe` or `run`.")],
+    directory: Annotated[
+        Path,
+        typer.Argument(metavar="DIR", help="A recording of `matrix`, `probe` or `run`. DIR@N names its attempt N."),
+    ],
     output: Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The archive: .tar.gz or .zip.")],
     redact: Annotated[bool, typer.Option("--redact", help="Mask hosts, users and paths.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
@@ -46,21 +50,32 @@ def _fill(folder: Path, directory: Path, redact: bool) -> tuple[str, dict[str, s
     from iostall.bench.matrix.result import Matrix
     from iostall.bench.probe.evaluation import evaluate_probe
     from iostall.bench.probe.result import Probe
-    from iostall.bench.recorded import find_benchmark
-    from iostall.diagnose.diagnosis import diagnose
-    from iostall.diagnose.report import Report
+    from iostall.bench.recorded import find_benchmark, find_chosen_benchmark
+    from iostall.diagnose.attempts import qualified
+    from iostall.diagnose.diagnosis import diagnose, earlier_attempts
+    from iostall.diagnose.report import OtherAttempt, Report
     from iostall.formats.settings import as_text
-    from iostall.recording.attempts import group_attempts
+    from iostall.launch.children import say
+    from iostall.recording.jobs import choose_attempt
     from iostall.recording.reader import open_parts
     from iostall.render.as_json import as_json
     from iostall.render.handoff import summarize
 
-    copy, benchmark = folder / "recording", find_benchmark([directory])
-    latest = benchmark or group_attempts(open_parts([directory])[0])[-1]
-    hosts = copy_recording(latest.parts, copy, redact=redact)
+    copy = folder / "recording"
+    others: list[OtherAttempt] = []
+    if benchmark := find_chosen_benchmark(directory):
+        chosen = benchmark.parts
+    else:
+        choice = choose_attempt(directory)
+        chosen = choice.attempt.parts
+        if choice.notice:
+            say(choice.notice)
+            others = earlier_attempts(choice.attempts, [choice.directory], choice.imported)
+    hosts = copy_recording(chosen, copy, redact=redact)
     result: Matrix | Probe | Report
     if not (benchmark := find_benchmark([copy])):
         result = diagnose([copy]).report
+        result = replace(result, verdict=qualified(result.verdict, others))
     elif benchmark.kind == "probe":
         result = evaluate_probe(benchmark)
     else:

@@ -20,7 +20,7 @@ _TIME_HELP = "a time after the start (10min), or a date and time with its zone (
 
 
 def report(
-    directories: Annotated[list[Path], typer.Argument(metavar="DIR...", help="One recording, or one for each node.")],
+    directories: Annotated[list[Path], typer.Argument(metavar="DIR...", help="One job's recording, or its nodes'.")],
     since: Annotated[str | None, typer.Option(metavar="TIME", help=f"Leave out the steps before {_TIME_HELP}.")] = None,
     until: Annotated[str | None, typer.Option(metavar="TIME", help="Leave out the steps after this time.")] = None,
     attempt: Annotated[
@@ -35,9 +35,10 @@ def report(
 ) -> None:
     """Diagnose a recording, finished or still growing. Of `matrix` and `probe`, show the result again."""
     from iostall.bench.as_scope import benchmark_as_scope
-    from iostall.bench.recorded import find_benchmark
+    from iostall.bench.recorded import find_benchmark, passed_over
     from iostall.diagnose.diagnosis import diagnose
     from iostall.diagnose.scope import scope_of
+    from iostall.launch.children import say
     from iostall.render.output_file import page_file, trace_file
     from iostall.render.perfetto import trace_text
     from iostall.render.summary import show_summary
@@ -46,6 +47,8 @@ def report(
         raise IostallError(f"--html and --trace both name {html}")
     page, events = checked(page_file, html), checked(trace_file, trace)
     if (attempt, since, until) == (None, None, None) and (benchmark := find_benchmark(directories)):
+        if notice := passed_over(benchmark, directories):
+            say(notice)
         if events:
             write(events, trace_text(benchmark_as_scope(benchmark, directories)))
         if benchmark.kind == "probe":

@@ -9,7 +9,7 @@ from iostall.analysis.arrays import Indices, ratio
 from iostall.analysis.bootstrap import resamples, rounds_for
 from iostall.diagnose.cohort import Series
 from iostall.diagnose.diagnosis import Diagnosis
-from iostall.diagnose.report import Verdict
+from iostall.diagnose.report import OtherAttempt, Verdict
 from iostall.errors import NotMeasurableError
 from iostall.units import plural
 
@@ -32,6 +32,7 @@ class Side:
     ranks: int
     steps: int
     verdict: Verdict
+    other_attempts: list[OtherAttempt]
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def compare(before: tuple[str, Diagnosis], after: tuple[str, Diagnosis]) -> Comp
                 f"{name} has {plural(report.steps.count, 'step')}, and a comparison needs {_FEWEST_STEPS}"
             )
         series.append(diagnosis.series)
-        sides.append(Side(name, len(report.ranks), report.steps.count, report.verdict))
+        sides.append(Side(name, len(report.ranks), report.steps.count, report.verdict, report.other_attempts))
     names = [name for name in _METRICS if name != "samples_per_second" or all(one.items.any() for one in series)]
     rounds = rounds_for(max(len(one.seconds) for one in series))
     estimates = [_estimate(one, names, rounds, seed) for seed, one in enumerate(series)]

@@ -1,6 +1,7 @@
 """From a recording to its report."""
 
 import math
+import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -11,11 +12,13 @@ import numpy as np
 from iostall.analysis.arrays import Curve, ratio
 from iostall.analysis.signals import Signals
 from iostall.diagnose import gaps, profiled, staging
+from iostall.diagnose.attempts import with_other_attempts
+from iostall.diagnose.causes import Cause
 from iostall.diagnose.cohort import Account, Series
 from iostall.diagnose.evidence import Evidence
 from iostall.diagnose.imports import Imports
 from iostall.diagnose.joining import concatenate, merge_ranks
-from iostall.diagnose.report import Finding, RankSummary, Report, Run, Steps, Verdict, Waits
+from iostall.diagnose.report import Finding, OtherAttempt, RankSummary, Report, Run, Steps, Verdict, Waits
 from iostall.diagnose.survey import Survey
 from iostall.diagnose.symptoms.catalogue import symptoms_of
 from iostall.diagnose.symptoms.jobs import job_symptoms
@@ -29,8 +32,9 @@ from iostall.diagnose.verdict import (
 )
 from iostall.errors import IostallError, RecordingError
 from iostall.recording.attempts import Attempt, group_attempts
+from iostall.recording.jobs import Choice, check_one_job, choose_number, relation
 from iostall.recording.reader import Part, open_parts
-from iostall.units import format_duration, format_ranges, plural
+from iostall.units import format_duration, format_ranges
 
 Moment = float | datetime | None  # a number is seconds after the start
 
@@ -56,13 +60,48 @@ class _Losses:
 def diagnose(
     directories: Iterable[Path], attempt: int | None = None, since: Moment = None, until: Moment = None
 ) -> Diagnosis:
-    """Of the latest attempt, unless another is named. They count from 1."""
+    """Of the attempt that is named, counted from 1. Or else of the latest, with the verdicts of the others."""
+    directories = list(directories)
     parts, problems = open_parts(directories)
-    attempts = group_attempts(parts) or [Attempt()]  # imported files alone
-    number = len(attempts) if attempt is None else attempt
-    if not 1 <= number <= len(attempts):
-        raise IostallError(f"there is no attempt {number}: the recording has {plural(len(attempts), 'attempt')}")
-    return diagnose_attempt(attempts, number, problems, since, until, [part for part in parts if part.imported])
+    attempts = group_attempts(parts)
+    check_one_job(attempts)
+    attempts = attempts or [Attempt()]  # imported files alone
+    imported = [part for part in parts if part.imported]
+    diagnosis = diagnose_attempt(attempts, choose_number(attempts, attempt), problems, since, until, imported)
+    if attempt is not None:
+        return diagnosis
+    others = earlier_attempts(attempts, directories, imported)
+    return replace(diagnosis, report=with_other_attempts(diagnosis.report, others))
+
+
+def diagnose_choice(choice: Choice) -> Diagnosis:
+    diagnosis = diagnose_attempt(choice.attempts, choice.number, choice.problems, imported=choice.imported)
+    if choice.is_named:
+        return diagnosis
+    others = earlier_attempts(choice.attempts, [choice.directory], choice.imported)
+    return replace(diagnosis, report=with_other_attempts(diagnosis.report, others))
+
+
+def earlier_attempts(attempts: list[Attempt], directories: list[Path], imported: Sequence[Part]) -> list[OtherAttempt]:
+    """All but the latest, each diagnosed whole."""
+    others = []
+    for number, attempt in enumerate(attempts[:-1], 1):
+        try:
+            verdict = diagnose_attempt(attempts, number, [], imported=imported).report.verdict
+        except RecordingError as error:
+            verdict = Verdict(Cause.UNKNOWN.code, None, str(error))
+        others.append(
+            OtherAttempt(
+                attempt=number,
+                relation=relation(attempts[-1], attempt),
+                program=", ".join(sorted(attempt.programs)),
+                slurm_job_id=attempt.parts[0].manifest["job"].get("slurm_job_id"),
+                started_unix_seconds=attempt.extent[0],
+                verdict=verdict,
+                report_command=shlex.join(["iostall", "report", *map(str, directories), "--attempt", str(number)]),
+            )
+        )
+    return others
 
 
 def diagnose_attempt(

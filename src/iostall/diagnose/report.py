@@ -158,6 +158,19 @@ class Run:
 
 
 @dataclass(frozen=True)
+class OtherAttempt:
+    """An attempt in the same recording as the one that is reported."""
+
+    attempt: int
+    relation: str  # to the reported one: restart, rerun or other_job
+    program: str
+    slurm_job_id: str | None
+    started_unix_seconds: float
+    verdict: Verdict
+    report_command: str  # that shows it
+
+
+@dataclass(frozen=True)
 class Staging:
     """Over the whole attempt, start-up included."""
 
@@ -188,3 +201,4 @@ class Report:
     hosts: list[HostSummary]
     notes: list[Note] = field(default_factory=list, kw_only=True)
     staging: Staging | None = field(default=None, kw_only=True)
+    other_attempts: list[OtherAttempt] = field(default_factory=list, kw_only=True)

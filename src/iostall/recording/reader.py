@@ -65,6 +65,7 @@ class Part:
         self.path = path
         self.manifest = _read_manifest(path / schema.MANIFEST)
         self.imported = "imported" in self.manifest
+        self.folders = {_folder_of(path)}  # of the recordings that hold it or a copy of it
         self.damage: set[str] = set()
         self._journal = self._read_journal()
         scrub(self.manifest, self._journal)
@@ -193,8 +194,10 @@ def open_parts(directories: Iterable[Path]) -> tuple[list[Part], list[str]]:
         problems += unreadable
         for part in found:
             key = (part.manifest["node"], part.manifest["monotonic_ns"])
-            if key not in parts or _freshness(part) > _freshness(parts[key]):
+            known = parts.setdefault(key, part)
+            if known is not part and _freshness(part) > _freshness(known):
                 parts[key] = part
+            parts[key].folders = known.folders | part.folders
     return list(parts.values()), problems
 
 
@@ -212,6 +215,14 @@ class _NewerError(RecordingError):
 def _freshness(part: Part) -> float:
     """Of two copies of a run, the longer counts. Of two imports of a file, the later: it may correct the zone."""
     return float(part.manifest["imported"]["written_ns"]) if part.imported else part.extent[1]
+
+
+def _folder_of(part: Path) -> Path:
+    """One spelling for one folder, and a short one if it lies below the current folder."""
+    folder = Path(os.path.realpath(part / ".."))
+    with contextlib.suppress(ValueError, OSError):
+        return folder.relative_to(Path.cwd())
+    return folder
 
 
 def _part_paths(directory: Path) -> list[Path]:

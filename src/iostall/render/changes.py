@@ -5,6 +5,7 @@ from collections.abc import Callable
 from rich.console import Console
 
 from iostall.bench.matrix.comparison import MatrixComparison
+from iostall.diagnose.attempts import by_loss, describe_other_attempt
 from iostall.diagnose.comparison import Change, Comparison, Side
 from iostall.render.terminal import labelled, plain_table, show_rows, text
 from iostall.units import figure, format_duration, format_rate, format_share, plural
@@ -33,7 +34,10 @@ def show_comparison(console: Console, comparison: Comparison) -> None:
     rows = [("Result", text((comparison.outcome, f"bold {colour}"), result))]
     if (scaling := comparison.metrics.get("samples_per_second_per_rank")) and scaling.ratio:
         rows.append(("Scaling", text(f"each rank does {format_share(scaling.ratio)} of what one did before")))
-    show_rows(console, [*rows, ("Before", text(_side(comparison.before))), ("After", text(_side(comparison.after)))])
+    for label, side in (("Before", comparison.before), ("After", comparison.after)):
+        worst = sorted(side.other_attempts, key=by_loss)[:1]
+        rows += labelled(label, [_side(side), *(f"not compared: {describe_other_attempt(other)}" for other in worst)])
+    show_rows(console, rows)
     table = plain_table("", "before", "after", "ratio", "95% interval")
     for name, (label, show) in _METRICS.items():
         if change := comparison.metrics.get(name):

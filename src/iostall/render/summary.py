@@ -3,6 +3,7 @@
 from rich.console import Console
 from rich.text import Text
 
+from iostall.diagnose.attempts import by_loss, describe_other_attempt
 from iostall.diagnose.report import Finding, MountSummary, Report
 from iostall.render.terminal import Rows, labelled, show_rows, text
 from iostall.units import figure, format_duration, format_ranges, format_share, format_size, plural
@@ -42,11 +43,16 @@ def _rows(report: Report, detail: int) -> Rows:
             ("Hung", text(f"{hang.path} on {hang.host} for {format_duration(hang.seconds)}"))
             for hang in report.hung[: limit and 1]
         ]
+    notes += labelled("Earlier", _other_attempts(report, limit))
     notes += _counter_notes(report, detail, limit)
     notes += labelled("Not seen", report.missing[:limit])
-    if rest or (limit and max(len(report.missing), len(report.notes)) > limit):
+    if rest or (limit and max(len(report.missing), len(report.notes), len(report.other_attempts)) > limit):
         notes.append(("", text(("`iostall report --all` shows the rest", "dim"))))
     return rows + [("", Text())] * bool(notes) + notes
+
+
+def _other_attempts(report: Report, limit: int | None) -> list[str]:
+    return [describe_other_attempt(other) for other in sorted(report.other_attempts, key=by_loss)[:limit]]
 
 
 def _counter_notes(report: Report, detail: int, limit: int | None) -> Rows:

@@ -7,6 +7,7 @@ from typing import Any
 from markupsafe import Markup
 
 from iostall import units
+from iostall.diagnose.attempts import describe_other_attempt
 
 _BY_UNIT: dict[str, Callable[[float], str]] = {
     "seconds": units.format_duration,
@@ -75,4 +76,5 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "compact": compact,
     "some": some,
     "prose": prose,
+    "other_attempt": describe_other_attempt,
 }
