@@ -62,6 +62,14 @@ def free_ports(count):
     return ports
 
 
+def connect(address):
+    host, port = address.split(":")
+    try:
+        return socket.create_connection((host, int(port)))
+    except ConnectionRefusedError:
+        return None
+
+
 def in_child(work):
     """The process id. Its exit code says whether the work raised."""
     if pid := os.fork():

@@ -1,5 +1,6 @@
 """The cache through iostall.Stage: right bytes whatever happens to it, its limits, and its peers."""
 
+import contextlib
 import gc
 import json
 import mmap
@@ -23,11 +24,13 @@ from iostall.stage import large_file
 from iostall.stage.job import Job
 from iostall.stage.names import Names
 from iostall.stage.peers.channel import Channel
+from iostall.stage.settings import mounts_of
+from iostall.stage.source_file import SourceFile
 from iostall.stage.store import cache as cache_module
-from iostall.stage.store.records import record_of
 from tests.running import iostall, python, wait_for
 from tests.staging import (
     LARGE,
+    connect,
     content,
     copies,
     counts,
@@ -56,9 +59,9 @@ def filler(monkeypatch):
     monkeypatch.setattr(Job, "start_filler", _START_FILLER)
 
 
-def test_a_hit_needs_no_source_and_is_shared_with_copies_of_the_stage():
+def test_a_hit_needs_no_immutable_source_and_is_shared_with_copies_of_the_stage():
     source = make_source("data", {"a/x.jpg": 5000, "big.tar": LARGE, "empty": 0})
-    with Stage(source, "local", "1GB") as stage:
+    with Stage(source, "local", "1GB", immutable=True) as stage:
         assert [read(stage, name) for name in ("a/x.jpg", source / "big.tar", "data/empty")] == [
             content("a/x.jpg", 5000),
             content("big.tar", LARGE),
@@ -223,14 +226,6 @@ def test_a_change_between_jobs_is_never_served_stale(size):
             stage.open("deleted")
 
 
-def test_a_copy_made_within_a_tick_of_the_sources_clock_serves_only_its_job():
-    def status(age_seconds):
-        time_ns = (int(time.time()) - age_seconds) * 10**9
-        return os.stat_result((0,) * 10, {"st_mtime_ns": time_ns, "st_ctime_ns": time_ns})
-
-    assert [record_of("x", status(age), 1).is_settled for age in (0, 5)] == [False, True]
-
-
 def test_no_copy_outlives_a_reboot(monkeypatch):
     source = make_source("data", {"x": 100})
     with Stage(source, "local") as stage:
@@ -373,20 +368,12 @@ def peers(filler, monkeypatch):
     return [f"127.0.0.1:{port}" for port in free_ports(2)]
 
 
-def _connect(address):
-    host, port = address.split(":")
-    try:
-        return socket.create_connection((host, int(port)))
-    except ConnectionRefusedError:
-        return None
-
-
 def test_two_peers_read_the_source_about_once(peers):
     sizes = {**numbered(200, 50_000), "big": LARGE}
     source, total = make_source("data", sizes), sum(sizes.values())
     stages = [Stage(source, f"local{n}", int(0.6 * total), peers=peers, listen=peers[n]) for n in range(2)]
     for address in peers:
-        wait_for(lambda address=address: _connect(address)).close()
+        wait_for(lambda address=address: connect(address)).close()
     for epoch in range(3):
         for number, name in enumerate(random.Random(epoch).sample(list(sizes), len(sizes))):
             assert read(stages[number % 2], name) == content(name, sizes[name])
@@ -395,7 +382,7 @@ def test_two_peers_read_the_source_about_once(peers):
     )
     assert from_source <= 1.1 * total
     stages[1].close()
-    wait_for(lambda: not _connect(peers[1]))
+    wait_for(lambda: not connect(peers[1]))
     assert all(read(stages[0], name) == content(name, size) for name, size in sizes.items())
     stages[0].close()
 
@@ -416,16 +403,17 @@ def test_a_peer_serves_only_its_source_and_only_to_the_key(peers, monkeypatch):
     (source / "link").symlink_to("../secret")
 
     def ask(name, version=None):
-        record = record_of(name, os.stat(source / name), 0)
-        with wait_for(lambda: _connect(peers[0])) as connection:
+        with contextlib.closing(SourceFile(str(source / name), mounts_of([str(source)]))) as file:
+            version = version or file.read_version()
+        with wait_for(lambda: connect(peers[0])) as connection:
             channel = Channel(connection, False, time.monotonic() + 30)
-            channel.send(json.dumps([f"{source}/{name}", 100, version or record.version, 0, 100, True]).encode())
+            channel.send(json.dumps([f"{source}/{name}", 100, version, 0, 100, True]).encode())
             return channel.receive(1000, time.monotonic() + 30)
 
     with Stage(source, "local", peers=peers[:1], exclude=["private"]):
         assert ask("x") == b"+" + content("x", 100)
         assert [ask("private"), ask("link"), ask("../secret"), ask("x", "older")] == [b"-"] * 4
-        assert not _connect(peers[0].replace("127.0.0.1", "127.0.0.2"))
+        assert not connect(peers[0].replace("127.0.0.1", "127.0.0.2"))
         monkeypatch.setenv("IOSTALL_PEER_KEY", "another key, as long")
         with pytest.raises(ConnectionError):
             ask("x")

@@ -19,9 +19,10 @@ def staged(source, *command, **options):
     return iostall("run", "-o", "rec", "--stage", source, "--stage-dir", "local", *command, **options)
 
 
-def test_every_reader_gets_the_same_bytes_and_writes_reach_the_source():
+@pytest.mark.parametrize(("options", "mode"), [((), "stays"), (("--stage-immutable",), "away")])
+def test_every_reader_gets_the_same_bytes_and_writes_reach_the_source(options, mode):
     plain = subprocess.run(job("staged_readers", "make"), capture_output=True, text=True, check=True)
-    result = staged("data", "--", *job("staged_readers", "staged"), cwd="staged")
+    result = staged("data", *options, "--", *job("staged_readers", mode), cwd="staged")
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout) == json.loads(plain.stdout)
     for path in Path("data").glob("*.[nt][px][yt]"):
@@ -30,10 +31,11 @@ def test_every_reader_gets_the_same_bytes_and_writes_reach_the_source():
 
 
 FORKED_ROWS = """
-import h5py, numpy, os
+import h5py, numpy, os, time
 with h5py.File("data/rows.h5", "w") as file:
     file["x"] = numpy.arange(64).repeat(10_000).reshape(64, -1)
 os.system("cp data/rows.h5 data/copy.h5")
+time.sleep(0.03)
 rows = h5py.File("data/copy.h5")["x"]
 children = [os.fork() or os._exit(any((rows[i % 64] != i % 64).any() for i in range(n, 4000))) for n in range(4)]
 assert not any(os.waitpid(child, 0)[1] for child in children)

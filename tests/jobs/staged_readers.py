@@ -1,4 +1,7 @@
-"""Reads a dataset in every way that staging covers, and prints a digest of each. `make` writes the dataset."""
+"""Reads a dataset in every way that staging covers, and prints a digest of each.
+
+The argument `make` writes the dataset first. With `away`, the source is gone while the warm pass reads.
+"""
 
 import hashlib
 import io
@@ -99,10 +102,10 @@ if sys.argv[1] == "make":
     make()
     shutil.copytree(DATA, "staged/data")
 cold = digests(read_all())
-if sys.argv[1] == "staged":
+if sys.argv[1] == "away":
     os.rename("data", "away")
 warm = digests(read_all())
-if sys.argv[1] == "staged":
+if sys.argv[1] == "away":
     os.rename("away", "data")
 assert pickle.loads(pickle.dumps(open)) is io.open
 print(json.dumps([cold, warm, digests(read_links()), digests(write())]))

@@ -48,6 +48,7 @@ def run(
     stage_keep: staging.Keep = None,
     stage_peers: staging.Peers = None,
     stage_listen: staging.Listen = None,
+    stage_immutable: staging.Immutable = False,
     stage_unchecked: Annotated[
         bool, typer.Option("--stage-unchecked", help="In an outage: serve the copies without asking the source.")
     ] = False,
@@ -73,6 +74,7 @@ def run(
         "keep": stage_keep,
         "peers": stage_peers or (),
         "listen": stage_listen,
+        "immutable": stage_immutable,
         "unchecked": stage_unchecked,
     }
     if not stage and (given := [name for name, value in {"dir": stage_dir, **options}.items() if value]):

@@ -27,6 +27,8 @@ Exclude = Annotated[list[str] | None, _option("GLOB", "Never stage what matches.
 Keep = Annotated[str | None, _option("job|TIME", "Remove the copies when the job ends, or this long after.")]
 Peers = Annotated[list[str] | None, _option("HOST:PORT,...", "All nodes that pool their caches, this one too.")]
 Listen = Annotated[str | None, _option("HOST:PORT", "Which of the peers this is. [default: the one that is local]")]
+_IMMUTABLE = "Promise that the source's files do not change. Each is then checked once, and not at every open."
+Immutable = Annotated[bool, typer.Option("--stage-immutable", help=_IMMUTABLE)]
 Policy = Annotated[str | None, _option("FILE", "From `matrix --tune`. [default: IOSTALL_POLICY]")]
 _Folder = Annotated[str | None, _option("DIR", _FOLDER, "--dir", "--stage-dir")]
 _Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -45,6 +47,14 @@ def fill(
     listen: Listen = None,
     policy: Policy = None,
     rate: Annotated[str | None, _option("RATE", "Read no faster than this.", "--rate")] = None,
+    immutable: Annotated[
+        bool,
+        typer.Option(
+            "--immutable",
+            "--stage-immutable",
+            help="Promise that the source's files do not change, so that the copies of earlier jobs are kept.",
+        ),
+    ] = False,
     json: _Json = False,
 ) -> None:
     """Copy a source into the cache before a job needs it. With --peers, only this node's share.
@@ -59,7 +69,15 @@ def fill(
 
     lists: dict[str, Any] = {"include": include or (), "exclude": exclude or (), "peers": peers or ()}
     settings = check_settings(
-        [source], folder, size=size, reserve=reserve, keep=keep, listen=listen, policy=policy, **lists
+        [source],
+        folder,
+        size=size,
+        reserve=reserve,
+        keep=keep,
+        listen=listen,
+        policy=policy,
+        immutable=immutable,
+        **lists,
     )
     if settings.keep_seconds == 0:
         raise IostallError("--keep needs a time here, or the copies would go as soon as they are made")

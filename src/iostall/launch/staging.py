@@ -21,6 +21,7 @@ class Staging:
     def __init__(self, settings: Settings | None) -> None:
         self.variables: dict[str, str] = {}
         self._sources = list(settings.sources) if settings else []
+        self._is_immutable = settings is not None and (settings.is_immutable or settings.is_unchecked)
         self._board: Board | None = None
         self._job: Job | None = None
         self._problem: str | None = None
@@ -49,7 +50,12 @@ class Staging:
                 if totals != written and (self._sources or any(totals.values())):
                     written, usual = totals, board.words[USUAL_NS_PER_MB]
                     spool.writer.note(
-                        "stage", sources=self._sources, problem=self._problem, usual_ns_per_mb=usual, **totals
+                        "stage",
+                        sources=self._sources,
+                        problem=self._problem,
+                        immutable=self._is_immutable,
+                        usual_ns_per_mb=usual,
+                        **totals,
                     )
 
         return note

@@ -20,8 +20,9 @@ from .settings import Settings, check_settings
 class Stage:
     """Serves the files under ``source`` from a cache in ``local``, a folder on this node's own disk.
 
-    Each file is checked against the source once in the life of a Stage. Its copies in forked or spawned workers share
-    that. Whenever the cache cannot serve a file, the source does.
+    Each open is checked against the source. With ``immutable``, a promise that the files do not change, each file is
+    checked only once in the life of a Stage and of its copies in forked or spawned workers. Whenever the cache cannot
+    serve a file, the source does.
 
     ``size`` caps the cache, and ``reserve`` stays free on its disk. ``include`` and ``exclude`` are glob patterns.
     ``keep`` is ``"job"``, or how long the copies may stay after their last use. ``peers`` are the HOST:PORT of all
@@ -43,6 +44,7 @@ class Stage:
         peers: Sequence[str] = (),
         listen: str | None = None,
         policy: str | os.PathLike[str] | None = None,
+        immutable: bool = False,
     ) -> None:
         self._settings = check_settings(
             [os.fspath(source)],
@@ -55,7 +57,9 @@ class Stage:
             peers=peers,
             listen=listen,
             policy=None if policy is None else os.fspath(policy),
+            immutable=immutable,
         )
+        self._source = os.path.join(os.getcwd(), os.path.expanduser(source))  # its links may be pointed elsewhere
         self._begin()
 
     def open(self, path: str | os.PathLike[str]) -> BinaryIO:
@@ -65,7 +69,10 @@ class Stage:
         return cast(BinaryIO, open(path, "rb", opener=posix.open) if file is None else file)
 
     def path(self, path: str | os.PathLike[str]) -> str:
-        """For libraries that open files in C, to read: a complete copy, or the source while a large one fills."""
+        """For libraries that open files in C, to read: a complete copy, or the source while a large one fills.
+
+        The file is checked now, so ask again for each open.
+        """
         path = self._absolute(path)
         return (self._job and self._job.reader.path(path)) or path
 
@@ -91,11 +98,16 @@ class Stage:
         return self
 
     def __getstate__(self) -> dict[str, object]:
-        return {"settings": self._settings._asdict(), "job": self._job.handle() if self._job else ""}
+        return {
+            "settings": self._settings._asdict(),
+            "source": self._source,
+            "job": self._job.handle() if self._job else "",
+        }
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """On another node, or once its job has ended, it begins a job of its own and so checks everything anew."""
         self._settings = Settings(**cast(dict, state["settings"]))  # type: ignore[type-arg]
+        self._source = str(state.get("source", self._settings.sources[0]))
         try:
             self._job = Job.join(str(state["job"]), _tally_of_run())
         except (OSError, ValueError):
@@ -119,14 +131,14 @@ class Stage:
             report_steps(job)
 
     def _absolute(self, path: str | os.PathLike[str]) -> str:
-        path, source = os.fsdecode(path), self._settings.sources[0]
+        path = os.path.expanduser(os.fsdecode(path))
         if path.startswith("/"):
             return path
         from_here = os.path.join(os.getcwd(), path)
-        is_inside = os.path.normpath(from_here).startswith(f"{source}/") or (
+        is_inside = os.path.normpath(from_here).startswith(f"{self._settings.sources[0]}/") or (
             self._job and self._job.reader.locate(from_here)
         )
-        return from_here if is_inside else os.path.join(source, path)
+        return from_here if is_inside else os.path.join(self._source, path)
 
 
 def _tally_of_run() -> Board | None:

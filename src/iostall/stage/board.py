@@ -27,7 +27,7 @@ COUNTERS = (
     "timed_bytes",  # of the misses that had the path to themselves
     "timed_ns",
     "waited_ns",  # for another process's fill, or for a peer
-    "checked_ns",  # for the source to confirm an earlier job's copy
+    "checked_ns",  # for the source to confirm a copy
     "refusals",  # for lack of room
     "failures",
 )

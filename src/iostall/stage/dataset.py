@@ -1,77 +1,80 @@
-"""One source as one job sees it: checks each file once, and copies it on the way. Any method may raise OSError."""
+"""One source as one job sees it: checks each file as it is opened, and copies it on the way.
+
+Any method may raise OSError.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import posix
-import stat
 import time
 from typing import TYPE_CHECKING
 
-from ..trace.memory_file import memory_file
 from . import board as counters
-from .board import Board
+from .found import Found
 from .names import Names
-from .store.cache import Cache
+from .source_file import SourceFile
 from .store.locks import BusyError, Lock
-from .store.records import BLOCKS, SEEN, WHOLE, WRITTEN, Record, key_of, record_of
+from .store.records import BLOCKS, SEEN, WHOLE, WRITTEN, Record, key_of, suffix_of
 from .store.shelf import charge_for, has_copy
 
 if TYPE_CHECKING:
-    from .peers.client import Peers
+    from .job import Job
 
 SMALL_BYTES = 8 << 20  # up to here a file is copied whole when it is first opened
 _STREAM_BYTES = 512 << 10
 PATIENCE_SECONDS = 3.0  # with another process's fill of the same bytes
 
 
-class Found:
-    """A file that has been checked. Its descriptors belong to whoever asked."""
-
-    __slots__ = ("copy", "counter", "key", "name", "record", "source", "source_bytes", "source_run")
-
-    def __init__(self, name: str, key: str, record: Record, copy: int | None = None, source: int | None = None) -> None:
-        self.name, self.key, self.record, self.copy, self.source = name, key, record, copy, source
-        self.source_bytes, self.source_run = 0, (0, 0)  # read from there: in all, and since the last jump
-        self.counter = counters.MISSED if copy is None else counters.HIT  # how the job came by the copy
-
-    def close(self) -> None:
-        for descriptor in (self.copy, self.source):
-            if descriptor is not None:
-                os.close(descriptor)
-        self.copy = self.source = None
-
-
 class Dataset:
-    def __init__(self, names: Names, cache: Cache, generation: int, board: Board, tally: Board, peers: Peers | None):
-        self.names, self.cache, self.board, self.tally, self.peers = names, cache, board, tally, peers
-        self.shelf, self._generation = cache.shelf(names.prefix[:-1]), generation
+    def __init__(self, names: Names, job: Job) -> None:
+        self.names = names
+        self.cache = job.cache
+        self.board = job.board
+        self.tally = job.tally
+        self.peers = job.peers
+        self.shelf = job.cache.shelf(names.prefix[:-1])
+        self.is_immutable = job.settings.is_immutable or job.settings.is_unchecked
         self.in_background = False  # in the filler, which no read of the job waits for
+        self.is_prefill = False  # in `stage fill`, whose copies are for later jobs
+        self._generation = job.generation
+        self._mounts = job.settings.mounts
         self._is_full = False
 
-    def find(self, name: str, needs_own_copy: bool = False) -> Found | None:
+    def find(self, name: str, path: str = "", needs_own_copy: bool = False, version: str = "") -> Found | None:
         """None if the job must open the source itself. A small file comes with its complete content, or else with
-        the open source. ``needs_own_copy`` keeps it here even if it is a peer's to hold."""
+        the open source. ``path`` is the job's own for the file. ``needs_own_copy`` keeps it here even if it is a
+        peer's to hold. ``version`` is the one that a peer has just seen at the source."""
         key = key_of(name)
         record = self.shelf.look(key)
-        if record and record.generation >= self._generation:
+        if record and record.generation < self._generation:
+            record = None
+        if record and record.kind == WRITTEN:
+            return None
+        found = None
+        if record and (self.is_immutable or (record.is_settled and record.version == version)):
             if (copy := self.shelf.open_copy(key, record)) is not None:
                 return Found(name, key, record, copy)
-            if record.kind == WRITTEN:
-                return None
-        self.went_to_source()
-        with self.shelf.claim(key, PATIENCE_SECONDS) as claim:
-            self.count_wait(claim)
-            found = self._recall(name, key) or self._look_at_source(name, key)
-            try:
-                if found.copy is None and found.record.kind == SEEN:
-                    self._stage(found, needs_own_copy)
-            except BaseException:
-                found.close()
-                raise
-        if claim.waited_seconds and found.counter == counters.HIT:
-            found.counter = counters.MISSED
+            if record.kind == SEEN:
+                found = Found(name, key, record)
+        if self.is_immutable:
+            self.went_to_source()  # so that the prefetch checks the next files ahead of the job
+        started_ns = time.monotonic_ns()
+        found = found or self._look_at_source(name, key, path or self.names.prefix + name)
+        checked_ns = time.monotonic_ns() - started_ns
+        try:
+            if found.record.kind == SEEN and not (record and self._attach(found, record)):
+                self._recall_or_stage(found, needs_own_copy)
+            is_large = found.record.size_bytes > SMALL_BYTES
+            if is_large and found.record.kind != WRITTEN and not found.is_complete():
+                self._confirm(found)
+        except BaseException:
+            found.close()
+            raise
+        if found.counter == counters.MISSED:
+            self.count_time(0, checked_ns)
+        elif not self.in_background:
+            self.tally.add(counters.CHECKED_NS, checked_ns)
         return found
 
     def has_seen(self, name: str) -> bool:
@@ -96,25 +99,37 @@ class Dataset:
             if record := self.shelf.look(key):
                 if record.kind == WRITTEN and record.generation >= self._generation:
                     return
-                self.shelf.drop(key, record)
+                self._drop(name, key, record)
             record = Record(WRITTEN, self._generation)
             if self.charge(charge_for(record)):  # where not even this fits, neither does a copy
                 self.shelf.put(key, record)
 
-    def read_source(self, found: Found, start: int, end: int) -> bytes:
-        """It is short only if the source is."""
+    def hold_source(self, found: Found) -> SourceFile:
+        """The source's file is open already, unless the copy was served without a check."""
         if found.source is None:
-            found.source = posix.open(self.names.prefix + found.name, os.O_RDONLY)
-            if not record_of(found.name, os.fstat(found.source), 0).describes(found.record):
-                found.record = found.record._replace(kind=WRITTEN)  # so these bytes are not mixed with the copy's
+            found.source = source = SourceFile(self.names.prefix + found.name, self._mounts)
+            if not source.has_content() or source.read_version() != found.record.version:
+                found.is_changed = True
+                # A new mode or hard link gives another version too, and breaks no promise about the content.
+                copied = (found.record.size_bytes, found.record.copy_mtime_ns)
+                found.is_lost = (source.status.size_bytes, source.status.mtime_ns) != copied
+                self._forget(found.name, found.key)
+        return found.source
+
+    def look_for_change(self, found: Found) -> None:
+        """If there is none, all that was read of the file until now is of the version that was opened."""
+        if found.source is not None and not found.is_changed and not self.is_immutable:
+            found.is_changed = found.source.has_changed()
+
+    def read_source(self, found: Found, start: int, end: int) -> bytes:
+        """It is short only if the source is. The bytes may join a copy only if ``found`` is unchanged afterwards."""
+        source = self.hold_source(found)
         self.went_to_source()
-        if found.record.size_bytes > SMALL_BYTES:  # outside a stream, the kernel would read ahead what is held already
-            found.source_run = (found.source_run[0] if start == found.source_run[1] else start, end)
-            is_stream = start - found.source_run[0] >= _STREAM_BYTES
-            os.posix_fadvise(found.source, 0, 0, os.POSIX_FADV_NORMAL if is_stream else os.POSIX_FADV_RANDOM)
-        data = os.pread(found.source, end - start, start)
-        while len(data) < end - start and (more := os.pread(found.source, end - start - len(data), start + len(data))):
-            data += more
+        if found.record.size_bytes > SMALL_BYTES:
+            found.run = (found.run[0] if start == found.run[1] else start, end)
+            source.advise(is_stream=start - found.run[0] >= _STREAM_BYTES)
+        data = source.read(start, end)
+        self.look_for_change(found)
         found.source_bytes += len(data)
         if self.in_background:
             self.tally.add(counters.BACKGROUND, len(data))
@@ -154,53 +169,88 @@ class Dataset:
         if lock.waited_seconds and not self.in_background:
             self.tally.add(counters.WAITED_NS, int(lock.waited_seconds * 1e9))
 
-    def count_time(self, size_bytes: int, started_ns: int) -> None:
+    def count_time(self, size_bytes: int, duration_ns: int) -> None:
         """What the source costs, from which a report works out what the hits have saved."""
         if self.board.words[counters.FILLS_IN_FLIGHT] <= self.in_background:
             self.tally.add(counters.TIMED_BYTES, size_bytes)
-            self.tally.add(counters.TIMED_NS, time.monotonic_ns() - started_ns)
+            self.tally.add(counters.TIMED_NS, duration_ns)
 
-    def _recall(self, name: str, key: str) -> Found | None:
-        """What an earlier job left, if the source still agrees."""
-        if (record := self.shelf.look(key)) is None:
-            return None
-        if record.generation < self._generation:
-            if not self._is_current(name, record):
-                self.shelf.drop(key, record)
-                return None
-            self.shelf.note(key, record := record._replace(generation=self._generation))
-        copy = self.shelf.open_copy(key, record)
-        if copy is None and has_copy(record):  # damaged
-            self.tally.add(counters.FAILURES, 1)
-            self.shelf.drop(key, record)
-            return None
-        return Found(name, key, record, copy)
-
-    def _is_current(self, name: str, record: Record) -> bool:
-        started_ns = time.monotonic_ns()
-        try:
-            return record.is_settled and record_of(name, os.stat(self.names.prefix + name), 0).describes(record)
-        except OSError:
-            return False
-        finally:
-            self.tally.add(counters.CHECKED_NS, (time.monotonic_ns() - started_ns) * (not self.in_background))
-
-    def _look_at_source(self, name: str, key: str) -> Found:
-        path, started_ns = self.names.prefix + name, time.monotonic_ns()
+    def _look_at_source(self, name: str, key: str, path: str) -> Found:
+        """Its record is of the kind SEEN if the file may be copied, and else WRITTEN."""
         # The filler must not wait on a pipe. The job gets this very descriptor if the file is not one to copy.
-        source = posix.open(path, os.O_RDONLY | os.O_NONBLOCK * self.in_background)
         try:
-            status = os.fstat(source)
-            record = record_of(name, status, self._generation)
-            if not (stat.S_ISREG(status.st_mode) and status.st_size and self.names.holds(source)):
-                record = record._replace(kind=WRITTEN)
-        except BaseException:
-            os.close(source)
+            source = SourceFile(path, self._mounts, os.O_NONBLOCK if self.in_background else 0)
+        except FileNotFoundError:
+            self._forget(name, key)
             raise
-        self.count_time(0, started_ns)
+        try:
+            status = source.status
+            is_settled = not source.unsettled_ns
+            if source.has_content() and self.names.holds(source.real_path) and (is_settled or self.is_immutable):
+                record = Record(SEEN, self._generation, status.size_bytes, source.read_version(), is_settled)
+                record = record._replace(
+                    copy_mtime_ns=status.mtime_ns, suffix=suffix_of(name), is_requested=self.is_prefill
+                )
+            else:
+                self._forget(name, key)
+                record = Record(WRITTEN, self._generation, status.size_bytes)
+        except BaseException:
+            source.close()
+            raise
         return Found(name, key, record, source=source)
 
-    def _stage(self, found: Found, needs_own_copy: bool) -> None:
+    def _may_reuse(self, found: Found, record: Record) -> bool:
+        if not record.describes(found.record):
+            return False
+        if self.is_immutable:
+            return True
+        has_change_times = found.source is not None and found.source.file_system.has_change_times
+        is_of_this_job = record.generation >= self._generation
+        return record.is_settled and (is_of_this_job or has_change_times or record.is_requested)
+
+    def _attach(self, found: Found, record: Record) -> bool:
+        """Whether the record's copy is intact and of the version that was found."""
+        if self._may_reuse(found, record) and (copy := self.shelf.open_copy(found.key, record)) is not None:
+            found.record = record
+            found.copy = copy
+            found.counter = counters.HIT
+        return found.copy is not None
+
+    def _recall_or_stage(self, found: Found, needs_own_copy: bool) -> None:
+        with self.shelf.claim(found.key, PATIENCE_SECONDS) as claim:
+            self.count_wait(claim)
+            is_recorded = self._recall(found)
+            if found.copy is None and found.record.kind == SEEN:
+                self.went_to_source()
+                self._stage(found, needs_own_copy, is_recorded)
+        if claim.waited_seconds and found.counter == counters.HIT:
+            self.went_to_source()
+            found.counter = counters.MISSED
+
+    def _recall(self, found: Found) -> bool:
+        """Takes over what another process or an earlier job left, or drops it. Returns whether a record is left."""
+        if (record := self.shelf.look(found.key)) is None:
+            return False
+        if record.kind == WRITTEN and record.generation >= self._generation:
+            found.record = found.record._replace(kind=WRITTEN)
+            return True
+        if self._may_reuse(found, record):
+            renewed = record._replace(
+                generation=max(record.generation, self._generation), is_requested=record.is_requested or self.is_prefill
+            )
+            if renewed.kind == SEEN or self._attach(found, renewed):
+                if renewed != record:
+                    self.shelf.note(found.key, renewed)
+                return True
+            self.tally.add(counters.FAILURES, 1)  # the copy is damaged
+        self._drop(found.name, found.key, record)
+        return False
+
+    def _confirm(self, found: Found) -> None:
+        if found.source is not None and not self.is_immutable and not found.source.confirm(found.record.version):
+            found.is_changed = True
+
+    def _stage(self, found: Found, needs_own_copy: bool, is_recorded: bool) -> None:
         size_bytes = found.record.size_bytes
         if size_bytes > SMALL_BYTES:
             self._keep(found, BLOCKS)
@@ -208,37 +258,44 @@ class Dataset:
         keeps = needs_own_copy or self.is_ours(found.key)
         if keeps and not self.has_room(charge_for(found.record._replace(kind=WHOLE))):
             return
-        if not keeps and found.source is not None:
+        if not keeps and not is_recorded:
             self._keep(found, SEEN)
         data = self.read_peer(found, 0, size_bytes, wanted=keeps or not self.in_background)
         if data:
             found.counter = counters.PEER
         elif keeps:
+            self._confirm(found)
             started_ns = time.monotonic_ns()
             data = self.read_source(found, 0, size_bytes)
-            self.count_time(size_bytes, started_ns)
-        if data and len(data) == size_bytes and found.record.kind == SEEN:
+            self.count_time(size_bytes, time.monotonic_ns() - started_ns)
+        if data and len(data) == size_bytes and not found.is_changed:
             if keeps:
                 self._keep(found, WHOLE, data)
             if found.copy is None:
-                found.copy = _in_memory(data)
+                found.hold_in_memory(data)
 
     def _keep(self, found: Found, kind: str, data: bytes = b"") -> None:
         """If it cannot be kept, what was read for it still serves the job."""
         record = found.record._replace(kind=kind)
         try:
             if earlier := self.shelf.look(found.key):
-                self.shelf.drop(found.key, earlier)
+                self._drop(found.name, found.key, earlier)
             if self.charge(charge_for(record), has_copy(record)):
                 found.record = self.shelf.put(found.key, record, data)
                 found.copy = self.shelf.open_copy(found.key, found.record)
         except OSError:
             self.tally.add(counters.FAILURES, 1)
 
+    def _forget(self, name: str, key: str) -> None:
+        """Drops the copy of a file that is gone or has changed. Whoever holds the claim is dealing with it."""
+        if self.shelf.look(key):
+            with contextlib.suppress(BusyError), self.shelf.claim(key, 0):
+                if (record := self.shelf.look(key)) and record.kind != WRITTEN:
+                    self._drop(name, key, record)
 
-def _in_memory(data: bytes) -> int:
-    """A complete file that is on no disk, and that cannot be written."""
-    with open(memory_file("iostall"), "wb") as file:
-        file.write(data)
-        file.flush()
-        return posix.open(f"/proc/self/fd/{file.fileno()}", os.O_RDONLY)
+    def _drop(self, name: str, key: str, record: Record) -> None:
+        """Only a job that began before the copy's last check can have been given its path."""
+        if record.kind == WHOLE and self.cache.is_in_use(self.shelf, record.generation):
+            self.shelf.retire(key, record, self.names.prefix + name)
+        else:
+            self.shelf.drop(key, record)

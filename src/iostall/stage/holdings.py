@@ -62,7 +62,7 @@ def clear(local: str | None, sources: Sequence[str]) -> tuple[list[Holding], lis
 def _held_for(source: str, held: list[Holding], cache: Cache) -> Holding:
     """Links are followed only if need be, since the source may hang."""
     for resolve in (os.path.abspath, os.path.realpath):
-        if found := next((one for one in held if one.source == resolve(source)), None):
+        if found := next((one for one in held if one.source == resolve(os.path.expanduser(source))), None):
             return found
     raise IostallError(f"{cache.root} holds nothing of {source}; `iostall stage status` shows what it does")
 

@@ -6,16 +6,19 @@ import contextlib
 import json
 import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import board as counters
 from .board import Board
 from .dataset import Dataset
 from .names import Names
 from .reader import Reader
-from .settings import Settings
+from .settings import Settings, mounts_of
 from .store.cache import Cache, boot_id
 from .store.locks import Lock
+
+if TYPE_CHECKING:
+    from .peers.client import Peers
 
 VARIABLE, FILLER_VARIABLE = "_IOSTALL_STAGE", "_IOSTALL_FILL"
 _EARLIEST = 1  # a generation, for which every check holds
@@ -28,13 +31,13 @@ class Job:
         """``tally`` takes the counts, where they are wanted elsewhere than on the job's own board."""
         self.settings, self.generation, self.board, self.tally = settings, generation, board, tally or board
         self.cache = Cache(settings.local, settings.size_bytes or 0, settings.reserve_bytes or 0)
-        self._peers = None
+        self.peers: Peers | None = None
         if settings.peers:
-            from .peers.client import Peers
+            from .peers import client
 
-            self._peers = Peers(settings.peers, settings.listen, board)
+            self.peers = client.Peers(settings.peers, settings.listen, board)
         names = [Names(source, settings.include, settings.exclude) for source in settings.sources]
-        self.reader = Reader([Dataset(one, self.cache, generation, board, self.tally, self._peers) for one in names])
+        self.reader = Reader([Dataset(one, self) for one in names], settings)
         self.listener: object = None  # to the training's steps, which lasts as long as the job
         self._locks: list[Lock] = []
         self._pid = os.getpid()
@@ -51,6 +54,7 @@ class Job:
         settings = settings._replace(
             size_bytes=settings.size_bytes or int(_DEFAULT_SHARE * space),
             reserve_bytes=reserve if settings.reserve_bytes is None else settings.reserve_bytes,
+            mounts=mounts_of(settings.sources),
         )
         job = cls(settings, _EARLIEST if settings.is_unchecked else cache.next_generation(), board or Board(), tally)
         job.cache.shrink([dataset.shelf for dataset in job.reader.datasets])
@@ -98,8 +102,8 @@ class Job:
 
     def end(self) -> None:
         """Only in the process that began it. It removes what was to be kept no longer than the job."""
-        if self._peers:
-            self._peers.close()
+        if self.peers:
+            self.peers.close()
         if os.getpid() != self._pid or not self._locks:
             return
         self.board.words[counters.ENDED] = 1

@@ -1,4 +1,8 @@
-"""A large file as the job reads it: from the copy where that is filled, and else from a peer or the source."""
+"""A large file as the job reads it: from the copy where that is filled, and else from a peer or the source.
+
+A complete copy gives the version that was opened for as long as it is open. Until the copy is complete, each read is
+checked against the source. After a change, all reads go to the source's file, as they would without a cache.
+"""
 
 from __future__ import annotations
 
@@ -7,17 +11,19 @@ import io
 import operator
 import os
 import posix
+import time
 from typing import TYPE_CHECKING, Any
 
 from ..trace.faults import pass_on_if_from_signal
 from . import board as counters
 from . import ranges
-from .dataset import Dataset, Found
+from .dataset import Dataset
+from .found import Found
 from .store.locks import BusyError
-from .store.records import WRITTEN
 
 if TYPE_CHECKING:
     from .reader import Reader
+    from .source_file import SourceFile
 
 AT_ONCE_BYTES = 64 << 20  # a whole copy that lacks no more than this is finished while the job waits
 _MOST_AHEAD_BYTES = 2 << 20
@@ -29,11 +35,12 @@ class LargeFile(io.RawIOBase):
 
     def __init__(self, dataset: Dataset, found: Found, name: Any, reader: Reader) -> None:
         self.name, self._dataset, self._found, self._reader = name, dataset, found, reader
-        self._copy, self._size_bytes = ranges.copy_of(found), found.record.size_bytes
+        self._copy, self._size_bytes = found.view_copy(), found.record.size_bytes
         self._position = self._run_start = self._run_misses = 0  # a run is what has been read since the last jump
         self._spare, self._spare_at, self._spare_counter = b"", 0, counters.MISSED  # read ahead, and not kept here
         self._direct: io.FileIO | None = None  # once a descriptor has been handed out
         self._is_diverted = False  # then, or once it is closed
+        self._has_served = False  # any bytes of the version that was opened
 
     def readable(self) -> bool:
         return True
@@ -52,7 +59,7 @@ class LargeFile(io.RawIOBase):
         if whence or self._is_diverted:
             if self._is_diverted or whence not in (os.SEEK_CUR, os.SEEK_END):
                 return self._directly().seek(offset, whence)
-            offset += self._position if whence == os.SEEK_CUR else self._size_bytes
+            offset += self._position if whence == os.SEEK_CUR else self._find_end()
         if (position := operator.index(offset)) != self._position:
             if position < 0:
                 raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
@@ -63,22 +70,24 @@ class LargeFile(io.RawIOBase):
     def readall(self) -> bytes:
         if self._is_diverted:
             return self._directly().readall()
-        return self.read(max(0, self._size_bytes - self._position)) or b""
+        data = self.read(max(0, self._size_bytes - self._position)) or b""
+        return data + super().readall() if self._found.is_changed else data
 
     def readinto(self, buffer: Any) -> int:
         if self._is_diverted:
             return self._directly().readinto(buffer)
-        start, view = self._position, memoryview(buffer)
-        if not 0 < (count := view.nbytes) <= self._size_bytes - start:
-            view = view.cast("B")[: max(0, self._size_bytes - start)]
-            if not (count := len(view)):
-                return 0
-        if (seen := self._reader.seen) is not None:
-            seen.append((self.name, start, count))
-        if self._read_copy(view, start):
-            self._dataset.tally.add(counters.HIT, count)
-        else:
-            count = self._read_pieces(view.cast("B"), start)
+        view = memoryview(buffer).cast("B")
+        start = self._position
+        count = 0
+        if not self._found.is_changed:
+            count = self._read_opened_version(view[: max(0, self._size_bytes - start)], start)
+        if self._found.is_changed:  # what this very call has read so far is read again
+            data = self._changed_source().read(start, start + len(view))
+            count = len(data)
+            view[:count] = data
+            self._dataset.tally.add(counters.MISSED, count)
+        elif count:
+            self._has_served = True
         self._position = start + count
         return count
 
@@ -89,18 +98,59 @@ class LargeFile(io.RawIOBase):
     def before_change(self, dataset: Dataset, name: str) -> None:
         """An open file outlives its name, so this one takes hold of the source while the name still leads there."""
         if dataset is self._dataset and name == self._found.name and not self._is_diverted:
-            self._divert(posix.open(dataset.names.prefix + name, os.O_RDONLY))
+            dataset.hold_source(self._found)
+            self._found.is_changed = True
 
     def _directly(self) -> io.FileIO:
         if self.closed:
             raise ValueError("I/O operation on closed file")
-        return self._direct or self._divert(take_descriptor(self._dataset, self._found))
-
-    def _divert(self, descriptor: int) -> io.FileIO:
-        self._direct = io.FileIO(descriptor)
-        self._direct.seek(self._position)
-        self._is_diverted = True
+        if self._direct is None:
+            self._refuse_to_mix()
+            direct = io.FileIO(take_descriptor(self._dataset, self._found))
+            try:
+                self._refuse_to_mix()  # the change may have come to light only now
+                direct.seek(self._position)
+            except BaseException:
+                direct.close()
+                raise
+            self._direct = direct
+            self._is_diverted = True
         return self._direct
+
+    def _find_end(self) -> int:
+        self._look_for_change()
+        if self._found.is_changed:
+            return self._changed_source().find_end()
+        return self._size_bytes
+
+    def _look_for_change(self) -> None:
+        if self._dataset.is_immutable or (self._copy is not None and self._copy.is_complete()):
+            return
+        started_ns = time.monotonic_ns()
+        self._dataset.look_for_change(self._found)
+        self._dataset.tally.add(counters.CHECKED_NS, time.monotonic_ns() - started_ns)
+
+    def _changed_source(self) -> SourceFile:
+        self._refuse_to_mix()
+        return self._dataset.hold_source(self._found)
+
+    def _refuse_to_mix(self) -> None:
+        if self._found.is_lost and self._has_served:
+            raise OSError(errno.ESTALE, "The file changed while its staged copy was read; open it again", self.name)
+
+    def _read_opened_version(self, view: memoryview, start: int) -> int:
+        """The bytes count only if the file is unchanged afterwards."""
+        if view and (seen := self._reader.seen) is not None:
+            seen.append((self.name, start, len(view)))
+        source_bytes = self._found.source_bytes
+        if view and self._read_copy(view, start):
+            count = len(view)
+            self._dataset.tally.add(counters.HIT, count)
+        else:
+            count = self._read_pieces(view, start)
+        if self._found.source_bytes == source_bytes:  # a read of the source is checked as it is made
+            self._look_for_change()
+        return count
 
     def _read_copy(self, view: memoryview, position: int) -> bool:
         try:
@@ -116,7 +166,7 @@ class LargeFile(io.RawIOBase):
             count, counter = self._read_piece(piece, start + done)
             self._dataset.tally.add(counter, count)
             done += count
-            if count < len(piece):  # the source has shrunk
+            if count < len(piece) or self._found.is_changed:
                 break
         return done
 
@@ -134,21 +184,18 @@ class LargeFile(io.RawIOBase):
             data = dataset.read_peer(found, start, stop)
             self._spare_counter = counters.PEER if data else counters.MISSED
             self._spare, self._spare_at = data or dataset.read_source(found, start, stop), start
-            if found.record.kind == WRITTEN:  # others have changed it, and the copy's bytes are of the old one
-                self._copy = None
         data = self._spare[start - self._spare_at : end - self._spare_at]
         piece[: len(data)] = data
         return len(data), self._spare_counter
 
     def _fill(self, start: int, end: int) -> bool:
-        if self._copy is None or self._found.record.kind == WRITTEN:
-            self._copy = None
+        if self._copy is None:
             return False
         try:
             ranges.look_again(self._dataset, self._found)
-            self._copy = ranges.copy_of(self._found)
+            self._copy = self._found.view_copy()
             return ranges.fill(self._dataset, self._found, start, end)
-        except BusyError:
+        except (BusyError, FileNotFoundError):  # a copy is dropped when another open finds a newer version
             return False
         except OSError as error:
             pass_on_if_from_signal(error)
@@ -172,9 +219,9 @@ def is_whole(dataset: Dataset, found: Found) -> bool:
 
 
 def take_descriptor(dataset: Dataset, found: Found) -> int:
-    """Of a complete copy, or else of the source. It is opened anew, so that no forked process shares its position."""
+    """Of a complete copy, opened anew so that no forked process shares its position, or else of the source's file."""
     if is_whole(dataset, found):
         dataset.tally.add(found.counter, found.record.size_bytes)
         return posix.open(f"/proc/self/fd/{found.copy}", os.O_RDONLY)
     dataset.tally.add(counters.PASSED, found.record.size_bytes)
-    return posix.open(dataset.names.prefix + found.name, os.O_RDONLY)
+    return dataset.hold_source(found).hand_over()

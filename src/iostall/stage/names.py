@@ -37,10 +37,9 @@ class Names:
     def is_excluded(self, name: str) -> bool:
         return bool(self._exclude and self._exclude.match(name))
 
-    def holds(self, descriptor: int) -> bool:
-        """Where an open file really lies. A link may lead out of the source, or to a file that is excluded."""
-        path = os.readlink(f"/proc/self/fd/{descriptor}")
-        return path.startswith(self.prefix) and not self.is_excluded(path[len(self.prefix) :])
+    def holds(self, real_path: str) -> bool:
+        """Of where an open file really lies. A link may lead out of the source, or to a file that is excluded."""
+        return real_path.startswith(self.prefix) and not self.is_excluded(real_path[len(self.prefix) :])
 
     def _resolve(self, folder: str) -> str:
         resolved, links = self._folders.get(folder) or self._walk(folder)

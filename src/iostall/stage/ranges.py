@@ -7,18 +7,12 @@ import time
 from collections.abc import Iterator
 
 from . import board as counters
-from .dataset import PATIENCE_SECONDS, Dataset, Found
-from .store.blocks import BLOCK_BYTES, Claim, Copy, blocks_in
+from .dataset import PATIENCE_SECONDS, Dataset
+from .found import Found
+from .store.blocks import BLOCK_BYTES, Claim, blocks_in
 from .store.records import BLOCKS, WHOLE
-from .store.shelf import has_copy
 
 _PIECE_BYTES = 4 << 20
-
-
-def copy_of(found: Found) -> Copy | None:
-    if found.copy is None or not has_copy(found.record):
-        return None
-    return Copy(found.copy, found.record.size_bytes, found.record.kind == WHOLE)
 
 
 def look_again(dataset: Dataset, found: Found) -> None:
@@ -38,6 +32,8 @@ def piece_end(dataset: Dataset, start: int, end: int) -> int:
 
 def fill(dataset: Dataset, found: Found, start: int, end: int) -> bool:
     """Whether a range, within one piece, is in the copy afterwards."""
+    if found.is_changed:
+        return False
     if found.record.kind != BLOCKS:
         return found.record.kind == WHOLE
     path = dataset.shelf.copy_path(found.key, found.record)
@@ -52,8 +48,8 @@ def fill(dataset: Dataset, found: Found, start: int, end: int) -> bool:
                 break
             started_ns = time.monotonic_ns()
             data = dataset.read_peer(found, *run) or dataset.read_source(found, *run)
-            dataset.count_time(len(data), started_ns)
-            if len(data) != run[1] - run[0] or found.record.kind != BLOCKS or not dataset.charge(charge):
+            dataset.count_time(len(data), time.monotonic_ns() - started_ns)
+            if len(data) != run[1] - run[0] or found.is_changed or not dataset.charge(charge):
                 break
             try:
                 claim.fill(data, run[0])
@@ -67,7 +63,7 @@ def missing_pieces(
     dataset: Dataset, found: Found, start: int, end: int, piece_bytes: int = _PIECE_BYTES
 ) -> Iterator[tuple[int, int]]:
     """Each is looked for only when the last has been dealt with."""
-    copy = copy_of(found)
+    copy = found.view_copy()
     while copy and start < end:
         stop = min(piece_end(dataset, start, end), (start // piece_bytes + 1) * piece_bytes)
         if run := copy.missing(start, stop):
@@ -77,8 +73,10 @@ def missing_pieces(
 
 def complete(dataset: Dataset, found: Found, at_once_bytes: int) -> bool:
     """Whether the copy is whole afterwards. If it lacks more than ``at_once_bytes``, the filler is asked to finish."""
+    if found.is_changed:
+        return False
     look_again(dataset, found)
-    if (copy := copy_of(found)) is None or copy.is_whole:
+    if (copy := found.view_copy()) is None or copy.is_whole:
         return copy is not None
     lacking = found.record.size_bytes - copy.filled_bytes()
     if lacking > 0 and not dataset.cache.make_room(lacking + BLOCK_BYTES):  # a part would be of no use
@@ -96,4 +94,4 @@ def complete(dataset: Dataset, found: Found, at_once_bytes: int) -> bool:
             if record and record.kind == BLOCKS and record.describes(found.record):
                 dataset.shelf.make_whole(found.key, record, PATIENCE_SECONDS)
     look_again(dataset, found)
-    return found.record.kind == WHOLE
+    return found.record.kind == WHOLE and not found.is_changed

@@ -13,7 +13,10 @@ from typing import Any, TypeVar
 from ..trace.faults import pass_on_if_from_signal
 from . import board as counters
 from . import large_file
-from .dataset import SMALL_BYTES, Dataset, Found
+from .dataset import SMALL_BYTES, Dataset
+from .found import Found
+from .settings import Settings
+from .source_file import SourceFile
 from .store.locks import BusyError
 from .store.records import WHOLE, WRITTEN
 
@@ -22,7 +25,8 @@ _T = TypeVar("_T")
 
 
 class Reader:
-    def __init__(self, datasets: list[Dataset]) -> None:
+    def __init__(self, datasets: list[Dataset], settings: Settings) -> None:
+        self._settings = settings
         self.datasets = datasets
         # While a list, it gets each path that is read and the range, or a length of 0 for the whole file.
         self.seen: list[tuple[str, int, int]] | None = None
@@ -48,6 +52,18 @@ class Reader:
                     os.close(opened)
         return _layered(opened, mode, buffering, *text)
 
+    def open_version(self, file: Any) -> tuple[Any, str] | None:
+        """An unbuffered binary file and its version. None if the source is to be opened as usual."""
+        return self._guarded(file, self._open_version)
+
+    def has_version(self, path: str, version: str) -> bool:
+        """Whether the source still has this version under the path. An immutable source is not asked."""
+        settings = self._settings
+        if settings.is_immutable or settings.is_unchecked:
+            return True
+        with contextlib.closing(SourceFile(path, settings.mounts)) as source:
+            return source.read_version() == version
+
     def descriptor(self, file: Any) -> int | None:
         return self._guarded(file, self._descriptor)
 
@@ -68,13 +84,14 @@ class Reader:
 
     def _guarded(self, file: Any, use: Callable[[Dataset, Found, str], _T], needs_own_copy: bool = False) -> _T | None:
         place = None
+        path = None
         try:
             path = file if type(file) is str else os.fsdecode(file)
-            if (place := self.locate(path)) and (found := place[0].find(place[1], needs_own_copy)):
+            if (place := self.locate(path)) and (found := place[0].find(place[1], path, needs_own_copy)):
                 return use(place[0], found, path)
         except Exception as error:
             pass_on_if_from_signal(error)
-            is_the_sources = place and getattr(error, "filename", None) == place[0].names.prefix + place[1]
+            is_the_sources = getattr(error, "filename", None) == path
             if place and not is_the_sources and not isinstance(error, (BusyError, ValueError)):
                 place[0].tally.add(counters.FAILURES, 1)
         return None
@@ -86,6 +103,15 @@ class Reader:
         self._large_files[id(large)] = large
         return large
 
+    def _open_version(self, dataset: Dataset, found: Found, path: str) -> tuple[Any, str] | None:
+        if found.is_changed or (found.copy is None and not _is_large(found)):
+            self._see(path)
+            dataset.tally.add(counters.PASSED, found.record.size_bytes)
+            found.close()
+            return None
+        opened = self._open(dataset, found, path)
+        return (io.FileIO(opened) if isinstance(opened, int) else opened), found.record.version
+
     def _descriptor(self, dataset: Dataset, found: Found, path: str) -> int | None:
         try:
             if _is_large(found):
@@ -95,9 +121,8 @@ class Reader:
                 descriptor, found.copy = found.copy, None
                 dataset.tally.add(found.counter, found.record.size_bytes)
                 return descriptor
-            source, found.source = found.source, None
             dataset.tally.add(counters.PASSED, found.record.size_bytes)
-            return source
+            return found.source.hand_over() if found.source else None
         finally:
             found.close()
 

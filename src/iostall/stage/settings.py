@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import IostallError
+from .file_systems import Mounts
 from .store.cache import Cache, root_in
+
+if TYPE_CHECKING:
+    from ..formats.mountinfo import Mount
 
 FOLDER_VARIABLE = "IOSTALL_STAGE_DIR"
 
@@ -24,6 +28,8 @@ class Settings(NamedTuple):
     listen: str | None = None
     policy: str | None = None  # the file
     is_unchecked: bool = False  # whether any job's check of a file will do
+    is_immutable: bool = False  # whether one check of a file holds for the whole job
+    mounts: Mounts = ()  # on which the sources lie, as the job found them when it began
 
 
 def local_folder(given: str | None) -> str:
@@ -43,6 +49,7 @@ def check_settings(
     listen: str | None = None,
     policy: str | None = None,
     unchecked: bool = False,
+    immutable: bool = False,
 ) -> Settings:
     from .peers.addresses import check_peers
 
@@ -55,19 +62,43 @@ def check_settings(
         raise IostallError("the cache's size must be more than 0")
     peers, listen = check_peers(peers, listen)
     policy = policy or os.environ.get("IOSTALL_POLICY")
+    spellings = [*real, *(os.path.abspath(os.path.expanduser(source)) for source in sources)]
     return Settings(
         real,
         folder,
         size_bytes,
         _size("reserve", reserve),
-        _patterns(include, real),
-        _patterns(exclude, real),
+        _patterns(include, spellings),
+        _patterns(exclude, spellings),
         _keep(keep),
         peers,
         listen,
-        os.path.abspath(policy) if policy else None,
+        os.path.abspath(os.path.expanduser(policy)) if policy else None,
         unchecked,
+        immutable,
     )
+
+
+def mounts_of(sources: Sequence[str]) -> Mounts:
+    """The mounts that hold a source, or lie in one. No source is touched."""
+    from ..formats import mountinfo
+
+    table = _read_mounts()
+    holders = [mountinfo.containing(table, source) for source in sources]
+    prefixes = tuple(f"{source}/" for source in sources)
+    types = {  # a later mount hides an earlier one
+        mount.point.rstrip("/") + "/": mount.fstype
+        for mount in table
+        if mount in holders or mount.point.startswith(prefixes)
+    }
+    return sorted(types.items(), reverse=True)
+
+
+def _read_mounts() -> list[Mount]:
+    from ..formats import mountinfo
+
+    with open("/proc/self/mountinfo", errors="surrogateescape") as file:
+        return mountinfo.parse(file.read())
 
 
 def _held_source(given: str, local: str) -> str:
@@ -96,8 +127,7 @@ def _check_apart(source: str, local: str) -> None:
         )
     if _lies_in(source, root_in(local)):
         raise IostallError(f"the source {source} lies inside the cache itself")
-    with open("/proc/self/mountinfo", errors="surrogateescape") as file:
-        mount = mountinfo.containing(mountinfo.parse(file.read()), local)
+    mount = mountinfo.containing(_read_mounts(), local)
     if mount and mount.remote:
         raise IostallError(f"the cache folder {local} is on {mount.fstype}; name one on this node's own disk")
 
@@ -135,7 +165,7 @@ def _keep(given: str | float | None) -> float | None:
 
 def _patterns(given: Sequence[str], sources: Sequence[str]) -> list[str]:
     """One that is written with the source's own path is anchored there."""
-    patterns = [given] if isinstance(given, str) else list(given)
+    patterns = [os.path.expanduser(one) for one in ([given] if isinstance(given, str) else given)]
     if not all(pattern.strip("/") for pattern in patterns):
         raise IostallError("a pattern to include or exclude is empty")
     for source in sources:

@@ -44,6 +44,7 @@ class Prefill:
         except OSError as error:
             raise IostallError(f"the cache in {settings.local} cannot be used: {error}") from None
         (dataset,) = job.reader.datasets
+        dataset.is_prefill = True
         self.result, self.done_files, self.is_listed = Filled(settings.sources[0], dataset.shelf.path), 0, False
         pace = FillPace(
             job, dataset.names.prefix, lambda: job.cache.serves_other_jobs(job.generation), bytes_per_second

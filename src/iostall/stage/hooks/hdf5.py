@@ -1,13 +1,15 @@
 """h5py opens files in C, but also reads through a file object, which the cache provides.
 
 Through one, HDF5 misreads whatever lies in another file: it follows an external link back into the same file, and
-gives a virtual dataset's fill value. So those are looked up in the source, opened as the job asked.
+gives a virtual dataset's fill value. So those are looked up in the source, opened as the job asked, if it
+still has the version that was opened.
 """
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import errno
 import io
 import os
 import weakref
@@ -18,6 +20,7 @@ from ...trace.wrap import replace
 from ..job import Job
 
 _NEED_THE_SOURCE = ("driver", "swmr")
+_MOST_SOFT_LINKS = 16  # in a row, as in HDF5
 
 
 class _Positioned:
@@ -47,10 +50,11 @@ class _Positioned:
 class _Origin:
     """HDF5 holds this as its file object, so it lives just as long as the file is open."""
 
-    def __init__(self, stream: Any, name: str, options: dict[str, Any]) -> None:
+    def __init__(self, stream: Any, version: str, name: str, options: dict[str, Any]) -> None:
         stream = _Positioned(stream) if isinstance(stream, io.FileIO) else stream
         self.read, self.readinto, self.seek, self.tell = stream.read, stream.readinto, stream.seek, stream.tell
         self.name, self.path, self.options = name, os.path.join(os.getcwd(), name), options
+        self.version = version
         self.source: Any = None
         weakref.finalize(self, stream.close).atexit = False
 
@@ -65,12 +69,11 @@ class _Redirection:
             if mode not in ("r", None):
                 self._reader.note_write(name)
             elif (
-                not args
-                and not any(map(options.get, _NEED_THE_SOURCE))
-                and (stream := self._reader.open(name, "rb", 0))
+                not args and not any(map(options.get, _NEED_THE_SOURCE)) and (opened := self._reader.open_version(name))
             ):
                 try:
-                    self._initialize(file, origin := _Origin(stream, os.fsdecode(name), options), "r", **options)
+                    origin = _Origin(opened[0], opened[1], os.fsdecode(name), options)
+                    self._initialize(file, origin, "r", **options)
                     self._origins[file.id.fileno] = origin
                     return
                 except Exception as error:  # if the source gives it too, it then names the source
@@ -107,7 +110,7 @@ class _Redirection:
                 if self.origin_of(opened := self._h5py.File(self._h5py.h5i.get_file_id(file))):
                     opened.close()
 
-    def _stays_inside(self, group: Any, name: Any) -> bool:
+    def _stays_inside(self, group: Any, name: Any, soft_links: int = 0) -> bool:
         """A soft link may lead through an external one."""
         if not isinstance(name, (str, bytes)):
             return True
@@ -115,17 +118,27 @@ class _Redirection:
         steps = path.split(b"/")
         for count, step in enumerate(steps, 1):
             if step not in (b"", b"."):
+                link = b"/".join(steps[:count])
                 try:
-                    if links.get_info(b"/".join(steps[:count])).type != self._h5py.h5l.TYPE_HARD:
-                        return False
+                    link_type = links.get_info(link).type
                 except (KeyError, RuntimeError, ValueError):  # there is none
                     break
+                if link_type == self._h5py.h5l.TYPE_SOFT and soft_links < _MOST_SOFT_LINKS:
+                    target = os.path.join(os.path.dirname(link), links.get_val(link))
+                    if not self._stays_inside(group, target, soft_links + 1):
+                        return False
+                elif link_type != self._h5py.h5l.TYPE_HARD:
+                    return False
         return True
 
     def _source(self, origin: _Origin) -> Any:
         if not origin.source:
-            origin.source = self._h5py.File.__new__(self._h5py.File)
-            self._initialize(origin.source, origin.path, "r", **origin.options)
+            source = self._h5py.File.__new__(self._h5py.File)
+            self._initialize(source, origin.path, "r", **origin.options)
+            if not self._reader.has_version(origin.path, origin.version):
+                source.close()
+                raise OSError(errno.ESTALE, "The file changed since its staged copy was opened", origin.name)
+            origin.source = source
         return origin.source
 
 

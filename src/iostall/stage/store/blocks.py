@@ -10,6 +10,7 @@ import os
 from .locks import Lock
 
 BLOCK_BYTES = 32 * 1024
+_SCANNED_BYTES = 4096 * BLOCK_BYTES  # of the file, for one read of its map
 
 
 def blocks_in(size_bytes: int) -> int:
@@ -26,6 +27,17 @@ class Copy:
 
     def __init__(self, descriptor: int, size_bytes: int, is_whole: bool) -> None:
         self.descriptor, self.size_bytes, self.is_whole = descriptor, size_bytes, is_whole
+        self._filled_until = 0
+
+    def is_complete(self) -> bool:
+        """Whether every block is filled. Each call goes on from the hole at which the last one stopped."""
+        while not self.is_whole and self._filled_until < self.size_bytes:
+            end = min(self._filled_until + _SCANNED_BYTES, self.size_bytes)
+            if hole := self.missing(self._filled_until, end):
+                self._filled_until = hole[0]
+                return False
+            self._filled_until = end
+        return True
 
     def read_into(self, buffer: memoryview, position: int) -> bool:
         """False unless all of it is there."""

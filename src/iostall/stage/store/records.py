@@ -5,9 +5,7 @@ A record is the text of a symbolic link: it is replaced in one step, read in one
 
 from __future__ import annotations
 
-import os
 import re
-import time
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -16,8 +14,6 @@ BLOCKS = "b"  # a copy with holes
 SEEN = "s"  # no copy: a peer holds it
 WRITTEN = "x"  # a job writes it, so it is read from the source
 
-# A second change within the same tick of the source's clock would leave the times as they are.
-_FINE_TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
 _SUFFIX = re.compile(r"(\.[A-Za-z]{1,4})?\.\w{1,12}$", re.ASCII)
 
 
@@ -29,9 +25,12 @@ class Record(NamedTuple):
     is_settled: bool = False  # whether the version tells it from any later content
     copy_mtime_ns: int = 0  # any write to a whole copy changes this
     suffix: str = ""  # libraries choose a decoder by it
+    is_requested: bool = False  # by `stage fill`, so later jobs reuse it even on a mount without change times
 
     def encode(self) -> str:
         kind = self.kind if self.is_settled else self.kind.upper()
+        if self.is_requested:
+            kind += "+"
         return f"{kind},{self.generation:x},{self.size_bytes:x},{self.version},{self.copy_mtime_ns:x},{self.suffix}"
 
     def describes(self, other: Record) -> bool:
@@ -40,16 +39,22 @@ class Record(NamedTuple):
 
 def decode(text: str) -> Record:
     kind, generation, size, version, mtime, suffix = text.split(",")
-    return Record(kind.lower(), int(generation, 16), int(size, 16), version, kind.islower(), int(mtime, 16), suffix)
+    is_requested = kind.endswith("+")
+    return Record(
+        kind[:1].lower(),
+        int(generation, 16),
+        int(size, 16),
+        version,
+        kind.islower(),
+        int(mtime, 16),
+        suffix,
+        is_requested,
+    )
 
 
-def record_of(name: str, found: os.stat_result, generation: int) -> Record:
-    """Inode numbers are left out, since FUSE makes them up."""
-    version = blake2b(b"%d %d" % (found.st_mtime_ns, found.st_ctime_ns), digest_size=6).hexdigest()
-    tick_ns = _FINE_TICK_NS if found.st_ctime_ns % 1_000_000_000 else _COARSE_TICK_NS
-    is_settled = abs(time.time_ns() - found.st_ctime_ns) > tick_ns
+def suffix_of(name: str) -> str:
     suffix = _SUFFIX.search(name)
-    return Record(SEEN, generation, found.st_size, version, is_settled, found.st_mtime_ns, suffix[0] if suffix else "")
+    return suffix[0] if suffix else ""
 
 
 def key_of(name: str) -> str:

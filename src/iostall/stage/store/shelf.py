@@ -3,7 +3,7 @@
     notes.json    what it is, and how long it may stay
     ledger        bytes and files charged to it
     0/ to f/      a record for each file, and its copy
-    parts/        what is being written
+    parts/        what is being written, and a marker for each link that stands where a copy was
 
 Bytes are charged before they are written and refunded after they are gone, so a kill can only make the cache smaller.
 """
@@ -11,6 +11,7 @@ Bytes are charged before they are written and refunded after they are gone, so a
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import posix
@@ -25,6 +26,7 @@ from .records import BLOCKS, WHOLE, Record
 
 PAGE_BYTES = 4096
 _RECORD_BYTES = 256  # an inode
+_LINK_BYTES = _RECORD_BYTES + PAGE_BYTES
 _SHARDS = "0123456789abcdef"
 _LEDGER = struct.Struct("<qq")
 _LEDGER_SECONDS = 2.0
@@ -98,9 +100,11 @@ class Shelf:
         if record.kind != WHOLE and record.kind != BLOCKS:
             return None
         try:
-            descriptor = posix.open(self.copy_path(key, record), os.O_RDONLY)
-        except FileNotFoundError:
-            return None
+            descriptor = posix.open(self.copy_path(key, record), os.O_RDONLY | os.O_NOFOLLOW)
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ELOOP):
+                return None
+            raise
         found, size_bytes = os.fstat(descriptor), record.size_bytes
         if record.kind == WHOLE:
             if found.st_size == size_bytes and found.st_mtime_ns == record.copy_mtime_ns:
@@ -160,6 +164,18 @@ class Shelf:
         self.book(-freed, -has_copy(record))
         return freed
 
+    def retire(self, key: str, record: Record, source_path: str) -> None:
+        """Drops a whole copy whose path a running job may hold. A link to the source takes its place in one step."""
+        path = self.copy_path(key, record)
+        freed = charge_for(record)
+        with contextlib.suppress(FileExistsError):  # this version has been retired before
+            self._write(f"{self.path}/parts/{os.path.basename(path)}", b"")
+            freed -= _LINK_BYTES
+        os.symlink(source_path, part := self._part())
+        posix.rename(part, path)
+        posix.unlink(f"{self.path}/{key[0]}/{key}")
+        self.book(-freed, -1)
+
     def drop_unchecked_since(self, generation: int) -> None:
         for key in self.keys():
             with contextlib.suppress(BusyError), self.claim(key, 0):
@@ -167,9 +183,14 @@ class Shelf:
                     self.drop(key, record)
 
     def tidy(self) -> None:
-        """Removes what killed writers left. No job may be using the shelf."""
+        """Removes what killed writers left, and the links of retired copies. No job may be using the shelf."""
         for name in os.listdir(f"{self.path}/parts"):
+            is_marker = "-" in name
+            if is_marker and os.path.islink(link := f"{self.path}/{name[0]}/{name}"):
+                posix.unlink(link)
             posix.unlink(f"{self.path}/parts/{name}")
+            if is_marker:
+                self.book(-_LINK_BYTES)
 
     def remove(self) -> None:
         """Without its notes it counts as damaged, so whoever comes next finishes a removal that was cut short."""
