@@ -88,7 +88,7 @@ def prove(story):
 def fix(story):
     story.tell("Fix: stage the data, and save to the local disk first")
     story.run(f"iostall stage fill $SHARED/data --dir $LOCAL --policy {POLICY}")
-    speed = warm_speed(story.run(f"iostall run -o after {STAGE} --policy {POLICY} -- {FIXED}"))
+    speed = warm_speed(story.run(f"iostall run -o after {STAGE} --stage-immutable --policy {POLICY} -- {FIXED}"))
     story.run("iostall compare before after", everywhere=False)
     story.tell("The best that this job can do: local data, no checkpoints, no iostall")
     return speed, warm_speed(story.run(f"python train.py {shlex.quote(str(story.lab.export))}/data"))

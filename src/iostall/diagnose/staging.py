@@ -18,6 +18,7 @@ from iostall.units import format_duration, format_share, format_size, plural
 
 _WAITS = (Why.SLEEP, Why.SOCKET)  # how a wait for a fill, or for a peer, looks from outside
 _LEAST_BYPASSED, _LEAST_BYPASSED_BYTES = 0.1, 1e6  # a loader also reads pipes, and its own code
+_NOTABLE_CHECK_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,9 @@ def summarize(uses: list[Use]) -> Staging | None:
         if avoided := sum(use.avoided_seconds or 0 for use in uses):
             words.append(f"spared the source about {format_duration(avoided)} of reads")
             words[-1] += f", and saved the job {format_duration(saved)}" if saved else ""
+        checked_seconds = sum(use.record["checked_ns"] for use in uses) / 1e9
+        if checked_seconds >= _NOTABLE_CHECK_SECONDS:
+            words.append(f"checks against the source took {format_duration(checked_seconds)}")
     else:
         words.append("no read went through the cache")
     words += [f"{format_size(ahead)} was read in the background"] * bool(ahead)
@@ -121,12 +125,20 @@ def take_fill_waits(ledger: Ledger, node: Node, use: Use | None) -> list[Charge]
     return [Charge(cause, lost, evidence + (path.evidence if path else []), remedy, mount)]
 
 
-def advice(ledger: Ledger, mount: str, use: Use | None, *, is_full: bool, is_mapped: bool) -> str:
-    """The clause of a remedy that concerns a local copy of what is read from a remote mount."""
+def advice(
+    ledger: Ledger, mount: str, use: Use | None, *, is_full: bool, is_mapped: bool, is_crowded: bool = False
+) -> str:
+    """The clause of a remedy that concerns a local copy of what is read from a remote mount.
+
+    ``is_crowded`` says that the mount would be slow to answer even without the job's own reads.
+    """
     folder = _data_folder(ledger.timeline.part, mount)
     if use and (staged := [source for source in use.record["sources"] if _lies_in(source, mount)]):
         return _improve(use, staged[0])
-    fill, stage = f"`iostall stage fill {shlex.quote(folder)}`", f"`iostall run --stage {shlex.quote(folder)}`"
+    fill = f"`iostall stage fill {shlex.quote(folder)}`"
+    stage = f"`iostall run --stage {shlex.quote(folder)}`"
+    if is_crowded or not is_full:  # the job waits for answers and not for bytes, and each check needs answers too
+        stage = f"`iostall run --stage {shlex.quote(folder)} --stage-immutable` if the data does not change"
     waits = ledger.timeline.waits
     epochs = waits.rows["label"][waits.flagged(Flag.FIRST) & (waits.rows["kind"] == Kind.WAIT)].tolist()
     if len(epochs) > len(set(epochs)) and not is_mapped:
@@ -144,9 +156,19 @@ def _improve(use: Use, source: str) -> str:
         return "give the libraries that open files in C the paths from iostall.Stage.path (a code change)"
     if use.record["refusals"]:
         return "give the cache more room with --stage-size, or pool the nodes' disks with --stage-peers"
-    if use.record["missed_bytes"] + use.record["passed_bytes"] + use.record["background_bytes"] == 0:
+    is_warm = use.record["missed_bytes"] + use.record["passed_bytes"] + use.record["background_bytes"] == 0
+    if _checks_every_open(use) and (
+        is_warm or use.record["checked_ns"] > use.record["timed_ns"] + use.record["waited_ns"]
+    ):
+        return "add --stage-immutable if the data does not change, since each open is now checked against the source"
+    if is_warm:
         return "let the job run on: only stats, listings and one check of each file still go to the source"
     return f"fill the cache before the job with `iostall stage fill {shlex.quote(source)}` (costs that time once)"
+
+
+def _checks_every_open(use: Use) -> bool:
+    """A recording without the key is of a job that checked each file once."""
+    return not use.record.get("immutable", True)
 
 
 def _data_folder(part: Part, mount: str) -> str:

@@ -14,7 +14,8 @@ from iostall.units import format_duration
 
 REMEDY = (
     "The storage or its path stopped answering: give its operator this host, path and time. Killing the job "
-    "may not free the request, and loses the work since the last checkpoint; staged data would not be affected."
+    "may not free the request, and loses the work since the last checkpoint; a local copy made with "
+    "--stage and --stage-immutable could still be read."
 )
 _CLEAN_UP_SECONDS = 30  # that a launcher may outlive a rank that it has killed
 _RECURRING, _LONG_SECONDS = 3, 60

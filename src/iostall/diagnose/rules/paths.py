@@ -108,6 +108,6 @@ def _nfs(node: Node, mount: str, intervals: Intervals, operation: str) -> tuple[
 
 CONGESTION_REMEDY = (
     "Ask the network's operator to look for drops, pauses and an MTU mismatch between this host and the "
-    "storage. More workers or a faster file system will not help; staging the data locally avoids the path, "
-    "at the price of local space."
+    "storage. More workers or a faster file system will not help; data that does not change avoids the path if it "
+    "is staged with --stage-immutable, at the price of local space."
 )

@@ -1,6 +1,7 @@
 """Which storage cause it is, for the time that a rank waited on a mount outside checkpoints."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -64,8 +65,13 @@ class _Mount:
             self._size = mean if self._size is None else min(self._size, 8 * mean)
         self._faulting = ledger.lost(Why.FAULT, mount=mount).sum() > ledger.lost(Why.READ, mount=mount).sum()
         self._move = _FASTER_DISK
+        self._move_from_crowd = _FASTER_DISK
         if self._remote:
-            self._move = staging.advice(ledger, mount, use, is_full=bool(self._path.full), is_mapped=self._faulting)
+            advise = partial(
+                staging.advice, ledger, mount, use, is_full=bool(self._path.full), is_mapped=self._faulting
+            )
+            self._move = advise()
+            self._move_from_crowd = advise(is_crowded=True)
         self._in_flight = ratio(samples.curve(self._here).total(self._stalled), self._stalled.seconds.sum())
 
     def charges(self) -> list[Charge]:
@@ -201,8 +207,8 @@ class _Mount:
             np.minimum(left, Curve.covering(stuck.start, stuck.end).within(self._steps)),
             evidence,
             (
-                f"The tail is the storage's, not the job's: {self._move}, and show its operator these times. To "
-                f"ride out {longest}, prefetch_factor would have to be about {depth}, which holds that many "
+                f"The tail is the storage's, not the job's: {self._move_from_crowd}, and show its operator these "
+                f"times. To ride out {longest}, prefetch_factor would have to be about {depth}, which holds that many "
                 "batches per worker in memory."
             ),
         )
@@ -237,7 +243,8 @@ class _Mount:
                 f"and others moved {format_rate(ratio(foreign[crowded].sum(), seconds))}{who}"
             )
             remedy = (
-                f"Stop, reschedule or rate-limit the other traffic, which slows that work instead; or {self._move}."
+                f"Stop, reschedule or rate-limit the other traffic, which slows that work instead; or "
+                f"{self._move_from_crowd}."
             )
         return self._charge(Cause.CONTENTION, extra, [evidence, self._reading(), *self._path.evidence], remedy)
 
