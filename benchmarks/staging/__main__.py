@@ -1,7 +1,9 @@
 """Staging in the lab, beside no cache, a local copy and fsspec's simplecache.
 
-    python -m benchmarks.staging [epochs] [latency] [hits] [stalls] [capacity] [isolate] [million]
+    python -m benchmarks.staging [safety] [epochs] [latency] [hits] [stalls] [capacity] [isolate] [million]
 
+`safety` compares the default, which checks every open, with an immutable source. `epochs`, `latency`, `hits` and
+`million` time an immutable one, which the tables call `stage`; `stalls` calls the default `checked`.
 It needs root, and for `million` 5 GB and three million inodes. Run nothing else meanwhile.
 """
 
@@ -75,7 +77,12 @@ def train(lab, way, kind, *options):
     shutil.rmtree("simplecache", ignore_errors=True)
     data = f"copy/{kind}" if way == "local" else lab.shared / kind
     options += ("--simplecache", "simplecache") * (way == "simplecache")
-    return result_of(start(lab.nodes[0], [*(staged(lab) if way == "stage" else []), *job(data, *options)]))
+    launcher = []
+    if way == "stage":
+        launcher = staged(lab, "--stage-immutable")
+    if way == "checked":
+        launcher = staged(lab)
+    return result_of(start(lab.nodes[0], [*launcher, *job(data, *options)]))
 
 
 def race(lab, kind, epochs_by_way, rounds=3):
@@ -91,6 +98,19 @@ def race(lab, kind, epochs_by_way, rounds=3):
 
 def listed(times, unit=1, suffix="s"):
     return ", ".join(f"{way} {median(each) * unit:.3g} {suffix}" for way, each in times.items() if each)
+
+
+def safety():
+    labs = {"400 Mbit/s": {}, "2 ms a request": {"rate": "10gbit", "latency_seconds": 0.002}}
+    for link, settings in labs.items():
+        with make_lab(**settings) as lab:
+            for kind, name in KINDS.items():
+                cold, warm = race(lab, kind, {"checked": 3, "stage": 3, "local": 3, "no cache": 2})
+                for epoch, times in (("Warm", warm), ("Cold", cold)):
+                    names = {"checked": "default", "stage": "immutable"}
+                    _, text = ratios(times["checked"], times["stage"])
+                    seconds = listed({names.get(way, way): each for way, each in times.items()})
+                    show(f"{epoch} epoch by default at {link}, {name}", f"{text} of immutable: {seconds}", "", True)
 
 
 def epochs():
@@ -113,7 +133,14 @@ def latency():
 
 def hits():
     with make_lab() as lab:
-        command = [*staged(lab), sys.executable, HERE / "hits.py", lab.shared, "copy", "simplecache-hits"]
+        command = [
+            *staged(lab, "--stage-immutable"),
+            sys.executable,
+            HERE / "hits.py",
+            lab.shared,
+            "copy",
+            "simplecache-hits",
+        ]
         seconds = result_of(start(lab.nodes[0], command))
     for kind, name in KINDS.items():
         times = {way: seconds[f"{kind} {way}"] for way in ("stage", "simplecache", "local")}
@@ -131,7 +158,7 @@ def stalls():
         for kind, name in KINDS.items():
             done, waits = threading.Event(), {}
             (staller := threading.Thread(target=stall)).start()
-            for way in ("no cache", "stage"):
+            for way in ("no cache", "checked", "stage"):
                 later = train(lab, way, kind, "--epochs", 2, "--batch", 16, "--compute", 0.1)[1:]
                 waits[way] = np.concatenate([epoch["waits"] for epoch in later])
             done.set()
@@ -199,7 +226,7 @@ def many_files(count):
                 Path(first := f"{source}/{name}").write_bytes(os.urandom(1000))
             else:
                 os.link(first, f"{source}/{name}")
-        with Stage(source, f"cache-{count}", "10GB") as stage:
+        with Stage(source, f"cache-{count}", "10GB", immutable=True) as stage:
             for name in names:
                 stage.path(name)
     return names
@@ -211,7 +238,7 @@ def million():
         for count in names:
             sample = [os.path.abspath(f"source-{count}/{name}") for name in random.sample(names[count], 1000)]
             started = time.perf_counter()
-            with Stage(f"source-{count}", f"cache-{count}", "10GB") as stage:
+            with Stage(f"source-{count}", f"cache-{count}", "10GB", immutable=True) as stage:
                 starts[f"{count:,}"].append(time.perf_counter() - started)
                 time.sleep(0.5)  # the filler starts
                 for _ in range(2):  # the first pass checks each against the source
@@ -226,7 +253,7 @@ def million():
 
 
 def main():
-    parts = chosen((epochs, latency, hits, stalls, capacity, isolate, million), __doc__)
+    parts = chosen((safety, epochs, latency, hits, stalls, capacity, isolate, million), __doc__)
     os.environ["OMP_NUM_THREADS"] = "1"
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         os.chdir(os.environ.get("IOSTALL_KEEP", folder))
