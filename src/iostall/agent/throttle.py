@@ -100,7 +100,7 @@ class Throttle:
             allowed = min(free, continuous * governor.scale) if site.may_overlap else 0.0
             pace, mean = Pace(CONTINUOUS if allowed else HELD, allowed), allowed
             if governor.state == NORMAL and site.is_remote and free > allowed:
-                in_gaps = free * site.wire.gaps().usable_share(time.monotonic())
+                in_gaps = free * site.wire.gaps(needed_share=allowed / free).usable_share(time.monotonic())
                 pace, mean = (Pace(GAPS, free), in_gaps) if in_gaps > allowed else (pace, mean)
             left_seconds = self._checkpoint.saved_unix_seconds + _RESERVE * site.objective_seconds - time.time()
             needed = self.left_bytes * self._waves / left_seconds if left_seconds > 0 else math.inf

@@ -29,6 +29,7 @@ class Nics(Source):
 
     table = "nics"
     columns = ("value", "statistics")  # the sum, and of how many
+    asks_firmware = True
 
     def __init__(self, sys: Path, period_seconds: float = 1.0) -> None:
         self._folder, self.period_seconds = sys / "class/net", period_seconds

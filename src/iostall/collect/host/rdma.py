@@ -35,6 +35,7 @@ class Rdma(Source):
     table = "rdma"
     columns = (*_FILES, "active")
     gauges = ("active",)
+    asks_firmware = True
 
     def __init__(self, sys: Path, period_seconds: float = 1.0) -> None:
         self._folder, self.period_seconds = sys / "class/infiniband", period_seconds

@@ -96,7 +96,9 @@ class _Slot:
         """From the start of this reading to the next. One dear reading, such as the first, does not slow the beat."""
         source = self.source
         if not self.is_slow:
-            return _ABSENT_QUICK_SECONDS if reading.status == "absent" else 0.0
+            if reading.status == "absent":
+                return _ABSENT_QUICK_SECONDS
+            return _REST_PER_SECOND * seconds if source.asks_firmware else 0.0
         if reading.status not in ("collected", "failed"):
             return max(source.period_seconds, _ABSENT_SLOW_SECONDS)
         before = self._rest_for_cost_seconds

@@ -33,6 +33,7 @@ class Source(Protocol):
     columns: tuple[str, ...]
     gauges: tuple[str, ...] = ()  # the columns that are levels; the others only rise
     period_seconds: float = 0.0  # above 0, it is read this often at most, and nobody waits for it
+    asks_firmware: bool = False  # then it rests after each reading, even without a period
     is_sparse: bool = False  # things that read all zeros are many and unused, and are left out
 
     def read(self) -> Mapping[Any, Values]:
