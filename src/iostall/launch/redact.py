@@ -54,9 +54,9 @@ class OutputRedactor:
 
 
 def redact_command(lines: list[str], environment: Mapping[str, str]) -> list[str]:
-    """For the output of the training command, which follows `--` in this process's own arguments."""
-    command = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
-    return [OutputRedactor(command, environment).redact(line) for line in lines]
+    """For the output of the training command, which is among this process's own arguments."""
+    redactor = OutputRedactor(["iostall", *sys.argv[1:]], environment)
+    return [redactor.redact(line) for line in lines]
 
 
 def _argument_values(command: Sequence[str]) -> Iterator[str]:
