@@ -23,4 +23,4 @@ class PushCheckpoints(TrainerCallback):
 
     def on_train_end(self, args, state, control, **_):
         if state.is_world_process_zero:
-            subprocess.run(["iostall", "checkpoint", "drain"], check=True)
+            subprocess.run(["iostall", "checkpoint", "drain", self.destination], check=True)

@@ -5,7 +5,6 @@ import contextlib
 import copy
 import json
 import os
-import shutil
 import subprocess
 import threading
 import time
@@ -26,44 +25,17 @@ from iostall.checkpoint import framing
 from iostall.checkpoint.store import shared
 from iostall.checkpoint.store.contact import address, state_folder
 from iostall.checkpoint.store.push import queue_folder
+from tests import checkpointing
+from tests.checkpointing import SLOW, restored, state_of, steps_in
 from tests.running import iostall as command
 from tests.running import python, report, trace, wait_for
 from tests.services import kill_agent
 
+make = checkpointing.make
 pytestmark = pytest.mark.usefixtures("own_agent")
-SLOW = 'format = "iostall-policy"\n[writes]\nmax_writers = 1\ncontinuous_rate = "1kB/s"\nfree_rate = "1GB/s"\n'
 
 HAS_FRAMES = hasattr(torch.serialization, "skip_data")  # without it, as in PyTorch 2.4, a rank writes one file
 TENSOR_FILE = f"__0_{int(HAS_FRAMES)}.distcp"
-
-
-@pytest.fixture
-def make(own_agent):
-    with contextlib.ExitStack() as stack:
-        yield lambda *more, destination="run", local="local", policy=None, **options: stack.enter_context(
-            contextlib.closing(
-                iostall.Checkpointer(destination, local, *more, policy=policy and written(policy), **options)
-            )
-        )
-
-
-def written(policy):
-    Path("policy.toml").write_text(policy)
-    return "policy.toml"
-
-
-def state_of(step):
-    return {"weights": torch.arange(400_000, dtype=torch.int32) + step, "step": step}
-
-
-def restored(checkpointer, **options):
-    step = checkpointer.load(state := state_of(0), **options)
-    torch.testing.assert_close(state, state_of(step or 0))
-    return step
-
-
-def steps_in(folder="run"):
-    return sorted(int(path.parent.name.split("-")[1]) for path in Path(folder).glob("step-*/.metadata"))
 
 
 def stock_load(state, folder):
@@ -194,6 +166,29 @@ def test_neither_a_reader_nor_a_run_that_went_back_removes_checkpoints(make):
         assert restored(make(1)) == step
     make(1).save(1, state_of(1)).wait()
     assert steps_in() == [1, 7, 8, 9]
+
+
+@pytest.mark.parametrize(("keep", "left"), [(None, [1, 2, 3, 4, 5, 7, 8, 9]), (5, [4, 5, 7, 8, 9])])
+def test_a_resume_with_the_default_keep_spares_what_a_larger_one_kept(make, keep, left):
+    first = make(keep)
+    for step in range(1, 6):
+        first.save(step, state_of(step)).wait()
+    first.close()
+    second = make()
+    assert restored(second) == 5
+    for step in range(6, 10):
+        second.save(step, state_of(step)).wait()
+    assert steps_in() == left
+
+
+def test_a_tilde_is_the_home_folder(monkeypatch):
+    monkeypatch.setenv("HOME", os.path.abspath("home"))
+    os.mkdir("home")
+    Path("home/policy.toml").write_text(SLOW)
+    with contextlib.closing(iostall.Checkpointer("~/run", Path("~/local"), policy="~/policy.toml")) as checkpointer:
+        checkpointer.save(1, state_of(1)).wait()
+    assert (os.listdir(), sorted(os.listdir("home"))) == (["home"], ["local", "policy.toml", "run"])
+    assert command("checkpoint", "verify", "~/run").returncode == 0
 
 
 def test_a_pinned_checkpoint_that_failed_is_never_called_durable(make):
@@ -345,7 +340,7 @@ def test_a_missing_mount_is_no_fresh_start(make, caplog, monkeypatch):
         checkpointer.drain(60)
     os.mkdir("absent")
     checkpointer.drain(60)
-    os.rename("absent/run", "elsewhere")
+    os.rename("absent", "elsewhere")
     assert restored(checkpointer) == 1
     assert "restored from the local disks, because" in caplog.text
     Path("fstab").write_text(f"# comment\nfiler:/x {os.path.realpath('absent')}/ nfs defaults 0 0\n")
@@ -367,6 +362,10 @@ def test_another_tools_checkpoint_is_no_fresh_start(make):
         (lambda make: make(0), "keep must be at least 1"),
         (lambda make: make(policy="[writes]"), "not a policy"),
         (lambda make: make(destination="s3://bucket"), "mounted file system"),
+        (lambda make: make(destination=Path("s3://bucket")), "mounted file system"),
+        (lambda make: make(local="gs://bucket"), "local must be a folder"),
+        (lambda make: make(destination="~nobody-of-this-name/run"), "no such home folder"),
+        (lambda make: make(read_only=True).save(1, {}), "read-only"),
         (lambda make: make(coordinator="host:1"), "redis://"),
         (lambda make: make().save(state_of(1), 1), "step must be a whole number, not dict"),
         (lambda make: make().save(1, torch.nn.Linear(1, 1)), "must be a dict"),
@@ -430,26 +429,6 @@ def test_only_its_owner_can_talk_to_the_agent(make):
     code = f"import os, socket, sys; address = {address()!r}; os.seteuid(int(sys.argv[1])); {ask}"
     own, other = (subprocess.run([*python(code), user], capture_output=True, text=True) for user in ("0", "65534"))
     assert ("pid" in own.stdout, "pid" in other.stdout) == (True, False)
-
-
-def test_push_copies_a_folder_whole_and_never_over_foreign_files():
-    for step, text in ((5, "first"), (5, "second"), (6, "")):
-        Path(f"out/checkpoint-{step}/deep").mkdir(parents=True, exist_ok=True)
-        Path(f"out/checkpoint-{step}/deep/a b.bin").write_text(text * 3001)
-        pushed = command("checkpoint", "push", f"out/checkpoint-{step}", "run/", "--no-wait")
-        shutil.rmtree(f"out/checkpoint-{step}")
-        assert pushed.stdout == f"{Path.cwd()}/run/checkpoint-{step}\n"
-    assert command("checkpoint", "drain").returncode == 0
-    assert (sorted(os.listdir("run")), Path("run/checkpoint-5/deep/a b.bin").read_text()) == (
-        ["checkpoint-5", "checkpoint-6"],
-        "second" * 3001,
-    )
-    assert command("checkpoint", "verify", "run").stdout.count("sound") == 2
-    Path("run/checkpoint-6/mine").touch()
-    shutil.copytree("run/checkpoint-5", "out/checkpoint-6")
-    refused = command("checkpoint", "push", "out/checkpoint-6", "run")
-    assert (refused.returncode, Path("run/checkpoint-6/mine").exists()) == (1, True)
-    assert "did not put there" in refused.stderr
 
 
 def test_the_drill_passes_and_leaves_nothing():

@@ -177,7 +177,7 @@ def test_the_governor_gives_way_in_the_lab(make_lab, more, states):
     assert [state for state in states if state in seen] == states
 
 
-@pytest.mark.parametrize("framework", ["lightning", "trainer"])
+@pytest.mark.parametrize("framework", ["lightning", "trainer", "accelerate"])
 def test_frameworks_resume_from_shared_storage(framework):
     run = subprocess.run(
         job("saving_frameworks", framework), env={**os.environ, "PYTHONPATH": ROOT}, **PIPES, timeout=240

@@ -5,6 +5,7 @@ It trains, saves, and trains on until the checkpoint is durable. Rank 0 prints t
 
 import argparse
 import json
+import os
 import threading
 import time
 
@@ -87,3 +88,5 @@ if checkpointer:
     checkpointer.close()
 dist.barrier()
 dist.destroy_process_group()
+if options.until:
+    os._exit(0)  # a normal exit would wait for the flush

@@ -1,12 +1,16 @@
-"""Trains with a framework, loses the local disk, and resumes: saving_frameworks.py lightning|trainer"""
+"""Trains with a framework, loses the local disk, and resumes: saving_frameworks.py lightning|trainer|accelerate"""
 
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import torch
 
 import iostall
+from tests.checkpointing import SLOW
+from tests.running import iostall as command
+from tests.running import wait_for
 
 DATA = [{"x": torch.full((4,), float(n)), "labels": torch.ones(1)} for n in range(6)]
 
@@ -69,4 +73,37 @@ def trainer():
     assert torch.equal(fit("run", 4, resume_from_checkpoint=get_last_checkpoint("run")), fit("straight", 4))
 
 
-{"lightning": lightning, "trainer": trainer}[sys.argv[1]]()
+def accelerate():
+    from accelerate import Accelerator
+    from accelerate.utils import ProjectConfiguration
+
+    def start(project):
+        naming = ProjectConfiguration(project, automatic_checkpoint_naming=True, total_limit=2)
+        accelerator = Accelerator(project_config=naming, cpu=True)
+        return accelerator, accelerator.prepare(torch.nn.Linear(1000, 1000))
+
+    def push(folder, *options):
+        command("checkpoint", "push", "--no-wait", folder, "run/checkpoints/", *options).check_returncode()
+
+    def resumed_bias(project):
+        accelerator, model = start(project)
+        accelerator.load_state()
+        return model.bias[0].item()
+
+    os.mkdir("run")
+    Path("slow.toml").write_text(SLOW + 'recovery_objective = "1d"')
+    accelerator, model = start("out")
+    for step in range(3):  # the third save rotates the first away
+        torch.nn.init.constant_(model.bias, step)
+        folder = accelerator.save_state()
+        if step < 2:
+            push(folder)
+    command("checkpoint", "drain").check_returncode()
+    push(folder, "--policy", "slow.toml")
+    wait_for(lambda: list(Path("run").rglob(".iostall-part-*")))
+    assert (resumed_bias("out"), resumed_bias("run")) == (2, 1)  # while the third is being flushed
+    command("checkpoint", "drain").check_returncode()
+    assert (resumed_bias("run"), os.listdir("run")) == (2, ["checkpoints"])
+
+
+{"lightning": lightning, "trainer": trainer, "accelerate": accelerate}[sys.argv[1]]()

@@ -132,7 +132,9 @@ class _Rehearsal:
     def _without_shared(self) -> None:
         hidden = self._destination.with_name("hidden")
         self._on_first(lambda: os.rename(self._destination, hidden))
+        self._on_first(self._destination.touch)  # it must be unreadable, since an absent folder is a removed run
         self._restore(2)
+        self._on_first(self._destination.unlink)
         self._on_first(lambda: os.rename(hidden, self._destination))
 
     def _without_local(self) -> None:

@@ -12,10 +12,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from iostall.agent.admission import Admission
 from iostall.agent.copying import Copier
+from iostall.agent.pushing import Push
 from iostall.agent.site import Site
 from iostall.agent.throttle import NotMyTurnError, Throttle
-from iostall.checkpoint.store import shared
+from iostall.checkpoint.store import lineage, shared
 from iostall.checkpoint.store.local import FAILED, FLUSH, READY, SKIPPED, LocalCheckpoint, LocalStore
 from iostall.checkpoint.store.manifest import FOLDER, MANIFEST, METADATA, Entry, Manifest, serial_of
 from iostall.durable import sync_folder, write_atomically
@@ -48,6 +50,7 @@ class Flusher:
     ) -> None:
         self._store, self._site, self._destination = store, site, site.destination
         self._is_hurried, self._keep_alive, self._on_flushed = is_hurried, keep_alive, on_flushed
+        self._admission = Admission(store, self._destination, self._moved)
         self.progress = Progress()
         self._examined: set[str] = set()
         self._sizes_seen = 0
@@ -56,15 +59,18 @@ class Flusher:
     def work(self, pending: list[LocalCheckpoint]) -> bool:
         """One pass over the queue. False if all that is left waits for other nodes."""
         mount, exists = shared.locate(self._destination, self._store.mount)
-        if not exists:
-            self._destination.mkdir(exist_ok=True)
-            sync_folder(self._destination.parent)
-        self._store.remember_mount(mount)
-        names = shared.names_in(self._destination)
+        if exists:
+            self._store.remember_mount(mount)
+        names = shared.names_in(self._destination) if exists else []
         for checkpoint in pending:
             try:
+                if checkpoint.manifest.kind == FOLDER:
+                    self._push(checkpoint)
+                    return True
                 if self._is_superseded(checkpoint, names):
                     checkpoint.mark(SKIPPED)
+                elif checkpoint.name not in names and not self._admission.admits(checkpoint, names if exists else None):
+                    continue
                 elif checkpoint.name in names or checkpoint.claimed_for == FLUSH or self._choose(checkpoint, pending):
                     if self._advance(checkpoint, names):
                         return True
@@ -82,7 +88,8 @@ class Flusher:
             self.progress.activity = "waiting for the first node to begin"
             self._disown_lost(pending[-1], names)
         for path, request in self._store.removals().items():
-            shared.remove_labelled(self._destination, request["label"], request["after"] + 1)
+            if exists and ("job" not in request or self._admission.claim_serial(request["job"]) is not None):
+                shared.remove_labelled(self._destination, request["label"], request["after"] + 1)
             path.unlink()
         return False
 
@@ -108,12 +115,10 @@ class Flusher:
 
     def _advance(self, checkpoint: LocalCheckpoint, names: list[str]) -> bool:
         manifest, node, folder = checkpoint.manifest, checkpoint.node, self._folder(checkpoint)
-        if manifest.kind == FOLDER:
-            return self._push(checkpoint, folder)
         found = set(os.listdir(folder)) if checkpoint.name in names else set()
         if METADATA not in found:
             if node == 0 and shared.INTENT not in found:
-                shared.retain(self._destination, manifest, None)
+                self._retain(manifest, None)
                 folder.mkdir(exist_ok=True)
                 write_atomically(folder / shared.INTENT, manifest.encode())
             if failure := next((marker for marker in found if marker.startswith(shared.FAILED)), None):
@@ -126,6 +131,9 @@ class Flusher:
                 activity = f"step {manifest.step} waits for {plural(len(waited_for) or 1, 'node')}"
                 self._watch_others(folder, found, activity)
                 return False
+            if not self._admission.may_commit(checkpoint):
+                self._give_up(checkpoint, str(checkpoint.failure))
+                return True
             self._commit(checkpoint, folder)
         if node == 0:
             self._publish(manifest, folder)
@@ -139,7 +147,7 @@ class Flusher:
         share = checkpoint.manifest.share_of(node)
         in_turn = writers.index(node) < len(writers) - waited_for + self._site.max_writers
         left = {name: entry for name, entry in share.items() if name not in found and name != METADATA}
-        is_done = self._copy(checkpoint, left, in_turn)
+        is_done = self._copy(checkpoint, self._folder(checkpoint), left, in_turn)
         if is_done:
             write_atomically(self._folder(checkpoint) / f"{shared.DONE}{node}", b"")
         return is_done
@@ -157,38 +165,28 @@ class Flusher:
         shared.publish(self._destination, manifest)
         shared.tidy(folder)
         with contextlib.suppress(PermissionError):
-            shared.retain(self._destination, manifest, manifest.keep)
+            self._retain(manifest, manifest.keep)
 
-    def _push(self, checkpoint: LocalCheckpoint, folder: Path) -> bool:
-        """Frameworks take any folder of the right name for complete, so it gets that name last."""
-        manifest, target = checkpoint.manifest, self._destination / str(checkpoint.manifest.label)
-        earlier, replaced = shared.manifest_in(target), folder.with_name(f"{folder.name}-replaced")
-        if not earlier or earlier.name != manifest.name:  # else a rename has happened that was reported as failed
-            if os.path.lexists(target) and not _holds_only(target, [MANIFEST, *earlier.files] if earlier else []):
-                raise DamageError(f"{target} exists, and holds files that iostall did not put there")
-            if earlier and (earlier.step != manifest.step or not earlier.files.keys() <= manifest.files.keys()):
-                raise DamageError(f"{target} is another checkpoint; to push into a folder, end DEST with a slash")
-            folder.mkdir(exist_ok=True)
-            self._copy(
-                checkpoint, {name: e for name, e in manifest.files.items() if not (folder / name).exists()}, True
-            )
-            shared.tidy(folder)
-            write_atomically(folder / MANIFEST, manifest.encode())
-            if earlier:
-                os.rename(target, replaced)
-            os.rename(folder, target)
-        sync_folder(self._destination)
-        if old := shared.manifest_in(replaced):
-            shared.remove(replaced, old)
+    def _retain(self, manifest: Manifest, keep: int | None) -> None:
+        claim_serial = self._admission.claim_serial(lineage.job_of(manifest))
+        if claim_serial is not None:
+            shared.retain(self._destination, manifest, keep, claim_serial)
+
+    def _push(self, checkpoint: LocalCheckpoint) -> None:
+        def copy(folder: Path, files: dict[str, Entry]) -> None:
+            self._copy(checkpoint, folder, files, in_turn=True)
+
+        shared.make_folder(self._destination)
+        self._store.remember_mount(shared.locate(self._destination, self._store.mount)[0])
+        Push(checkpoint, self._destination).flush(copy)
         self._store.mark_durable(checkpoint)
         checkpoint.drop_data()
-        return True
 
-    def _copy(self, checkpoint: LocalCheckpoint, files: dict[str, Entry], in_turn: bool) -> bool:
+    def _copy(self, checkpoint: LocalCheckpoint, folder: Path, files: dict[str, Entry], in_turn: bool) -> bool:
         if not (in_turn or self._site.client):
             return False
         self._site.inspect(checkpoint.manifest)
-        folder, size_bytes = self._folder(checkpoint), sum(entry.size_bytes for entry in files.values())
+        size_bytes = sum(entry.size_bytes for entry in files.values())
         throttle = Throttle(self._site, checkpoint, size_bytes, in_turn, self._is_hurried)
         started, copier = time.monotonic_ns(), Copier(throttle, folder, self._moved)
         self.progress.throttle, self.progress.activity = throttle, f"flushing step {checkpoint.manifest.step}"
@@ -232,8 +230,8 @@ class Flusher:
 
     def _give_up(self, checkpoint: LocalCheckpoint, reason: str) -> None:
         folder = self._folder(checkpoint)
-        if folder.exists() and checkpoint.manifest.kind == FOLDER:
-            shared.remove(folder, checkpoint.manifest)
+        if checkpoint.manifest.kind == FOLDER:
+            Push(checkpoint, self._destination).discard()
         elif folder.exists():
             write_atomically(folder / f"{shared.FAILED}{checkpoint.node}", os.fsencode(reason))
         with contextlib.suppress(FileNotFoundError):
@@ -251,13 +249,8 @@ class Flusher:
                     self._examined.add(name)
 
     def _folder(self, checkpoint: LocalCheckpoint) -> Path:
-        return self._destination / (shared.OURS * (checkpoint.manifest.kind == FOLDER) + checkpoint.name)
+        return self._destination / checkpoint.name
 
 
 def _writers(manifest: Manifest) -> list[int]:
     return sorted({entry.node for entry in manifest.files.values()})
-
-
-def _holds_only(folder: Path, names: list[str]) -> bool:
-    files = {str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir()}
-    return folder.is_dir() and files <= set(names)

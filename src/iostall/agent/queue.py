@@ -14,7 +14,7 @@ from iostall.agent.flushing import Flusher, Progress
 from iostall.agent.site import Site
 from iostall.agent.throttle import DEADLINE
 from iostall.checkpoint.store.local import LocalStore
-from iostall.checkpoint.store.shared import MissingMountError
+from iostall.checkpoint.store.shared import MissingMountError, MissingParentError
 from iostall.errors import IostallError
 from iostall.pacing.governor import Step
 from iostall.units import format_duration
@@ -199,5 +199,5 @@ class Queue:
 def _will_last(error: Exception, store: LocalStore) -> bool:
     """Unlike an outage, which training outlives on its local disks."""
     if isinstance(error, MissingMountError):
-        return store.mount is None
+        return store.mount is None or isinstance(error, MissingParentError)
     return error.errno in _LASTING if isinstance(error, OSError) else True

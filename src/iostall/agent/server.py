@@ -18,6 +18,7 @@ from iostall.checkpoint.store import contact
 from iostall.errors import IostallError
 
 _IDLE_SECONDS, _HOPELESS_SECONDS, _HOPELESS_WHEN_TOLD_SECONDS = 10.0, 3600.0, 30.0
+_LAST_LOOK_SECONDS = 1.5  # longer than a queue's poll, so that a dying trainer's last checkpoint is seen
 
 
 def serve(on_demand: bool) -> None:
@@ -55,14 +56,17 @@ class _Agent:
                 self._queues[root] = Queue(root)
         listener.settimeout(0.25)
         needed = time.monotonic() + 1  # the queues have not been read yet
-        while time.monotonic() - needed < (
-            0.5 if self._is_ending else _IDLE_SECONDS if self._on_demand else float("inf")
-        ):
+        while time.monotonic() - needed < self._linger_seconds():
             with contextlib.suppress(TimeoutError):
                 threading.Thread(target=self._answer, args=(listener.accept()[0],), daemon=True).start()
                 needed = time.monotonic()
             with self._lock:
                 needed = time.monotonic() if self._supervise() else needed
+
+    def _linger_seconds(self) -> float:
+        if self._is_ending:
+            return _LAST_LOOK_SECONDS
+        return _IDLE_SECONDS if self._on_demand else float("inf")
 
     def _supervise(self) -> bool:
         """Whether anything still needs the agent."""

@@ -8,10 +8,9 @@ from typing import Any
 
 from iostall.agent.registry import registered
 from iostall.checkpoint.store.contact import Contact
-from iostall.checkpoint.store.link import Link
-from iostall.checkpoint.store.local import REPORTED, LocalStore
+from iostall.checkpoint.store.local import STALE, LocalStore
 from iostall.checkpoint.store.manifest import step_of
-from iostall.errors import CheckpointError
+from iostall.errors import IostallError
 
 
 @dataclass(frozen=True)
@@ -41,6 +40,7 @@ class Destination:
 class Status:
     agent_pid: int | None
     destinations: list[Destination]
+    unreadable: list[str]  # why, for each queue that cannot be read
 
 
 def read_status() -> Status:
@@ -49,43 +49,21 @@ def read_status() -> Status:
     with contextlib.suppress(OSError), contextlib.closing(Contact()) as contact:
         live = contact.ask()
     destinations = []
+    unreadable = []
     for root in sorted({*registered(), *map(Path, live["queues"])}):
-        with contextlib.suppress(FileNotFoundError):
+        try:
             destinations.append(_destination(LocalStore(root), live["queues"].get(str(root), {})))
-    return Status(live.get("pid"), destinations)
-
-
-def drain_node(timeout_seconds: float) -> None:
-    """Every queue's pinned checkpoints, and its newest."""
-    deadline = time.monotonic() + timeout_seconds
-    with contextlib.ExitStack() as stack:
-        stores, links, problems = [LocalStore(Path(one.local)) for one in read_status().destinations], {}, []
-        for store in stores:
-            if pending := store.pending():
-                links[link := stack.enter_context(contextlib.closing(Link(store)))] = pending[-1]
-                stack.enter_context(link.hurried())
-        for link, newest in links.items():
-            try:
-                link.await_all(deadline - time.monotonic(), newest=newest.name)
-            except CheckpointError as error:
-                problems.append(str(error))
-    for store in stores:
-        for one in store.sealed():
-            if (
-                (failure := one.failure)
-                and not one.has(REPORTED)
-                and not store.is_durable(one.name, one.is_broken_promise)
-            ):
-                problems += [f"step {step_of(one.name)} was not flushed: {failure}"] * (
-                    failure not in "".join(problems)
-                )
-                one.mark(REPORTED)
-    if problems:
-        raise CheckpointError("; ".join(problems))
+        except FileNotFoundError:
+            continue
+        except (OSError, IostallError) as error:
+            unreadable.append(f"the queue in {root} cannot be read: {error}")
+    return Status(live.get("pid"), destinations, unreadable)
 
 
 def _destination(store: LocalStore, live: dict[str, Any]) -> Destination:
     durable, now = store.durable(), time.time()
+    if durable and store.checkpoint(durable.name).has(STALE):  # a load has found it deleted since
+        durable = None
     queue = [
         Queued(
             one.manifest.step,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import multiprocessing.util
 import operator
 import os
 import signal as signals
@@ -40,13 +39,15 @@ class Saved:
         if where not in ("local", "shared"):
             raise CheckpointError(f'wait takes "local" or "shared", not {where!r}')
         deadline = time.monotonic() + (self._timeout if timeout is None else timeout)
-        try:
-            self._writing.result(deadline - time.monotonic())
-        except HangError:
-            raise CheckpointError(f"{self._name} is not on the local disks yet") from None
-        if where == "shared":
-            with self._engine.link.hurried(threading.current_thread() is self._thread):  # which then does not train
-                self._engine.link.await_durable(self._name, self._pinned, deadline - time.monotonic())
+        with self._engine.delivery.telling_job():
+            try:
+                self._writing.result(deadline - time.monotonic())
+            except HangError:
+                raise CheckpointError(f"{self._name} is not on the local disks yet") from None
+            if where == "shared":
+                is_trainer = threading.current_thread() is self._thread  # which then does not train
+                with self._engine.link.hurried(is_trainer):
+                    self._engine.link.await_durable(self._name, self._pinned, deadline - time.monotonic())
 
 
 class Checkpointer:
@@ -57,12 +58,14 @@ class Checkpointer:
     Args:
         destination: The run's folder on shared storage. The folder above it must exist.
         local: A folder on each node's own disk.
-        keep: How many checkpoints stay on shared storage, besides pinned ones. None keeps all.
+        keep: How many checkpoints stay on shared storage, besides pinned ones. None keeps all. One that was saved
+            under a larger ``keep`` stays as long as that allows.
         policy: A policy.toml from `iostall matrix --tune`. The default is IOSTALL_POLICY.
         coordinator: The URL of a Valkey or Redis server that jobs share. The default is IOSTALL_COORDINATOR.
         signal: The signal that makes ``preempted`` save.
-        grace: The seconds between that signal and the job's end.
+        grace: The seconds between that signal, or a SIGTERM, and the job's end.
         timeout: The seconds after which any wait gives up.
+        read_only: Only loads, and may do so while another job saves to ``destination``.
     """
 
     def __init__(
@@ -76,8 +79,11 @@ class Checkpointer:
         signal: int | None = None,
         grace: float = 120,
         timeout: float = 600,
+        read_only: bool = False,
     ) -> None:
-        from iostall.checkpoint.store.settings import settings_for
+        from iostall.checkpoint.engine import Options
+        from iostall.checkpoint.store.jobs import process_token
+        from iostall.checkpoint.store.settings import folder_path, settings_for
 
         if keep is not None and _whole("keep", keep) < 1:
             raise CheckpointError("keep must be at least 1, or None to keep every checkpoint")
@@ -86,6 +92,7 @@ class Checkpointer:
                 raise CheckpointError(f"{name} must be a number of seconds above zero, not {seconds!r}")
         try:
             settings = settings_for(destination, policy, coordinator)
+            local_folder = folder_path(local, "local")
         except IostallError as error:
             raise CheckpointError(str(error)) from None
         self._grace, self._timeout, self._signal = grace, timeout, signal
@@ -93,14 +100,22 @@ class Checkpointer:
         self._vote: Callable[[], bool] = lambda: False
         if signal is not None:
             self._handler_before = signals.signal(signal, self._on_signal)
-        self._terms = (Path(local).absolute(), settings, keep and int(keep), timeout)
+        self._options = Options(
+            local=local_folder,
+            settings=settings,
+            keep=keep and int(keep),
+            timeout_seconds=timeout,
+            grace_seconds=grace,
+            read_only=bool(read_only),
+            job_token=process_token(),
+        )
         self._engines: dict[int, Engine] | None = {}
         _ = self._engine
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy in another process, as under Lightning's ddp_spawn, starts afresh there."""
+        """A copy in another process, as under Lightning's ddp_spawn, starts afresh there as the same job."""
         return {
-            "_terms": self._terms,
+            "_options": self._options,
             "_grace": self._grace,
             "_timeout": self._timeout,
             "_signal": None,
@@ -111,13 +126,15 @@ class Checkpointer:
         """Returns once ``state`` may change again. A pinned checkpoint is never skipped or removed."""
         from iostall.checkpoint.flatten import flatten
 
-        name, writing = self._engine.save(_whole("step", step), lambda: flatten(state), pin=bool(pin))
+        entries = state if isinstance(state, Mapping) else ()
+        name, writing = self._engine.save(_whole("step", step), lambda: flatten(state), pin=bool(pin), entries=entries)
         return Saved(self._engine, name, bool(pin), writing, self._timeout)
 
     def load(self, state: MutableMapping[str, Any], step: int | None = None) -> int | None:
         """Restores the newest whole checkpoint, or that of ``step``, in place, and returns its step.
 
-        It returns None only when there is certainly no checkpoint.
+        It returns None only when there is certainly no checkpoint. While another job saves to the destination, it
+        refuses to resume that job.
         """
         from iostall.checkpoint.loading import Wish
 
@@ -144,11 +161,12 @@ class Checkpointer:
             return False
         used = max(peers.gather(time.monotonic() - self._signalled if self._signalled else 0.0))
         deadline, self._signalled, self._vote = time.monotonic() + self._grace - used, None, lambda: False
+        self._engine.announce_end()
         with self._engine.link.hurried():
             try:
                 self.save(step, state() if callable(state) else state)
             except CheckpointError:
-                if not self._engine.is_writing:  # else it was an earlier save that failed
+                if not self._engine.delivery.is_writing:  # else it was an earlier save that failed
                     raise
             self.drain(max(1.0, deadline - time.monotonic()))
         return True
@@ -166,9 +184,8 @@ class Checkpointer:
         return make_plugin(self)
 
     def close(self) -> None:
-        """Frees the buffers and the threads. It does not drain: the agent goes on flushing."""
+        """Frees the buffers and the threads. It does not drain: the agent goes on flushing, and the exit waits."""
         if self._engines and (engine := self._engines.get(os.getpid())):
-            self._at_exit.cancel()
             engine.close()
             if self._signal is not None:
                 signals.signal(self._signal, self._handler_before)
@@ -182,9 +199,7 @@ class Checkpointer:
         if self._engines is None:
             raise CheckpointError("this Checkpointer is closed")
         if os.getpid() not in self._engines:
-            self._engines[os.getpid()] = engine = Engine(*self._terms)
-            # Unlike atexit, this also runs in a process that multiprocessing has forked, and never in its children.
-            self._at_exit = multiprocessing.util.Finalize(None, engine.at_exit, exitpriority=10)
+            self._engines[os.getpid()] = Engine(self._options)
         return self._engines[os.getpid()]
 
     def _on_signal(self, *_: object) -> None:

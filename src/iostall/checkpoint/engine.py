@@ -3,18 +3,21 @@
 import contextlib
 import logging
 import math
+import multiprocessing.util
 import sys
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from concurrent.futures import TimeoutError as HangError
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from iostall.checkpoint.buffers import Threads
+from iostall.checkpoint.delivery import Delivery
 from iostall.checkpoint.flatten import Leaf
 from iostall.checkpoint.loading import Wish
+from iostall.checkpoint.ownership import Ownership
 from iostall.checkpoint.peers import Peers
 from iostall.checkpoint.persisting import Persister
 from iostall.checkpoint.restoring import Restorer
@@ -26,19 +29,30 @@ from iostall.checkpoint.store.settings import Settings
 from iostall.errors import CheckpointError
 from iostall.trace import api
 from iostall.trace.pulse import Listener, pulse
-from iostall.units import format_duration
 
 log = logging.getLogger("iostall")
 _THREADS = 4
 _MOST_PINNED_WAITING = 4
-_EXIT_PATIENCE_SECONDS, _WARN_AGAIN_SECONDS = 30.0, 600.0
+_WARN_AGAIN_SECONDS = 600.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    local: Path
+    settings: Settings
+    keep: int | None
+    timeout_seconds: float
+    grace_seconds: float
+    read_only: bool
+    job_token: str
 
 
 class Engine:
-    def __init__(self, local: Path, settings: Settings, keep: int | None, timeout_seconds: float) -> None:
-        self.store = store = LocalStore.create(local, settings)
-        self.destination, self.timeout_seconds = Path(settings.destination), timeout_seconds
-        self._settings, self._keep = settings, keep
+    def __init__(self, options: Options) -> None:
+        self.store = store = LocalStore.create(options.local, options.settings)
+        self.destination = Path(options.settings.destination)
+        self.timeout_seconds = options.timeout_seconds
+        self._options = options
         self.open_writers: weakref.WeakSet[object] = weakref.WeakSet()  # that DCP has yet to call
         self._snapshot, self._threads, self._background = Snapshot(), Threads(_THREADS), Threads(1)
         self._started_ns = time.monotonic_ns()
@@ -46,11 +60,14 @@ class Engine:
         self.link = Link(store, self._listener.take, self._record_flush)
         self._groups: dict[str, Peers] = {}
         self._persisters: dict[bool, Persister] = {}
-        self._writing: tuple[Order, Future[None]] | None = None
-        self._newest: str | None = None  # of those that this run has saved or restored
         self._serial = max((one.serial for one in store.folders()), default=0)
-        self._reported = {one.name for one in store.sealed() if one.failure}
         self._warned: dict[str, float] = {}  # when each was last given
+        self._ownership = Ownership(store, self.destination, options.job_token, self.timeout_seconds)
+        self.delivery = Delivery(
+            store, self.destination, self.link, self._ownership, self.timeout_seconds, options.grace_seconds
+        )
+        self._at_exit = self._register_at_exit()
+        self._is_closed = False
 
     def peers(self, purpose: str = "foreground") -> Peers:
         """Made at the first need, since the process group may be started after the Checkpointer."""
@@ -66,23 +83,41 @@ class Engine:
         return self._persisters[alone]
 
     def save(
-        self, step: int, leaves: Callable[[], list[Leaf]], *, pin: bool, kind: str = STATE, label: str | None = None
+        self,
+        step: int,
+        leaves: Callable[[], list[Leaf]],
+        *,
+        pin: bool,
+        kind: str = STATE,
+        label: str | None = None,
+        entries: Iterable[object] = (),
     ) -> tuple[str, Future[None]]:
-        """With a label, this rank saves alone. An earlier failure is raised only once this save is under way."""
-        sys.audit("iostall.checkpoint", self.destination)  # for isolate's guard, which cannot see the agent
+        """With a label, this rank saves alone. An earlier failure is raised only once this save is under way.
+
+        ``entries`` are the state's top-level keys, where they are known.
+        """
+        self._check_may_write()
         peers, earlier = self.peers("alone" if label else "foreground"), list[str]()
+        keys = sorted(map(str, entries))
 
         def prepare() -> tuple[int, str, str | None]:
-            earlier.extend(self._finish_writing(self.timeout_seconds))
-            self.store.configure(self._settings)
+            if persister.leads_node:
+                self._ownership.occupy_node(permit, keys)
+            earlier.extend(self.delivery.finish_writing(self.timeout_seconds))
+            self.store.configure(self._options.settings)
             self._make_room(pin)
             self._snapshot.prepare(leaves, persister.nodes)
-            return step, new_name(step, self._serial), next(iter(earlier + self._flush_failures()), None)
+            name = new_name(step, max(self._serial, permit.serial))
+            return step, name, next(iter(earlier + self.delivery.flush_failures()), None)
 
-        with api.span("checkpoint"):
+        with api.span("checkpoint"), contextlib.ExitStack() as stack:
             if kind != DCP:
                 self._await_writers()
+            stack.enter_context(self.delivery.saving())
+            if not self._at_exit.still_active():  # multiprocessing drops those that a child made while importing
+                self._at_exit = self._register_at_exit()
             persister = self.persister(alone=bool(label))
+            permit = peers.from_rank(0, lambda: self._ownership.claim(self._serial, keys))
             outcomes = peers.together(prepare)
             if len({step for step, _, _ in outcomes}) > 1:
                 raise CheckpointError(f"the ranks save different steps: {sorted({step for step, _, _ in outcomes})}")
@@ -91,8 +126,10 @@ class Engine:
                 name=max((name for _, name, _ in outcomes), key=serial_of),
                 kind=kind,
                 pinned=pin,
-                keep=self._keep,
+                keep=self._options.keep,
                 label=label,
+                identity=permit.identity,
+                job=permit.job,
             )
             self._serial = serial_of(order.name)
 
@@ -102,25 +139,26 @@ class Engine:
                     persister.persist(order, self._snapshot)
                 finally:
                     self._listener.is_deaf = False
-                self._newest = order.name
                 self.link.nudge()
 
-            self._writing = (order, self._background.submit(persist))
+            writing = self._background.submit(persist)
+            self.delivery.began(order, writing)
         pulse().skip_step()
         self._pass_on_warnings(peers.rank)
         if failure := next(filter(None, (failure for _, _, failure in outcomes)), None):
             raise CheckpointError(f"{failure} (step {step} is being saved nevertheless)")
-        return order.name, self._writing[1]
+        return order.name, writing
 
     def load(self, wish: Wish) -> int | None:
         self._await_writers()
         peers = self.peers()
-        for failure in peers.together(lambda: self._finish_writing(self.timeout_seconds))[peers.rank]:
+        for failure in peers.together(lambda: self.delivery.finish_writing(self.timeout_seconds))[peers.rank]:
             log.warning("iostall: %s", failure)
         threads = Threads(_THREADS)  # not those that write, since a hung mount may keep them
         try:
+            ownership = None if self._options.read_only else self._ownership
             restorer = Restorer(
-                self.store, self.destination, peers, threads, self._snapshot, self.link, self.timeout_seconds
+                self.store, self.destination, peers, threads, self._snapshot, self.link, ownership, self.timeout_seconds
             )
             name = restorer.restore(wish)
         except BaseException:
@@ -130,54 +168,57 @@ class Engine:
             threads.close()
         self._serial = max(self._serial, restorer.newest_serial)
         self.persister(alone=bool(wish.label)).base = name
-        if name and (local := self.store.checkpoint(name)) in self.store.pending() and local.serial == self._serial:
-            self._newest = name
+        if not self._options.read_only:
+            is_unflushed = any(one.name == name and one.serial == self._serial for one in self.store.pending())
+            self.delivery.restored(name if is_unflushed else None)
         pulse().skip_step()
         return None if name is None else step_of(name)
 
-    @property
-    def is_writing(self) -> bool:
-        return self._writing is not None
-
     def remove(self, label: str) -> None:
         """Once the save that replaces it is durable."""
-        sys.audit("iostall.checkpoint", self.destination)
-        self.store.ask_removal(label, self._serial)
+        self._check_may_write()
+        self.store.ask_removal(label, self._serial, self._options.job_token)
 
     def drain(self, timeout_seconds: float) -> None:
-        with api.span("checkpoint"):
+        with api.span("checkpoint"), self.delivery.telling_job():
             self._await_writers()
-            self.peers().together(lambda: self.drain_alone(timeout_seconds))
+            self.peers().together(self.delivery.check_not_refused)
+            self.peers().together(lambda: self.delivery.drain(timeout_seconds))
         pulse().skip_step()
 
-    def drain_alone(self, timeout_seconds: float, patience_seconds: float | None = None) -> None:
-        started = time.monotonic()
-        deadline = started + timeout_seconds
-        with self.link.hurried():
-            if failures := self._finish_writing(timeout_seconds):
-                raise CheckpointError(failures[0])
-            self.link.await_all(deadline - time.monotonic(), patience_seconds, self._newest)
-        # The newest save has just arrived, so an older complaint of the agent's is out of date.
-        if failures := self._flush_failures(seen_after=started if self._newest else -math.inf):
-            raise CheckpointError(failures[0])
+    def drain_alone(self, timeout_seconds: float) -> None:
+        with self.delivery.telling_job():
+            self.delivery.drain(timeout_seconds)
 
-    def at_exit(self) -> None:
-        """A scheduler ends the agent with the job, and what is not flushed by then is lost with the node."""
-        try:
-            if self.store.root.exists():
-                self.drain_alone(self.timeout_seconds, _EXIT_PATIENCE_SECONDS)
-        except (CheckpointError, OSError) as error:
-            log.error("iostall: at exit, %s", error)
-        self.close()
+    def announce_end(self) -> None:
+        self._ownership.announce_end()
 
     def close(self) -> None:
-        with contextlib.suppress(CheckpointError):
-            self._finish_writing(self.timeout_seconds)
+        if self._is_closed:
+            return
+        self._is_closed = True
+        if not self.delivery.close():
+            self._at_exit.cancel()
+        self._ownership.close()
         self.link.close()
         self._threads.close()
         self._background.close()
         self._snapshot.lend([])
         self._groups, self._persisters = {}, {}
+
+    def _register_at_exit(self) -> "multiprocessing.util.Finalize[None]":
+        """Unlike atexit, this also runs in a process that multiprocessing has forked, and never in its children."""
+
+        def at_exit() -> None:
+            self.delivery.at_exit()
+            self.close()
+
+        return multiprocessing.util.Finalize(None, at_exit, exitpriority=10)
+
+    def _check_may_write(self) -> None:
+        if self._options.read_only:
+            raise CheckpointError("this Checkpointer is read-only")
+        sys.audit("iostall.checkpoint", self.destination)  # for isolate's guard, which cannot see the agent
 
     def _await_writers(self) -> None:
         """dcp.async_save calls its writer from a thread, whose talk with the other ranks must not cross ours."""
@@ -187,35 +228,12 @@ class Engine:
                 raise CheckpointError("a storage_writer has been made and not used")
             time.sleep(0.01)
 
-    def _finish_writing(self, timeout_seconds: float) -> list[str]:
-        """The buffers are free after this. Returns the failure of the last save, once."""
-        if not self._writing:
-            return []
-        order, writing = self._writing
-        try:
-            error = writing.exception(timeout_seconds)
-        except HangError:
-            what = f"step {step_of(order.name)} is not on the local disks"
-            raise CheckpointError(f"{what} after {format_duration(timeout_seconds)}") from None
-        self._writing = None
-        return [f"step {step_of(order.name)} was not saved: {error}"] if error else []
-
     def _make_room(self, pin: bool) -> None:
         """Pinned checkpoints are never skipped, so only waiting can bound their backlog."""
         waiting = self.store.pinned_of_latest_run() if pin else []
         if len(waiting) >= _MOST_PINNED_WAITING:
             with self.link.hurried():
                 self.link.await_durable(waiting[0], True, self.timeout_seconds)
-
-    def _flush_failures(self, seen_after: float = -math.inf) -> list[str]:
-        failed = {
-            one.name: one.failure for one in self.store.sealed() if one.name not in self._reported and one.failure
-        }
-        self._reported |= set(failed)
-        status = self.link.status
-        is_stuck = status.get("is_lasting") and status["problem_seen"] > seen_after and self.store.pending()
-        lasting = [status["problem"]] if is_stuck else []
-        return [f"step {step_of(name)} was not flushed: {why}" for name, why in failed.items()] + lasting
 
     def _record_flush(self, flush: dict[str, Any]) -> None:
         if flush["start_ns"] > self._started_ns:

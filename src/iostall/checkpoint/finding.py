@@ -9,7 +9,8 @@ from pathlib import Path
 
 from iostall.checkpoint.buffers import Block, Threads
 from iostall.checkpoint.peers import Peers
-from iostall.checkpoint.store.local import LocalStore
+from iostall.checkpoint.store import lineage
+from iostall.checkpoint.store.local import DURABLE, REFUSED, STALE, LocalCheckpoint, LocalStore
 from iostall.checkpoint.store.manifest import FOLDER, MANIFEST, STATE, Manifest, decode, serial_of
 from iostall.checkpoint.store.survey import Survey, survey
 from iostall.errors import CheckpointError, DamageError
@@ -43,22 +44,57 @@ class Finder:
     def candidates(self, leads_node: bool, meanwhile: Callable[[], None]) -> tuple[list[Candidate], Survey]:
         """Newest first. ``meanwhile`` runs while shared storage is asked."""
         store, peers = self._store, self._peers
-        local = peers.together(lambda: ([one.name for one in store.sealed()] * leads_node, store.mount))
-        seconds = (
-            min(self._timeout_seconds, _PATIENCE_SECONDS) if any(names for names, _ in local) else self._timeout_seconds
-        )
-        mount = next(filter(None, (mount for _, mount in local)), None)
+        # The marks are read before the survey, so one that arrives meanwhile is not taken for deleted.
+        sealed = store.sealed() if leads_node else []
+        were_durable = {one.name for one in sealed if one.has(DURABLE)}
+        nodes = peers.together(lambda: (bool(sealed), store.mount))
+        seconds = self._timeout_seconds
+        if any(has_checkpoints for has_checkpoints, _ in nodes):
+            seconds = min(seconds, _PATIENCE_SECONDS)
+        mount = next(filter(None, (mount for _, mount in nodes)), None)
         asking = self._threads.submit(lambda: None if peers.rank else survey(self._destination, mount, seconds))
+        self._in_memory.clear()
         peers.together(meanwhile)
         found: Survey = peers.from_rank(0, asking.result)
+        local = peers.together(
+            lambda: {one.name: self._belongs(one, one.name in were_durable, found) for one in sealed}
+        )
         if found.mount and leads_node:
             with contextlib.suppress(OSError):
                 store.remember_mount(found.mount)
-        names = sorted({*found.complete, *(name for names, _ in local for name in names)}, key=serial_of, reverse=True)
+        rejected = {name for own in local for name, belongs in own.items() if not belongs}
+        names = ({name for own in local for name in own} - rejected) | set(found.complete)
         return [
-            Candidate(name, name in found.complete, [rank for rank, (own, _) in enumerate(local) if name in own])
-            for name in names
+            Candidate(name, name in found.complete, [rank for rank, own in enumerate(local) if name in own])
+            for name in sorted(names, key=serial_of, reverse=True)
         ], found
+
+    def _belongs(self, checkpoint: LocalCheckpoint, was_durable: bool, found: Survey) -> bool:
+        """Shared storage decides. The answer is kept in a mark, for a restart during an outage."""
+        if found.problem and not found.is_removed:
+            return not checkpoint.has(STALE) and not checkpoint.has(REFUSED)
+        if checkpoint.name in found.complete:
+            belongs = True
+        elif was_durable or checkpoint.name == found.pointed or checkpoint.has(REFUSED):
+            belongs = False
+        else:
+            belongs = not self._is_of_another_run(checkpoint, found)
+        with contextlib.suppress(OSError):
+            if belongs:
+                checkpoint.unmark(STALE)
+            elif not checkpoint.has(STALE):
+                checkpoint.mark(STALE)
+        return belongs
+
+    def _is_of_another_run(self, checkpoint: LocalCheckpoint, found: Survey) -> bool:
+        names = found.complete if found.mount else None
+        try:
+            return bool(
+                lineage.why_other_run(self._store, checkpoint, self._destination, found.claims, names)
+                or lineage.why_too_late(checkpoint.manifest, self._destination, found.claims)
+            )
+        except (DamageError, FileNotFoundError):  # another node's manifest may tell, and else the restore reports it
+            return False
 
     def manifest(self, candidate: Candidate) -> Manifest:
         problem = ""

@@ -4,13 +4,16 @@ import logging
 from pathlib import Path
 
 from iostall.checkpoint.buffers import Threads
-from iostall.checkpoint.finding import Finder, IncompleteError
+from iostall.checkpoint.finding import Candidate, Finder, IncompleteError
 from iostall.checkpoint.loading import Loader, Wish
+from iostall.checkpoint.ownership import Ownership
 from iostall.checkpoint.peers import Peers
 from iostall.checkpoint.snapshot import Snapshot
+from iostall.checkpoint.store import lineage
 from iostall.checkpoint.store.link import Link
-from iostall.checkpoint.store.local import DURABLE, LocalStore
+from iostall.checkpoint.store.local import LocalStore
 from iostall.checkpoint.store.manifest import serial_of, step_of
+from iostall.checkpoint.store.survey import Survey
 from iostall.errors import CheckpointError, DamageError
 
 log = logging.getLogger("iostall")
@@ -25,8 +28,11 @@ class Restorer:
         threads: Threads,
         snapshot: Snapshot,
         link: Link,
+        ownership: Ownership | None,
         timeout_seconds: float,
     ) -> None:
+        """Without ``ownership`` it only reads, whoever else saves there."""
+        self._ownership = ownership
         self._store = store
         self._destination = destination
         self._peers = peers
@@ -38,29 +44,27 @@ class Restorer:
     def restore(self, wish: Wish) -> str | None:
         """The name of what was restored."""
         nodes = self._peers.together(lambda: self._store.node_id)
-        were_durable = {one.name for one in self._store.sealed() if one.has(DURABLE)}  # before the survey begins
-        candidates, survey = self._finder.candidates(
-            nodes.index(nodes[self._peers.rank]) == self._peers.rank,
-            lambda: self._finder.read_ahead(self._snapshot.lend) if wish.step is None and not wish.label else None,
-        )
+        leads_node = nodes.index(nodes[self._peers.rank]) == self._peers.rank
+        candidates, survey = self._candidates(wish, leads_node)
+        if self._await_turn(wish, survey):
+            candidates, survey = self._candidates(wish, leads_node)
         self.newest_serial, damaged = max((serial_of(one.name) for one in candidates), default=0), []
         for candidate in candidates:
             if wish.step in (None, step := step_of(candidate.name)):
                 try:
                     manifest = self._finder.manifest(candidate)
+                    if reason := lineage.why_too_late(manifest, self._destination, survey.claims):
+                        raise IncompleteError(reason)
                     if wish.label in (None, manifest.label):
                         self._loader.load(candidate, manifest, wish, len(set(nodes)))
                         for note in self._finder.notes:
                             self._warn(f"{note}, so another copy was used")
                         if survey.problem:
                             self._warn(f"step {step} was restored from the local disks, because {survey.problem}")
-                        elif not candidate.is_shared and candidate.name in were_durable:
-                            self._warn(
-                                f"step {step} has been removed from {self._destination}, and was restored from "
-                                f"{self._store.root}"
-                            )
                         if wish.step is None and (highest := max(step_of(one.name) for one in candidates)) > step:
                             self._warn(f"step {step} was restored, although there is a step {highest}")
+                        if self._ownership:
+                            self._ownership.loaded(survey, manifest.identity)
                         return candidate.name
                 except IncompleteError as error:
                     self._warn(f"step {step} is passed over: {error}")
@@ -79,7 +83,28 @@ class Restorer:
             raise CheckpointError(
                 f"{found} is a checkpoint that iostall did not write; read it with dcp.load, or name another folder"
             )
+        if self._ownership:
+            self._ownership.loaded(survey, None)
         return None
+
+    def _candidates(self, wish: Wish, leads_node: bool) -> tuple[list[Candidate], Survey]:
+        def read_ahead() -> None:
+            if wish.step is None and not wish.label:
+                self._finder.read_ahead(self._snapshot.lend)
+
+        return self._finder.candidates(leads_node, read_ahead)
+
+    def _await_turn(self, wish: Wish, survey: Survey) -> bool:
+        """Raises if another job is live on the destination. Returns whether it had to wait for one to end."""
+        ownership = self._ownership
+        if not ownership:
+            return False
+        entries = None if wish.label else {str(key) for key in wish.state}
+        if survey.problem:
+            token = self._peers.from_rank(0, lambda: ownership.job.token)
+            self._peers.together(lambda: ownership.check_node(token, entries))
+            return False
+        return self._peers.from_rank(0, lambda: ownership.await_turn(survey, entries))
 
     def _warn(self, text: str) -> None:
         if not self._peers.rank:

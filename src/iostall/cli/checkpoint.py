@@ -24,7 +24,7 @@ Coordinator = Annotated[
 
 @app.command()
 def push(
-    local: Annotated[Path, typer.Argument(metavar="LOCAL", help="A finished checkpoint folder on this node.")],
+    local: Annotated[str, typer.Argument(metavar="LOCAL", help="A finished checkpoint folder on this node.")],
     # Not Path, because Typer would stat it, and it may lie on a mount that hangs.
     destination: Annotated[str, typer.Argument(metavar="DEST", help="As for cp: the copy, or a folder to put it in.")],
     wait: Annotated[bool, typer.Option(help="Wait until it is durable. The agent goes on either way.")] = True,
@@ -34,7 +34,8 @@ def push(
 ) -> None:
     """Flush a folder of any framework: paced, checked, and complete or absent.
 
-    It prints where the copy will be. LOCAL may be removed as soon as that is printed.
+    It prints where the copy will be. LOCAL may be removed as soon as that is printed. A folder that is still being
+    written is refused, and so is a DEST that holds a different checkpoint.
     """
     from iostall.checkpoint.store.contact import Contact
     from iostall.checkpoint.store.link import Link
@@ -68,13 +69,19 @@ def status(json: Json = False) -> None:
 
 
 @app.command()
-def drain(timeout: Timeout = "10min") -> None:
+def drain(
+    destination: Annotated[
+        str | None, typer.Argument(metavar="[DEST]", help="Only the queues for this folder or inside it.")
+    ] = None,
+    timeout: Timeout = "10min",
+) -> None:
     """Flush this node's queues at full priority, and wait. The exit code is 1 if any is not durable in time."""
-    from iostall.agent.status import drain_node
+    from iostall.agent.draining import drain_node
+    from iostall.checkpoint.store.settings import folder_path
     from iostall.launch.children import say
 
-    drain_node(parse_duration(timeout))
-    say("nothing is left to flush on this node")
+    only = None if destination is None else folder_path(destination, "DEST")
+    drain_node(parse_duration(timeout), only, say)
 
 
 @app.command()
@@ -88,7 +95,7 @@ def verify(
     from iostall.render.checkpoints import show_verification
     from iostall.render.terminal import make_console
 
-    result = verifying.verify(Path(directory))
+    result = verifying.verify(directory)
     print(as_json(result)) if json else show_verification(make_console(stderr=False), result)
     raise typer.Exit(0 if result.sound else 1)
 

@@ -26,6 +26,7 @@ def show_status(console: Console, status: Status) -> None:
     if not status.agent_pid and any(one.queue for one in status.destinations):
         agent += "; `iostall checkpoint drain` starts one and flushes the queues"
     rows = [("Agent", text(agent)), *labelled("Queues", ["none"] * (not status.destinations))]
+    rows += labelled("Problem", status.unreadable)
     for one in status.destinations:
         rows += [("", text()), *_destination(one)]
     show_rows(console, rows)

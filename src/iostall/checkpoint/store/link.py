@@ -21,13 +21,18 @@ class Link:
         store: LocalStore,
         take_steps: Callable[[], list[Any]] = list,
         on_flush: Callable[[dict[str, Any]], None] = lambda _: None,
+        *,
+        has_thread: bool = True,
     ) -> None:
+        """Without a thread, which Python 3.12 cannot start at exit, it talks to the agent only during its waits."""
         self._store, self._take_steps, self._on_flush = store, take_steps, on_flush
         self.status: dict[str, Any] = {}
         self._hurries = 0
         self._wake, self._closed = threading.Event(), False
-        self._thread = threading.Thread(target=self._run, name="iostall-link", daemon=True)
-        self._thread.start()
+        self._contact: Contact | None = None
+        self._thread = threading.Thread(target=self._run, name="iostall-link", daemon=True) if has_thread else None
+        if self._thread:
+            self._thread.start()
 
     def nudge(self) -> None:
         self._wake.set()
@@ -35,7 +40,10 @@ class Link:
     def close(self) -> None:
         self._closed = True
         self.nudge()
-        self._thread.join(1)
+        if self._thread:
+            self._thread.join(1)
+        else:
+            self._hang_up()
 
     @contextlib.contextmanager
     def hurried(self, hurry: bool = True) -> Iterator[None]:
@@ -68,7 +76,7 @@ class Link:
             if hopeless or waited > timeout_seconds:
                 why = status.get("problem") or status.get("activity") or "the agent has not answered"
                 raise CheckpointError(f"{what} after {format_duration(waited)}: {why}")
-            time.sleep(_POLL_SECONDS)
+            self._pause()
 
     def await_all(
         self, timeout_seconds: float, patience_seconds: float | None = None, newest: str | None = None
@@ -78,25 +86,38 @@ class Link:
         for name in dict.fromkeys([*pinned, *filter(None, [newest])]):
             self.await_durable(name, name in pinned, deadline - time.monotonic(), patience_seconds)
         while self._store.removals() and time.monotonic() < deadline and not self.status.get("problem"):
+            self._pause()
+
+    def _pause(self) -> None:
+        if self._thread:
             time.sleep(_POLL_SECONDS)
+        else:
+            self._exchange(may_connect=True)
+            time.sleep(_INTERVAL_SECONDS)
 
     def _run(self) -> None:
-        contact, last = None, False
-        while not last:
-            last = self._closed  # one more exchange brings the last flush's record
-            try:
-                contact = contact or (None if last else Contact.starting_one())
-                if contact:
-                    self.status = contact.ask(
-                        root=str(self._store.root), steps=self._take_steps(), hurry=self._hurries > 0
-                    )
-                    for flush in self.status.pop("flushes", []):
-                        self._on_flush(flush)
-            except (OSError, ValueError, CheckpointError) as error:
-                if contact:
-                    contact.close()
-                contact, self.status = None, {"problem": f"the agent cannot be reached: {error}"}
-            self._wake.wait(0 if last else _INTERVAL_SECONDS)
+        while not self._closed:
+            self._exchange(may_connect=True)
+            self._wake.wait(_INTERVAL_SECONDS)
             self._wake.clear()
-        if contact:
-            contact.close()
+        self._exchange(may_connect=False)  # one more exchange brings the last flush's record
+        self._hang_up()
+
+    def _exchange(self, may_connect: bool) -> None:
+        try:
+            if may_connect and not self._contact:
+                self._contact = Contact.starting_one()
+            if self._contact:
+                self.status = self._contact.ask(
+                    root=str(self._store.root), steps=self._take_steps(), hurry=self._hurries > 0
+                )
+                for flush in self.status.pop("flushes", []):
+                    self._on_flush(flush)
+        except (OSError, ValueError, CheckpointError) as error:
+            self._hang_up()
+            self.status = {"problem": f"the agent cannot be reached: {error}"}
+
+    def _hang_up(self) -> None:
+        if self._contact:
+            self._contact.close()
+        self._contact = None

@@ -1,10 +1,10 @@
 """One destination's checkpoints on one node's disk. This folder is also the agent's queue.
 
     LOCAL/iostall-<hash of the destination>/
-      settings.json  node-id  mount  durable.json  removals/
+      settings.json  node-id  mount  filesystem  job.json  durable.json  removals/
       step-000000100-<serial>/
         data/  node  iostall-manifest.json      the manifest comes last, once the data is synced
-        ready  claim  durable  failed  skipped
+        ready  claim  durable  failed  skipped  stale  refused  reported
 
 Marks are files, so a trainer and an agent can each die at any moment.
 """
@@ -19,14 +19,18 @@ from pathlib import Path
 from typing import Any
 
 from iostall.checkpoint.store import digest
+from iostall.checkpoint.store.jobs import Job
 from iostall.checkpoint.store.manifest import MANIFEST, Manifest, is_name, read_manifest, serial_of
 from iostall.checkpoint.store.settings import Settings
+from iostall.checkpoint.store.shared import SeenMount
 from iostall.durable import sync_path, write_atomically
 from iostall.errors import CheckpointError, DamageError
 
 READY = "ready"  # every node has its share
 DURABLE, FAILED, SKIPPED = "durable", "failed", "skipped"
 REPORTED = "reported"  # a command has told its user of the failure
+STALE = "stale"  # when shared storage last answered, this checkpoint was no part of the run there
+REFUSED = "refused"  # its job was a second one, started during an outage
 FLUSH, SKIP = "flush", "skip"
 
 
@@ -93,6 +97,9 @@ class LocalCheckpoint:
     def mark(self, mark: str, text: str = "") -> None:
         write_atomically(self.path / mark, text.encode(errors="replace"), sync=False)
 
+    def unmark(self, mark: str) -> None:
+        (self.path / mark).unlink(missing_ok=True)
+
     def begin(self, node: int) -> None:
         self.data.mkdir(parents=True)
         write_atomically(self.path / "node", b"%d" % node)
@@ -143,18 +150,34 @@ class LocalStore:
 
     def settings(self) -> Settings:
         content = _read_json(self.root / "settings.json")
-        if "destination" not in content:
+        if not isinstance(content.get("destination"), str):
             raise DamageError(f"{self.root / 'settings.json'} is missing or damaged")
         return Settings(**{name: content.get(name) for name in Settings.__dataclass_fields__})  # type: ignore[arg-type]
 
     @property
-    def mount(self) -> str | None:
-        """The mount point that held the destination when it was last seen."""
-        return _read(self.root / "mount") or None
+    def mount(self) -> SeenMount | None:
+        """The mount that held the destination when it was last seen."""
+        point = _read(self.root / "mount")
+        return SeenMount(point, _read(self.root / "filesystem") or None) if point else None
 
-    def remember_mount(self, point: str) -> None:
-        if point != self.mount:
-            write_atomically(self.root / "mount", os.fsencode(point))
+    def remember_mount(self, mount: SeenMount) -> None:
+        if mount != self.mount:
+            write_atomically(self.root / "filesystem", os.fsencode(mount.fstype or ""))
+            write_atomically(self.root / "mount", os.fsencode(mount.point))
+
+    @property
+    def job(self) -> Job | None:
+        """The job that saves here. During an outage, nothing else keeps a second job on this node out."""
+        try:
+            return Job(**_read_json(self.root / "job.json"))
+        except TypeError:
+            return None
+
+    def set_job(self, job: Job | None) -> None:
+        if job:
+            write_atomically(self.root / "job.json", json.dumps(asdict(job)).encode(), sync=False)
+        else:
+            (self.root / "job.json").unlink(missing_ok=True)
 
     def checkpoint(self, name: str) -> LocalCheckpoint:
         return self._known.get(name) or LocalCheckpoint(self.root / name)
@@ -182,7 +205,7 @@ class LocalStore:
 
     def pinned_of_latest_run(self) -> list[str]:
         """Of those pending, oldest first. An earlier run's are left out, since their nodes may be gone."""
-        pending = self.pending()
+        pending = [one for one in self.pending() if not one.has(STALE)]
         return [one.name for one in pending if one.manifest.pinned and one.manifest.run == pending[-1].manifest.run]
 
     def durable(self) -> Durable | None:
@@ -206,9 +229,9 @@ class LocalStore:
             return True
         return not (pinned and checkpoint.has(MANIFEST)) and self.durable_serial() >= checkpoint.serial
 
-    def ask_removal(self, label: str, after_serial: int) -> None:
+    def ask_removal(self, label: str, after_serial: int, job: str) -> None:
         (self.root / "removals").mkdir(exist_ok=True)
-        request = json.dumps({"label": label, "after": after_serial})
+        request = json.dumps({"label": label, "after": after_serial, "job": job})
         write_atomically(self.root / "removals" / os.urandom(8).hex(), request.encode())
 
     def removals(self) -> dict[Path, dict[str, Any]]:

@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from dataclasses import asdict, dataclass, fields
+from dataclasses import MISSING, asdict, dataclass, fields
 from pathlib import Path
 
 from iostall.checkpoint.store import digest
@@ -22,6 +22,15 @@ class Entry:
     node: int
 
 
+@dataclass(frozen=True)
+class Attributes:
+    """Of a file, folder or link in a pushed folder."""
+
+    mode: int  # as in stat, with the file type
+    mtime_ns: int
+    link: str | None = None  # where a symbolic link points
+
+
 @dataclass(frozen=True, kw_only=True)
 class Order:
     """The fields of a manifest that are known when a save begins."""
@@ -31,6 +40,8 @@ class Order:
     pinned: bool
     keep: int | None
     label: str | None
+    identity: str | None = None
+    job: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +55,10 @@ class Manifest:
     nodes: int
     files: dict[str, Entry]
     ranks: list[list[str]]  # the files that hold each rank's state. Equal ones are stored once
+    # Release 0.1 did not write the fields below.
+    identity: str | None = None  # of the run on shared storage. None if its job had not yet reached that
+    job: str | None = None  # the token of the job that saved it
+    tree: dict[str, Attributes] | None = None  # everything in a pushed folder, which itself is "."
 
     @property
     def step(self) -> int:
@@ -67,7 +82,11 @@ class Manifest:
 
 def new_name(step: int, after_serial: int = 0) -> str:
     """No path is used twice. The serial orders checkpoints by when they were saved, also after a rollback."""
-    return f"step-{step:09}-{max(time.time_ns() // 1000, after_serial + 1):013x}"
+    return f"step-{step:09}-{new_serial(after_serial):013x}"
+
+
+def new_serial(after_serial: int) -> int:
+    return max(time.time_ns() // 1000, after_serial + 1)
 
 
 def is_name(name: str) -> bool:
@@ -95,9 +114,16 @@ def decode(data: bytes, source: object) -> Manifest:
         content["files"] = {
             name: Entry(*(entry[field.name] for field in fields(Entry))) for name, entry in content["files"].items()
         }
-        manifest = Manifest(**{field.name: content[field.name] for field in fields(Manifest)})
+        if content.get("tree"):
+            content["tree"] = {
+                name: Attributes(*(one[field.name] for field in fields(Attributes)))
+                for name, one in content["tree"].items()
+            }
+        names = [field.name for field in fields(Manifest) if field.default is MISSING or field.name in content]
+        manifest = Manifest(**{name: content[name] for name in names})
         # Retention deletes by these names.
-        if sound and is_name(manifest.name) and not any({"", ".."} & set(name.split("/")) for name in manifest.files):
+        paths = [*manifest.files, *(manifest.tree or {})]
+        if sound and is_name(manifest.name) and not any({"", ".."} & set(path.split("/")) for path in paths):
             return manifest
     except (ValueError, KeyError, TypeError, AttributeError):
         pass

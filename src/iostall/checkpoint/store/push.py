@@ -1,43 +1,59 @@
 """Queues a finished folder of any framework for a flush."""
 
+import contextlib
 import os
 import shutil
+import stat
 import sys
+import time
+from dataclasses import replace
 from pathlib import Path
 
-from iostall.checkpoint.store import digest
+from iostall.checkpoint.store import digest, tree
+from iostall.checkpoint.store.contact import state_folder
 from iostall.checkpoint.store.local import DURABLE, READY, REPORTED, LocalCheckpoint, LocalStore
-from iostall.checkpoint.store.manifest import FOLDER, MANIFEST, Entry, Manifest, new_name
-from iostall.checkpoint.store.settings import settings_for
+from iostall.checkpoint.store.manifest import FOLDER, Attributes, Entry, Manifest, new_name
+from iostall.checkpoint.store.settings import folder_path, settings_for
 from iostall.checkpoint.store.survey import survey
+from iostall.collect.procfs import KernelFile
 from iostall.durable import sync_path
-from iostall.errors import IostallError
+from iostall.errors import CheckpointError, IostallError
+from iostall.formats import mountinfo
+
+_SETTLE_SECONDS = 1.0  # for which the folder must have been left alone
+_GLANCE_SECONDS = 3.0  # at shared storage. If that is not enough, the agent makes the same checks later
 
 
 def queue_folder(
-    source: Path, named: str, policy: str | None, coordinator: str | None
+    source: str | Path, named: str, policy: str | None, coordinator: str | None
 ) -> tuple[LocalStore, LocalCheckpoint, Path]:
     """Its files are linked, so the framework may remove the folder at once. Also returns where it will be."""
-    source = Path(os.path.abspath(source))
-    files = _files_in(source)
-    target = _target(source, named)
+    source = folder_path(source, "LOCAL")
+    target = folder_path(named, "DEST")
+    attributes = tree.read_tree(source)
+    if not stat.S_ISDIR(attributes["."].mode):
+        raise IostallError(f"{source} is not a folder")
+    if not any(stat.S_ISREG(one.mode) for one in attributes.values()):
+        raise IostallError(f"{source} holds no files")
+    if named.endswith("/") or _is_folder_to_copy_into(source, target):
+        target /= source.name
+    if target.is_relative_to(source) or source.is_relative_to(target):
+        raise IostallError(f"{target} and {source} overlap; the copy must go elsewhere")
     sys.audit("iostall.checkpoint", target)  # for isolate's guard, which cannot see the agent
     settings = settings_for(target.parent, policy, coordinator)
-    store = LocalStore.create(source.parent / ".iostall", settings)
+    store = LocalStore.create(_queue_home(source, target), settings)
     store.configure(settings)
+    for old in store.sealed():
+        if old.has(DURABLE) or (old.has(REPORTED) and old.is_finished):
+            old.remove()
     number = source.name.rpartition("-")[2]
     step = int(number) if number.isascii() and number.isdecimal() else 0
     checkpoint = store.checkpoint(new_name(step, max((one.serial for one in store.folders()), default=0)))
-    for old in store.sealed():
-        if old.has(DURABLE) or old.has(REPORTED):
-            old.remove()
     try:
         checkpoint.begin(0)
-        entries = {str(name): _take(source / name, checkpoint.data / name) for name in files}
-        for folder in {(checkpoint.data / name).parent for name in files}:
-            sync_path(folder)
-        terms = {"kind": FOLDER, "run": "push", "pinned": True, "keep": None, "label": target.name, "nodes": 1}
-        checkpoint.seal(Manifest(name=checkpoint.name, files=entries, ranks=[], **terms))  # type: ignore[arg-type]
+        manifest = _take_folder(source, attributes, checkpoint, target.name)
+        _check_target(store, target, manifest)
+        checkpoint.seal(manifest)
         checkpoint.mark(READY)
     except BaseException as error:
         checkpoint.remove()
@@ -47,40 +63,82 @@ def queue_folder(
     return store, checkpoint, target
 
 
-def _files_in(source: Path) -> list[Path]:
-    def refuse(error: OSError) -> None:
-        raise IostallError(f"cannot read {error.filename}: {error.strerror}")
-
-    found = [
-        Path(folder, name) for folder, _, names in os.walk(source, onerror=refuse, followlinks=True) for name in names
-    ]
-    if odd := [path for path in found if not path.is_file()]:
-        raise IostallError(f"{odd[0]} is not a plain file")
-    if not (names := sorted(path.relative_to(source) for path in found if path != source / MANIFEST)):
-        raise IostallError(f"{source} holds no files")
-    return names
-
-
-def _target(source: Path, named: str) -> Path:
+def _is_folder_to_copy_into(source: Path, named: Path) -> bool:
     """As cp has it: inside a folder that exists, and else under the name given."""
-    target = Path(os.path.abspath(named))
-    if named.endswith("/"):
-        target /= source.name
-    elif target.name != source.name:
-        found = survey(target, None)
-        if found.is_hung:
-            raise IostallError(f"{found.problem}; end DEST with a slash to queue the folder for inside it anyway")
-        target /= source.name if found.mount and not found.is_pushed else ""
-    if target.is_relative_to(source) or source.is_relative_to(target):
-        raise IostallError(f"{target} and {source} overlap; the copy must go elsewhere")
-    return target
+    if named.name == source.name:
+        return False
+    found = survey(named, None)
+    if found.is_hung:
+        raise IostallError(f"{found.problem}; end DEST with a slash to queue the folder for inside it anyway")
+    return found.mount is not None and not found.is_pushed
 
 
-def _take(source: Path, queued: Path) -> Entry:
+def _queue_home(source: Path, target: Path) -> Path:
+    """On the source's mount, so that files can be linked, and away from the folders that a framework lists."""
+    mounts = mountinfo.parse(KernelFile("/proc/self/mountinfo").text())
+    real = Path(os.path.realpath(source))
+    own_mount = mountinfo.containing(mounts, str(real))
+    state = state_folder()
+    if not state or mountinfo.containing(mounts, os.path.realpath(state)) != own_mount:
+        for folder in reversed(real.parent.parents):
+            is_near = mountinfo.containing(mounts, str(folder)) == own_mount and folder != target.parent
+            if is_near and os.access(folder, os.W_OK | os.X_OK):
+                return folder / f".iostall-{os.geteuid()}"
+    if not state:
+        raise IostallError(f"cannot queue {source}: neither /var/tmp nor a folder above {real.parent} is writable")
+    return state / "pushes"
+
+
+def _take_folder(source: Path, attributes: dict[str, Attributes], checkpoint: LocalCheckpoint, label: str) -> Manifest:
+    """Raises unless the folder is as it was when ``attributes`` were read, and has been for a while."""
+    started = time.monotonic()
+    quiet_seconds = max(0.0, time.time() - max(one.mtime_ns for one in attributes.values()) / 1e9)
+    names = [name for name, one in attributes.items() if stat.S_ISREG(one.mode)]
+    entries = {name: _take_file(source / name, checkpoint.data / name) for name in names}
+    for folder in {checkpoint.data / parent for name in names for parent in Path(name).parents}:
+        sync_path(folder)
+    time.sleep(max(0.0, _SETTLE_SECONDS - quiet_seconds - (time.monotonic() - started)))
+    now = tree.read_tree(source)
+    for name in sorted({*attributes, *now}, reverse=True):
+        if attributes.get(name) != now.get(name) or (name in entries and tree.is_open_for_writing(source / name)):
+            raise CheckpointError(f"{source / name} is still being written; push a folder only once it is finished")
+    # A copy on another file system may keep coarser times than its source.
+    queued = {name: replace(now[name], mtime_ns=(checkpoint.data / name).stat().st_mtime_ns) for name in names}
+    return Manifest(
+        name=checkpoint.name,
+        kind=FOLDER,
+        run="push",
+        pinned=True,
+        keep=None,
+        label=label,
+        nodes=1,
+        files=entries,
+        ranks=[],
+        tree={**attributes, **queued},
+    )
+
+
+def _take_file(source: Path, queued: Path) -> Entry:
     queued.parent.mkdir(parents=True, exist_ok=True)
-    try:
+    with contextlib.suppress(OSError):
         os.link(source.resolve(), queued)
-    except OSError:
-        shutil.copy(source, queued)
+    if not queued.exists():
+        shutil.copy2(source, queued)
     sync_path(queued)
     return Entry(queued.stat().st_size, digest.of_file(queued), 0)
+
+
+def _check_target(store: LocalStore, target: Path, manifest: Manifest) -> None:
+    """Refuses now what can never arrive, since the caller may remove the source once it is queued."""
+    for queued in store.pending():
+        if queued.manifest.label == manifest.label and not tree.is_same_content(queued.manifest, manifest):
+            raise CheckpointError(tree.name_is_taken(target))
+    found = survey(target, None, _GLANCE_SECONDS)
+    if found.manifest and not tree.is_same_content(found.manifest, manifest):
+        raise CheckpointError(tree.name_is_taken(target))
+    if found.has_entries and not found.manifest:
+        raise CheckpointError(f"{target} exists, and holds files that iostall did not put there")
+    if found.is_missing and not store.mount:  # a destination that this node has seen before is in an outage
+        found = survey(target.parent, None, _GLANCE_SECONDS)
+        if found.is_missing:
+            raise IostallError(found.problem)

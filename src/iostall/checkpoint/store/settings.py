@@ -1,12 +1,16 @@
 """What a trainer or a push tells the agent about its destination."""
 
 import os
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from iostall.errors import IostallError
 from iostall.formats.settings import as_text
 from iostall.pacing import slots
 from iostall.pacing.policy import find_policy
+
+_URL = re.compile(r"[a-z][a-z0-9+.-]+:/|.*://", re.IGNORECASE)  # pathlib turns s3://bucket into s3:/bucket
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,15 +20,23 @@ class Settings:
     coordinator: str | None
 
 
+def folder_path(given: str | os.PathLike[str], role: str) -> Path:
+    """The absolute path, with ~ expanded. The folder is not touched."""
+    text = os.fspath(given)
+    if not text or _URL.match(text):
+        raise IostallError(f"{role} must be a folder on a mounted file system, not {text!r}")
+    expanded = os.path.expanduser(text)
+    if expanded.startswith("~"):
+        raise IostallError(f"{role} is {text!r}, and no such home folder is known")
+    return Path(os.path.abspath(expanded))
+
+
 def settings_for(
     destination: str | os.PathLike[str], policy: str | os.PathLike[str] | None, coordinator: str | None
 ) -> Settings:
     """Checked now, so that a mistake shows at the start and not in the agent's log. The destination is not touched."""
-    if not os.fspath(destination) or "://" in os.fspath(destination):
-        raise IostallError(f"the destination must be a folder on a mounted file system, not {os.fspath(destination)!r}")
-    found = find_policy((policy and os.fspath(policy)) or None)
+    folder = folder_path(destination, "the destination")
+    found = find_policy(os.path.expanduser(policy) if policy else None)
     if coordinator := coordinator or os.environ.get("IOSTALL_COORDINATOR") or None:
         slots.connect(coordinator)
-    return Settings(
-        destination=os.path.abspath(destination), policy=as_text(found) if found else None, coordinator=coordinator
-    )
+    return Settings(destination=str(folder), policy=as_text(found) if found else None, coordinator=coordinator)

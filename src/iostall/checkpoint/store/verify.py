@@ -5,6 +5,7 @@ from pathlib import Path
 
 from iostall.checkpoint.store import shared
 from iostall.checkpoint.store.manifest import MANIFEST, is_name, read_manifest, serial_of, step_of
+from iostall.checkpoint.store.settings import folder_path
 from iostall.checkpoint.store.survey import survey
 from iostall.errors import DamageError, IostallError, NotMeasurableError
 
@@ -23,9 +24,9 @@ class Verification:
     checkpoints: list[Verified]
 
 
-def verify(path: Path) -> Verification:
+def verify(path: str | Path) -> Verification:
     """One checkpoint, or all in a run's folder."""
-    path = path.absolute()
+    path = folder_path(path, "DIR")
     found = survey(path, None)
     if found.is_hung:
         raise NotMeasurableError(found.problem)

@@ -1,0 +1,98 @@
+"""Whether a queued checkpoint may be flushed into the run that shared storage holds now. Any call here may hang."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from iostall.checkpoint.store import claims, lineage, shared
+from iostall.checkpoint.store.jobs import Job
+from iostall.checkpoint.store.local import FAILED, READY, REFUSED, STALE, LocalCheckpoint, LocalStore
+
+_RECREATE_SECONDS = 4 * claims.HEARTBEAT_SECONDS  # for a live job to make its removed folder again
+_CACHE_SECONDS = 90.0  # for NFS to show the other nodes what node 0 sees
+_RECHECK_SECONDS = 5.0  # on the other nodes, which are many
+_ENDING_JOB_SECONDS = 600.0
+
+
+class Admission:
+    def __init__(self, store: LocalStore, destination: Path, keep_alive: Callable[[], None]) -> None:
+        self._store = store
+        self._destination = destination
+        self._keep_alive = keep_alive
+        self._checked_at: dict[str, float] = {}
+        self._doubted_since: dict[str, float] = {}
+
+    def admits(self, checkpoint: LocalCheckpoint, names: list[str] | None) -> bool:
+        """For a checkpoint whose flush has not begun. One that can never be admitted is marked as finished.
+
+        ``names`` are the checkpoints on shared storage, or None if the destination does not exist.
+        """
+        now = time.monotonic()
+        if checkpoint.node and now < self._checked_at.get(checkpoint.name, 0) + _RECHECK_SECONDS:
+            return checkpoint.name not in self._doubted_since
+        self._checked_at[checkpoint.name] = now
+        found = claims.read_claims(self._destination)
+        if reason := lineage.why_other_run(self._store, checkpoint, self._destination, found, names):
+            if now - self._doubted_since.setdefault(checkpoint.name, now) >= _patience_seconds(checkpoint, found):
+                _reject(checkpoint, STALE, reason)
+            return False
+        self._doubted_since.pop(checkpoint.name, None)
+        if reason := lineage.why_too_late(checkpoint.manifest, self._destination, found):
+            _reject(checkpoint, STALE, reason)
+            return False
+        if shared.pointed_name(self._destination) == checkpoint.name:
+            self._store.mark_durable(checkpoint)  # it arrived before this agent could note that, and was then deleted
+            return False
+        if checkpoint.node == 0 and checkpoint.has(READY) and _needs_claim(checkpoint, found):
+            return self._claim_for(checkpoint)
+        return True
+
+    def may_commit(self, checkpoint: LocalCheckpoint) -> bool:
+        found = claims.read_claims(self._destination)
+        if reason := lineage.why_too_late(checkpoint.manifest, self._destination, found):
+            _reject(checkpoint, STALE, reason)
+        return reason is None
+
+    def claim_serial(self, token: str) -> int | None:
+        """The serial of the job's claim if that is in force. Without such a claim, a job deletes nothing."""
+        whole = [claim for claim in claims.read_claims(self._destination) if claim.identity]
+        return whole[-1].serial if whole and whole[-1].job.token == token else None
+
+    def _claim_for(self, checkpoint: LocalCheckpoint) -> bool:
+        """Its job saved during an outage, and may have ended since."""
+        token = lineage.job_of(checkpoint.manifest)
+        known = self._store.job
+        job = replace(known, pid=None) if known and known.token == token else Job(token=token)
+        request = claims.Request(
+            job=job,
+            timeout_seconds=_ENDING_JOB_SECONDS,
+            identity=checkpoint.manifest.identity,
+            serial=checkpoint.serial,
+        )
+        try:
+            claims.take(self._destination, request, claims.ENDED, self._keep_alive)
+        except claims.RefusedError as error:
+            if _needs_claim(checkpoint, claims.read_claims(self._destination)):  # else its restart was just quicker
+                _reject(checkpoint, REFUSED, str(error))
+            return False
+        return True
+
+
+def _needs_claim(checkpoint: LocalCheckpoint, found: list[claims.Claim]) -> bool:
+    """A checkpoint from before the claim in force needs none, since it sorts before all that that job saves."""
+    whole = [claim for claim in found if claim.identity]
+    if not whole:
+        return True
+    return whole[-1].job.token != lineage.job_of(checkpoint.manifest) and whole[-1].serial < checkpoint.serial
+
+
+def _patience_seconds(checkpoint: LocalCheckpoint, found: list[claims.Claim]) -> float:
+    if checkpoint.node:
+        return _CACHE_SECONDS
+    return 0 if claims.identity_of(found) else _RECREATE_SECONDS
+
+
+def _reject(checkpoint: LocalCheckpoint, mark: str, reason: str) -> None:
+    checkpoint.mark(mark)
+    checkpoint.mark(FAILED, reason)

@@ -1,0 +1,207 @@
+"""Which run a folder on shared storage holds, and which job may save to it. Any call here may hang.
+
+    DESTINATION/iostall-jobs/000001      one claim for each job that has saved here, in their order
+
+A claim's first line is its job's state and a counter, which the job rewrites every few seconds. The rest is JSON.
+The last claim is in force. A job takes the next number by an exclusive create, which is atomic on NFS and Lustre
+where flock may do nothing. Silence is timed on the observer's clock, so the nodes' clocks need not agree, and a claim
+is opened anew for each read, which makes NFS revalidate it.
+"""
+
+import json
+import os
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+
+from iostall.checkpoint.store import shared
+from iostall.checkpoint.store.jobs import Job
+from iostall.checkpoint.store.manifest import new_serial, serial_of
+from iostall.durable import sync_folder
+from iostall.errors import CheckpointError
+
+FOLDER = "iostall-jobs"
+RUNNING, ENDING, ENDED = "running", "ending", "ended"
+HEARTBEAT_SECONDS = 2.0
+SILENCE_SECONDS = 20.0  # after which a job whose process cannot be seen is taken for dead
+_POLL_SECONDS = 0.2
+
+
+class RefusedError(CheckpointError):
+    """The destination belongs to another job or another run."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Claim:
+    number: int
+    heartbeat: str  # its first line
+    job: Job
+    identity: str | None  # of the run. None if the file is damaged or not yet written
+    serial: int  # the job's later checkpoints have higher serials, and its predecessors' have none higher
+
+    @property
+    def state(self) -> str:
+        return self.heartbeat.partition(" ")[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    job: Job
+    timeout_seconds: float  # for a job that is ending
+    identity: str | None = None  # of the run that the job continues, if it knows one
+    serial: int = 0  # the highest that the job has seen
+    loaded_at: int | None = None  # the number of the last claim when the job loaded
+    silent: dict[str, str] = field(default_factory=dict)  # by number, the heartbeats that were seen to have stopped
+
+
+def read_claims(destination: Path) -> list[Claim]:
+    """Oldest first."""
+    try:
+        names = os.listdir(destination / FOLDER)
+    except FileNotFoundError:
+        return []
+    found = [read_claim(destination, number) for number in sorted(int(name) for name in names if name.isdecimal())]
+    return [claim for claim in found if claim]
+
+
+def read_claim(destination: Path, number: int) -> Claim | None:
+    try:
+        heartbeat, _, text = _path(destination, number).read_text(errors="replace").partition("\n")
+    except FileNotFoundError:
+        return None
+    try:
+        content = json.loads(text)
+        job = Job(**{one.name: content["job"][one.name] for one in fields(Job)})
+        return Claim(number=number, heartbeat=heartbeat, job=job, identity=content["run"], serial=content["serial"])
+    except (ValueError, KeyError, TypeError):
+        return Claim(number=number, heartbeat=heartbeat, job=Job(token=""), identity=None, serial=0)
+
+
+def identity_of(claims: list[Claim]) -> str | None:
+    return next((claim.identity for claim in claims if claim.identity), None)
+
+
+def rivals(claims: list[Claim], job: Job) -> list[Claim]:
+    """The claims in force that may belong to another live job. A job has one for each process that saves."""
+    return [
+        claim
+        for claim in claims
+        if claim.job.token == claims[-1].job.token
+        and claim.state != ENDED
+        and job.is_rival_of(claim.job)
+        and claim.job.is_alive() is not False
+    ]
+
+
+def await_vacancy(
+    destination: Path, claims: list[Claim], request: Request, keep_alive: Callable[[], None]
+) -> dict[str, str]:
+    """Returns once no other job is live there, with the heartbeats that have stopped. Raises if one is."""
+    silent = dict(request.silent)
+    for claim in rivals(claims, request.job):
+        if silent.get(str(claim.number)) != claim.heartbeat:
+            silent[str(claim.number)] = _await_end(destination, claim, request.timeout_seconds, keep_alive)
+    return silent
+
+
+def take(destination: Path, request: Request, state: str, keep_alive: Callable[[], None]) -> Claim:
+    """Makes the job's claim, and with the first claim the run's identity."""
+    claims = read_claims(destination)
+    while True:
+        check_succession(destination, claims, request)
+        await_vacancy(destination, claims, request, keep_alive)
+        # A claim that was being written when it was read is whole by now.
+        claims = [claim if claim.identity else read_claim(destination, claim.number) or claim for claim in claims]
+        shared.make_folder(destination)
+        (destination / FOLDER).mkdir(exist_ok=True)
+        number = claims[-1].number + 1 if claims else 1
+        serials = [request.serial, *(claim.serial for claim in claims), *map(serial_of, shared.names_in(destination))]
+        claim = Claim(
+            number=number,
+            heartbeat=_heartbeat(state, 0),
+            job=request.job,
+            identity=identity_of(claims) or request.identity or os.urandom(8).hex(),
+            serial=new_serial(max(serials)),
+        )
+        if _create(destination, claim):
+            return claim
+        # Another job was quicker. A cached listing may not show its claim yet, so that is read by name.
+        time.sleep(_POLL_SECONDS)
+        if winner := read_claim(destination, number):
+            claims.append(winner)
+        keep_alive()
+
+
+def check_succession(destination: Path, claims: list[Claim], request: Request) -> None:
+    """Raises if the folder is no longer the one that the job's state came from."""
+    identity = identity_of(claims)
+    if identity and request.identity and identity != request.identity:
+        raise RefusedError(f"{destination} now holds another run than the one that this job continues")
+    if request.loaded_at is not None:
+        for claim in claims:
+            if claim.number > request.loaded_at and claim.job.pid and request.job.is_rival_of(claim.job):
+                raise RefusedError(
+                    f"another job ({claim.job.describe()}) has begun to save to {destination} since this one loaded"
+                )
+
+
+def beat(destination: Path, number: int, state: str, count: int) -> None:
+    """Written in place, so that it never brings back a folder that the user is removing."""
+    with open(_path(destination, number), "r+b", buffering=0) as file:
+        file.write(_heartbeat(state, count).encode())  # closing sends it to an NFS server
+
+
+def second_job_error(destination: Path, job: Job) -> RefusedError:
+    return RefusedError(
+        f"another job ({job.describe()}) is saving to {destination}; give each job a destination of its own, "
+        "or pass read_only=True to only load"
+    )
+
+
+def _await_end(destination: Path, claim: Claim, timeout_seconds: float, keep_alive: Callable[[], None]) -> str:
+    """Returns the claim's last heartbeat."""
+    started = changed = time.monotonic()
+    while claim.state != ENDED and claim.job.is_alive() is not False:
+        if time.monotonic() - changed > SILENCE_SECONDS:
+            if claim.job.is_alive():  # its process is there, but stopped
+                raise second_job_error(destination, claim.job)
+            break
+        time.sleep(_POLL_SECONDS)
+        latest = read_claim(destination, claim.number)
+        keep_alive()
+        if latest is None:
+            break
+        if latest.heartbeat != claim.heartbeat:
+            changed = time.monotonic()
+            if latest.state == RUNNING or (latest.state == ENDING and changed - started > timeout_seconds):
+                raise second_job_error(destination, latest.job)
+        claim = latest
+    return claim.heartbeat
+
+
+def _create(destination: Path, claim: Claim) -> bool:
+    path = _path(destination, claim.number)
+    content = {"run": claim.identity, "serial": claim.serial, "job": asdict(claim.job)}
+    try:
+        with open(path, "x") as file:
+            try:
+                file.write(f"{claim.heartbeat}\n{json.dumps(content)}\n")
+                file.flush()
+                os.fsync(file.fileno())
+            except OSError:
+                path.unlink(missing_ok=True)
+                raise
+    except FileExistsError:
+        return False
+    sync_folder(path.parent)
+    sync_folder(destination)
+    return True
+
+
+def _heartbeat(state: str, count: int) -> str:
+    return f"{state:<8}{count:012}"
+
+
+def _path(destination: Path, number: int) -> Path:
+    return destination / FOLDER / f"{number:06}"
