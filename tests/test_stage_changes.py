@@ -73,6 +73,28 @@ def test_no_open_mixes_a_partly_copied_file_with_its_replacement(no_filler):
         assert read(stage, "big") == content("new", LARGE)
 
 
+def test_a_partly_copied_file_follows_a_rewrite_in_place(no_filler):
+    source = make_source("data", {"big": LARGE})
+    with Stage(source, "local") as stage, stage.open("big") as file:
+        file.read(4 << 20)
+        (source / "big").write_bytes(content("new", LARGE + 10))
+        assert file.seek(0, os.SEEK_END) == LARGE + 10
+        file.seek(0)
+        assert file.read(10) + file.read() == content("new", LARGE + 10)
+
+
+def test_a_complete_copy_keeps_its_version_after_another_open_has_sealed_it(no_filler):
+    source = make_source("data", {"big": LARGE})
+    with Stage(source, "local") as stage, stage.open("big") as file:
+        file.read()
+        stage.path("big")
+        (source / "big").write_bytes(content("new", LARGE))
+        assert read(stage, "big") == content("new", LARGE)
+        file.seek(0)
+        is_old = file.read() == content("big", LARGE)
+        assert is_old
+
+
 def test_a_broken_promise_fails_the_read_that_would_mix_versions(no_filler):
     source = make_source("data", {"replaced": LARGE, "protected": LARGE})
     with Stage(source, "local", immutable=True) as stage:

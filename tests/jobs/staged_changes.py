@@ -15,9 +15,16 @@ import sys
 import time
 from pathlib import Path
 
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from iostall.stage import dataset
 
@@ -51,7 +58,11 @@ class Handle:
         self.file = file
         self.plain = os.open(backing_path, os.O_RDONLY)
         self.opened = backing_path.read_bytes()
+        self.real_path = str(backing_path.resolve())
         self.behaviours = {"keeps", "follows"}
+
+    def has_moved(self):
+        return os.readlink(f"/proc/self/fd/{self.plain}") != self.real_path
 
     def check_read(self, start, length):
         self.file.raw.seek(start)
@@ -60,7 +71,7 @@ class Handle:
             self.behaviours.discard("keeps")
         if data != os.pread(self.plain, length, start):
             self.behaviours.discard("follows")
-        assert self.behaviours
+        assert self.behaviours, f"{self.file.name} gave {len(data)} bytes at {start} that it could not have given"
 
     def close(self):
         self.file.close()
@@ -128,6 +139,10 @@ class ChangingSource(RuleBasedStateMachine):
 
     @rule(path=paths, length=st.sampled_from([10, 15_000, 400_000]), settles=st.booleans())
     def rewrite_in_place(self, path, length, settles):
+        if IS_REMOTE:  # sshfs itself serves cached pages of a file that is rewritten under a new name
+            for handle in [handle for handle in self.handles if handle.has_moved()]:
+                self.handles.remove(handle)
+                handle.close()
         if (self.backing / path).exists():
             with open(self.backing / path, "r+b") as file:
                 file.write(new_content(length))
@@ -185,6 +200,15 @@ class ChangingSource(RuleBasedStateMachine):
         else:
             self.handles.append(handle)
 
+    @initialize()
+    def hold_a_partly_copied_file(self):
+        self.open_and_hold("current/large", 40_000)
+
+    @invariant()
+    def read_what_the_held_files_have_copied(self):
+        for handle in self.handles:
+            handle.check_read(0, 100)
+
     @precondition(lambda self: self.handles)
     @rule(start=st.sampled_from([0, 10_000, 200_000]), length=st.sampled_from([100, 500_000]))
     def read_the_held_files(self, start, length):
@@ -200,6 +224,7 @@ run_state_machine_as_test(
         derandomize=True,
         database=None,
         deadline=None,
+        phases=[Phase.generate],  # shrinking takes minutes
         max_examples=int(sys.argv[3]),
         stateful_step_count=40,
         suppress_health_check=list(HealthCheck),

@@ -6,10 +6,12 @@ The map comes last, so whatever truncates the copy takes the map first, and no h
 from __future__ import annotations
 
 import os
+import stat
 
 from .locks import Lock
 
 BLOCK_BYTES = 32 * 1024
+SEALED_MODE = 0o400  # of a whole copy
 _SCANNED_BYTES = 4096 * BLOCK_BYTES  # of the file, for one read of its map
 
 
@@ -45,7 +47,10 @@ class Copy:
         if not self.is_whole:
             first = position // BLOCK_BYTES
             count = (position + length - 1) // BLOCK_BYTES + 1 - first
-            if os.pread(self.descriptor, count, self.size_bytes + first).count(1) != count:
+            marks = os.pread(self.descriptor, count, self.size_bytes + first)
+            if not marks:
+                self.is_whole = self._is_sealed()
+            if marks.count(1) != count and not self.is_whole:
                 return False
         return os.preadv(self.descriptor, (buffer,), position) == length
 
@@ -62,6 +67,11 @@ class Copy:
 
     def filled_bytes(self) -> int:
         return os.pread(self.descriptor, blocks_in(self.size_bytes), self.size_bytes).count(1) * BLOCK_BYTES
+
+    def _is_sealed(self) -> bool:
+        """Whether another process has made it whole, which takes its map away."""
+        status = os.fstat(self.descriptor)
+        return status.st_size == self.size_bytes and stat.S_IMODE(status.st_mode) == SEALED_MODE
 
 
 class Claim(Copy):

@@ -20,7 +20,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from . import records
-from .blocks import Claim, Copy, blocks_in, write_all
+from .blocks import SEALED_MODE, Claim, Copy, blocks_in, write_all
 from .locks import BusyError, Lock
 from .records import BLOCKS, WHOLE, Record
 
@@ -217,7 +217,7 @@ class Shelf:
     @staticmethod
     def _seal(path: str, record: Record) -> Record:
         """It gets the source's time, as nearly as this disk keeps it."""
-        os.chmod(path, 0o400)
+        os.chmod(path, SEALED_MODE)
         os.utime(path, ns=(record.copy_mtime_ns, record.copy_mtime_ns))
         return record._replace(copy_mtime_ns=os.stat(path).st_mtime_ns)
 
