@@ -132,12 +132,13 @@ def advice(
 
     ``is_crowded`` says that the mount would be slow to answer even without the job's own reads.
     """
+    waits_for_answers = is_crowded or not is_full  # and not for bytes
     folder = _data_folder(ledger.timeline.part, mount)
     if use and (staged := [source for source in use.record["sources"] if _lies_in(source, mount)]):
-        return _improve(use, staged[0])
+        return _improve(use, staged[0], waits_for_answers)
     fill = f"`iostall stage fill {shlex.quote(folder)}`"
     stage = f"`iostall run --stage {shlex.quote(folder)}`"
-    if is_crowded or not is_full:  # the job waits for answers and not for bytes, and each check needs answers too
+    if waits_for_answers:  # as it would for each check
         stage = f"`iostall run --stage {shlex.quote(folder)} --stage-immutable` if the data does not change"
     waits = ledger.timeline.waits
     epochs = waits.rows["label"][waits.flagged(Flag.FIRST) & (waits.rows["kind"] == Kind.WAIT)].tolist()
@@ -151,15 +152,15 @@ def advice(
     return f"use {fill}, then {stage} (costs local space)"
 
 
-def _improve(use: Use, source: str) -> str:
+def _improve(use: Use, source: str, waits_for_answers: bool = False) -> str:
     if use.bypassed_bytes > use.record["missed_bytes"]:
         return "give the libraries that open files in C the paths from iostall.Stage.path (a code change)"
     if use.record["refusals"]:
         return "give the cache more room with --stage-size, or pool the nodes' disks with --stage-peers"
     is_warm = use.record["missed_bytes"] + use.record["passed_bytes"] + use.record["background_bytes"] == 0
-    if _checks_every_open(use) and (
-        is_warm or use.record["checked_ns"] > use.record["timed_ns"] + use.record["waited_ns"]
-    ):
+    filling_ns = use.record["timed_ns"] + use.record["waited_ns"]
+    is_held_by_checks = is_warm or (waits_for_answers and use.record["checked_ns"] > filling_ns)
+    if _checks_every_open(use) and is_held_by_checks:
         return "add --stage-immutable if the data does not change, since each open is now checked against the source"
     if is_warm:
         return "let the job run on: only stats, listings and one check of each file still go to the source"
