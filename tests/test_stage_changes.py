@@ -163,6 +163,7 @@ def test_a_source_that_is_a_link_may_be_pointed_elsewhere(no_filler):
         assert read(stage, "x") == content("v1/x", 100)
         os.symlink("v2", "new")
         os.replace("new", "latest")
+        assert read(stage, "latest/x") == content("v2/x", 100)
         assert read(stage, "x") == read(pickle.loads(pickle.dumps(stage)), "x") == content("v2/x", 100)
 
 

@@ -9,6 +9,7 @@ import posix
 import sys
 import weakref
 from collections.abc import Sequence
+from pathlib import Path
 from typing import BinaryIO, cast
 
 from ..trace.ring import SOCKET_VARIABLE
@@ -59,7 +60,7 @@ class Stage:
             policy=None if policy is None else os.fspath(policy),
             immutable=immutable,
         )
-        self._source = os.path.join(os.getcwd(), os.path.expanduser(source))  # its links may be pointed elsewhere
+        self._source = str(Path(os.path.expanduser(source)).absolute())  # its links may be pointed elsewhere
         self._begin()
 
     def open(self, path: str | os.PathLike[str]) -> BinaryIO:
@@ -135,7 +136,8 @@ class Stage:
         if path.startswith("/"):
             return path
         from_here = os.path.join(os.getcwd(), path)
-        is_inside = os.path.normpath(from_here).startswith(f"{self._settings.sources[0]}/") or (
+        prefixes = (f"{self._settings.sources[0]}/", f"{os.path.normpath(self._source)}/")
+        is_inside = os.path.normpath(from_here).startswith(prefixes) or (
             self._job and self._job.reader.locate(from_here)
         )
         return from_here if is_inside else os.path.join(self._source, path)
