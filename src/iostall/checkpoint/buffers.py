@@ -17,6 +17,8 @@ from iostall.checkpoint.store.manifest import Entry
 from iostall.durable import open_direct, write_fully
 from iostall.errors import DamageError
 
+_REGISTER_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU
+
 
 class Threads:
     """Unlike a ThreadPoolExecutor's, these still work while the interpreter exits, and never hold it up."""
@@ -53,22 +55,38 @@ class Threads:
 class Block:
     """One file."""
 
-    def __init__(self, size_bytes: int) -> None:
-        memory = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
+    def __init__(self, size_bytes: int, descriptor: int = -1) -> None:
+        """With the descriptor of a file in memory, other processes can map the same block."""
+        memory = mmap.mmap(descriptor, size_bytes, mmap.MAP_PRIVATE if descriptor < 0 else mmap.MAP_SHARED)
         memory.madvise(mmap.MADV_DONTFORK)  # or each new loader worker would make the next save copy every page twice
         with contextlib.suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
-        self.bytes, self.tensor = memoryview(memory), torch.frombuffer(memory, dtype=torch.uint8)
+        self.bytes = memoryview(memory)
+        with torch.inference_mode(False):  # or it could be written only inside that mode
+            self.tensor = torch.frombuffer(memory, dtype=torch.uint8)
         self._is_pinned = False
+        self._was_refused = False
 
     def __len__(self) -> int:
         return len(self.bytes)
 
-    def pin(self) -> None:
-        """In place. PyTorch's own pinned allocator would round the size up to a power of two."""
-        if not self._is_pinned:
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self.tensor.data_ptr(), len(self), 0))
-            self._is_pinned = True
+    def pin(self, gpu: Any) -> bool:
+        """In place, since PyTorch's own pinned allocator would round the size up to a power of two.
+
+        False if the driver refuses. Copies to the block are then slower, and still right.
+        """
+        if not self._is_pinned and not self._was_refused:
+            # CUDA remembers a failure for the thread that had it, and the job's next kernel launch would raise it.
+            thread = threading.Thread(target=self._register, args=(gpu,), name="iostall-pin")
+            thread.start()
+            thread.join()
+            self._was_refused = not self._is_pinned
+        return self._is_pinned
+
+    def _register(self, gpu: Any) -> None:
+        torch.cuda.set_device(gpu)  # or this thread would make a context on the first GPU
+        status = torch.cuda.cudart().cudaHostRegister(self.tensor.data_ptr(), len(self), _REGISTER_PORTABLE)
+        self._is_pinned = int(status) == 0
 
     def release(self) -> None:
         if self._is_pinned:

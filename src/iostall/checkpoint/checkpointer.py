@@ -130,11 +130,14 @@ class Checkpointer:
         name, writing = self._engine.save(_whole("step", step), lambda: flatten(state), pin=bool(pin), entries=entries)
         return Saved(self._engine, name, bool(pin), writing, self._timeout)
 
-    def load(self, state: MutableMapping[str, Any], step: int | None = None) -> int | None:
+    def load(
+        self, state: MutableMapping[str, Any], step: int | None = None, *, from_rank: int | None = None
+    ) -> int | None:
         """Restores the newest whole checkpoint, or that of ``step``, in place, and returns its step.
 
         It returns None only when there is certainly no checkpoint. While another job saves to the destination, it
-        refuses to resume that job.
+        refuses to resume that job. Where the ranks that saved differed, each rank gets its own state, or that of
+        ``from_rank``.
         """
         from iostall.checkpoint.loading import Wish
 
@@ -142,7 +145,11 @@ class Checkpointer:
             raise CheckpointError(
                 f"the state must be a dict, such as {{'model': model}}, and not a {type(state).__name__}"
             )
-        return self._engine.load(Wish(state=state, step=None if step is None else _whole("step", step)))
+        if step is not None:
+            step = _whole("step", step)
+        if from_rank is not None:
+            from_rank = _whole("from_rank", from_rank)
+        return self._engine.load(Wish(state=state, step=step, from_rank=from_rank))
 
     def drain(self, timeout: float = 600) -> None:
         """Returns once the newest checkpoint and all pinned ones are durable on shared storage, or raises."""

@@ -1,14 +1,19 @@
-"""A DCP storage writer. DCP plans and deduplicates, and each rank's items take the way of any other save."""
+"""A DCP storage writer, whose items take the way of any other save.
+
+DCP's plan gives each key that is not sharded to one rank, whether or not the others hold the same. So each rank saves
+all that it holds, and the replicas that really are equal are stored once.
+"""
 
 from typing import Any
 
 import torch
 from torch.distributed.checkpoint import StorageWriter
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner, create_default_local_save_plan
 from torch.distributed.checkpoint.planner import WriteItemType
 
-from iostall.checkpoint import framing
+from iostall.checkpoint import pickling
 from iostall.checkpoint.engine import Engine
-from iostall.checkpoint.flatten import Leaf
+from iostall.checkpoint.flatten import FlatState, Leaf
 from iostall.checkpoint.store.manifest import DCP
 from iostall.errors import CheckpointError
 
@@ -16,13 +21,14 @@ from iostall.errors import CheckpointError
 class Writer(StorageWriter):  # type: ignore[misc]
     def __init__(self, engine: Engine, step: int, pin: bool) -> None:
         self._engine, self._step, self._pin = engine, step, pin
+        self._own_items: list[Any] = []
         engine.open_writers.add(self)
         engine.persister()  # the ranks connect now, and not in the thread of async_save
 
     def write_data(self, plan: Any, planner: Any) -> Any:
         """Its future is done once all nodes have the checkpoint on their disks."""
         try:
-            _, writing = self._engine.save(self._step, lambda: _leaves(plan, planner), pin=self._pin, kind=DCP)
+            _, writing = self._engine.save(self._step, lambda: self._flatten(plan, planner), pin=self._pin, kind=DCP)
         finally:
             self._engine.open_writers.discard(self)
         writing.result()
@@ -38,6 +44,7 @@ class Writer(StorageWriter):  # type: ignore[misc]
         pass
 
     def prepare_local_plan(self, plan: Any) -> Any:
+        self._own_items = plan.items
         return plan
 
     def prepare_global_plan(self, plans: Any) -> Any:
@@ -50,17 +57,21 @@ class Writer(StorageWriter):  # type: ignore[misc]
     def validate_checkpoint_id(cls, checkpoint_id: object) -> bool:
         return False
 
+    def _flatten(self, plan: Any, planner: Any) -> FlatState:
+        own_items = self._own_items
+        if isinstance(planner, DefaultSavePlanner):  # whose own plan is empty if it is cached
+            own_items = create_default_local_save_plan(planner.state_dict, True).items
+        items = {item.index: item for item in (*own_items, *plan.items)}
+        return FlatState([_leaf(item, planner) for item in items.values()], is_copy=True)
 
-def _leaves(plan: Any, planner: Any) -> list[Leaf]:
-    leaves = []
-    for item in plan.items:
-        key, value, shard = item.index.fqn, planner.resolve_data(item), None
-        path = tuple(
-            [part] if isinstance(part, int) else part for part in getattr(planner, "mappings", {}).get(key, (key,))
-        )
-        if item.type == WriteItemType.BYTE_IO:
-            value = framing.deserialized(value.getbuffer())
-        elif item.type == WriteItemType.SHARD:
-            shard = (tuple(item.tensor_data.chunk.offsets), tuple(item.tensor_data.size))
-        leaves.append(Leaf(key, path, value, shard))
-    return leaves
+
+def _leaf(item: Any, planner: Any) -> Leaf:
+    key = item.index.fqn
+    value = planner.resolve_data(item)
+    parts = getattr(planner, "mappings", {}).get(key, (key,))
+    path = tuple([part] if isinstance(part, int) else part for part in parts)
+    if item.type == WriteItemType.BYTE_IO:
+        return Leaf(key, path, pickling.deserialize(value.getbuffer()))
+    if item.type == WriteItemType.SHARD:
+        return Leaf(key, path, value, (tuple(item.tensor_data.chunk.offsets), tuple(item.tensor_data.size)))
+    return Leaf(key, path, value)

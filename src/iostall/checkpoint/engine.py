@@ -15,7 +15,7 @@ from typing import Any
 
 from iostall.checkpoint.buffers import Threads
 from iostall.checkpoint.delivery import Delivery
-from iostall.checkpoint.flatten import Leaf
+from iostall.checkpoint.flatten import FlatState
 from iostall.checkpoint.loading import Wish
 from iostall.checkpoint.ownership import Ownership
 from iostall.checkpoint.peers import Peers
@@ -85,7 +85,7 @@ class Engine:
     def save(
         self,
         step: int,
-        leaves: Callable[[], list[Leaf]],
+        leaves: Callable[[], FlatState],
         *,
         pin: bool,
         kind: str = STATE,

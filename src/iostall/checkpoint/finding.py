@@ -1,6 +1,7 @@
 """Finds the checkpoints that exist anywhere, and gets each rank its files: from its disk, a peer, or shared storage."""
 
 import contextlib
+import weakref
 from collections.abc import Callable
 from concurrent.futures import TimeoutError as HangError
 from dataclasses import dataclass
@@ -38,7 +39,8 @@ class Finder:
     ) -> None:
         self._store, self._destination, self._peers, self._threads = store, destination, peers, threads
         self._timeout_seconds = timeout_seconds
-        self._in_memory: set[tuple[str, int]] = set()  # by checkpoint and block
+        # The checkpoint and the file that were read ahead into each block.
+        self._in_memory: weakref.WeakKeyDictionary[Block, tuple[str, str]] = weakref.WeakKeyDictionary()
         self.notes: list[str] = []  # on damage that another copy made up for
 
     def candidates(self, leads_node: bool, meanwhile: Callable[[], None]) -> tuple[list[Candidate], Survey]:
@@ -114,16 +116,24 @@ class Finder:
         """This rank's files of the newest local checkpoint, which is most often the one to restore."""
         for checkpoint in self._store.sealed()[-1:]:
             with contextlib.suppress(DamageError, OSError):
-                if (manifest := checkpoint.manifest).kind == STATE and len(manifest.ranks) == self._peers.size:
+                if (manifest := checkpoint.manifest).kind == STATE and self._has_node_to_itself(manifest):
                     names = manifest.ranks[self._peers.rank]
                     for number, block in enumerate(lend([manifest.files[name].size_bytes for name in names])):
                         if self.read_file(checkpoint.data / names[number], manifest, block, []):
-                            self._in_memory.add((checkpoint.name, number))
+                            self._in_memory[block] = (checkpoint.name, names[number])
+
+    def _has_node_to_itself(self, manifest: Manifest) -> bool:
+        """Ranks that share a node first agree on who reads each replica."""
+        return len(manifest.ranks) == manifest.nodes == self._peers.size
 
     def fetch(self, candidate: Candidate, manifest: Manifest, names: list[str], blocks: list[Block]) -> None:
         """Each is checked against its checksum."""
         peers, local, damage = self._peers, self._store.checkpoint(candidate.name).data, list[str]()
-        wanted = {number: name for number, name in enumerate(names) if (candidate.name, number) not in self._in_memory}
+        wanted = {
+            number: name
+            for number, name in enumerate(names)
+            if self._in_memory.get(blocks[number]) != (candidate.name, name)
+        }
         self._in_memory.clear()
 
         def try_folder(folder: Path) -> None:

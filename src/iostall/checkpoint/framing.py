@@ -29,17 +29,6 @@ def is_sound() -> bool:
         return False
 
 
-def serialized(value: Any) -> bytes:
-    """A value that is no tensor takes the older format, whose reader ignores what follows it in its slot."""
-    sink, is_tensor = io.BytesIO(), isinstance(value, torch.Tensor)
-    torch.save(value.detach().cpu().clone() if is_tensor else value, sink, _use_new_zipfile_serialization=is_tensor)
-    return sink.getvalue()
-
-
-def deserialized(data: memoryview) -> Any:
-    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
-
-
 class _Sink:
     def __init__(self) -> None:
         self.pieces = [bytearray()]

@@ -11,6 +11,8 @@ from iostall.checkpoint.flatten import flatten
 from iostall.checkpoint.loading import Wish
 from iostall.errors import CheckpointError
 
+_DEFAULT_WEIGHTS_ONLY = False  # Lightning before 2.6 passes none, and trusts every checkpoint
+
 
 def make_plugin(checkpointer: Any) -> Any:
     """Lightning comes under two names, each with a base class of its own."""
@@ -37,16 +39,18 @@ class _Plugin:
         if storage_options is not None:
             raise CheckpointError("iostall's CheckpointIO takes no storage_options")
         step = int(checkpoint.get("global_step", 0))
-        self._engine.save(step, lambda: flatten(checkpoint), pin=True, label=self._label(path))
+        self._engine.save(step, lambda: flatten(checkpoint, in_place=False), pin=True, label=self._label(path))
 
-    def load_checkpoint(self, path: Any, *_: object, **__: object) -> dict[str, Any]:
-        """All ranks call it. Tensors come on the CPU."""
+    def load_checkpoint(
+        self, path: Any, map_location: object = None, weights_only: bool | None = _DEFAULT_WEIGHTS_ONLY
+    ) -> dict[str, Any]:
+        """All ranks call it. Tensors come on the CPU. ``weights_only`` is that of torch.load."""
         if os.path.isfile(path):  # one of Lightning's own, as when a run changes over
             import torch
 
-            return dict(torch.load(path, map_location="cpu", weights_only=False))
+            return dict(torch.load(path, map_location="cpu", weights_only=weights_only))
         checkpoint: dict[str, Any] = {}
-        self._engine.load(Wish(state=checkpoint, label=self._label(path)))
+        self._engine.load(Wish(state=checkpoint, label=self._label(path), weights_only=weights_only))
         return checkpoint
 
     def remove_checkpoint(self, path: Any) -> None:

@@ -1,24 +1,29 @@
 """Reads one chosen checkpoint into the job's state, on all ranks together."""
 
+import pickle
 from collections.abc import MutableMapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-from iostall.checkpoint.applying import Application, Stored
+from iostall.checkpoint import filling, node_reading
+from iostall.checkpoint.applying import RestorePlan
 from iostall.checkpoint.buffers import Threads
+from iostall.checkpoint.filling import Fill
 from iostall.checkpoint.finding import Candidate, Finder, IncompleteError
-from iostall.checkpoint.flatten import is_sharded, plain_name, unwrapped
 from iostall.checkpoint.layout import items_in
+from iostall.checkpoint.objects import cannot_restore
 from iostall.checkpoint.peers import Peers
-from iostall.checkpoint.snapshot import Snapshot, shard_of
+from iostall.checkpoint.saved_tree import Stored
+from iostall.checkpoint.snapshot import Snapshot
 from iostall.checkpoint.store.link import Link
 from iostall.checkpoint.store.local import READY, LocalStore
 from iostall.checkpoint.store.manifest import DCP, Manifest
 from iostall.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from iostall.checkpoint.resharding import Inspection
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +31,8 @@ class Wish:
     state: MutableMapping[Any, Any]
     step: int | None = None
     label: str | None = None  # then the state is filled with everything, and every rank gets that of rank 0
+    from_rank: int | None = None  # the saved rank whose entries this rank gets. By default its own
+    weights_only: bool | None = False  # as in torch.load
 
 
 class Loader:
@@ -50,54 +57,77 @@ class Loader:
         self._timeout_seconds = timeout_seconds
 
     def load(self, candidate: Candidate, manifest: Manifest, wish: Wish, nodes: int) -> None:
-        peers, own = self._peers, 0 if wish.label else self._peers.rank
-        is_same = manifest.kind != DCP and (len(manifest.ranks) == peers.size or bool(wish.label))
-        per_rank: set[str] = set()
-        if is_same:
-            names = manifest.ranks[own]
-            peers.together(lambda: len(self._snapshot.lend([manifest.files[name].size_bytes for name in names])))
-            blocks = self._snapshot.blocks
-            self._finder.fetch(candidate, manifest, names, blocks)
-            stored = [Stored(item, partial(item.read, blocks)) for item in items_in(blocks[0])]
+        peers = self._peers
+        is_trusted = wish.weights_only is False
+        has_same_ranks = len(manifest.ranks) == peers.size
+        is_chosen = all(peers.together(lambda: _has_chosen_rank(wish, manifest)))
+        inspection = None
+        if not wish.label and (manifest.kind == DCP or not (has_same_ranks or is_chosen)):
+            inspection = self._inspect(candidate, manifest, nodes)
+        # Each rank reads one saved rank's files. Else all get what the saved ranks had in common.
+        is_by_rank = inspection is None or bool(inspection.per_rank and (has_same_ranks or is_chosen))
+        if inspection and not is_by_rank:
+            stored = inspection.stored
+            peers.together(partial(_refuse_per_rank, _wanted_keys(stored, wish), inspection.per_rank, manifest))
         else:
-            stored, per_rank = self._inspect(candidate, manifest, nodes)
-        applications: list[Application] = []
-        direct: list[tuple[Stored, Any]] = []
-        moved: list[tuple[Stored, Any]] = []
+            stored = self._read_rank(candidate, manifest, wish)
+        plans: list[RestorePlan] = []
+        direct: list[Fill] = []
+        resharded: list[Fill] = []
 
-        def plan() -> bool:
-            wanted = {str(key) for key in wish.state}
-            keys = [one.item.key for one in stored if one.item.key in per_rank and str(one.item.path[0]) in wanted]
-            if odd := _beyond_buffers(keys, wish.state):
-                raise CheckpointError(
-                    f"{odd[0]} cannot be restored: each of the {len(manifest.ranks)} ranks that saved it had its own; "
-                    f"leave it out of the state to load on {peers.size}"
-                )
-            applications.append(Application(wish.state, stored, everything=bool(wish.label)))
-            for pair in applications[0].fills:
-                (direct if is_same and _fits(*pair) else moved).append(pair)
-            _refuse_aliases(direct)
-            return bool(moved)
+        def make_plan() -> bool:
+            try:
+                plan = RestorePlan(wish.state, stored, everything=bool(wish.label), weights_only=wish.weights_only)
+            except pickle.UnpicklingError as error:
+                raise CheckpointError(f"{wish.label or candidate.name} cannot be loaded: {error}") from error
+            for fill in plan.fills:
+                is_at_hand = fill.item is None or (is_by_rank and filling.fits(fill))
+                (direct if is_at_hand else resharded).append(fill)
+            if resharded and not is_trusted:
+                raise cannot_restore(resharded[0].key, "it is sharded, and weights_only does not allow DCP's metadata")
+            filling.refuse_conflicts(direct)
+            plans.append(plan)
+            return bool(resharded)
 
-        if any(peers.together(plan)) and is_same:
-            self._inspect(candidate, manifest, nodes)
+        if any(peers.together(make_plan)) and is_by_rank:
+            inspection = inspection or self._inspect(candidate, manifest, nodes)
+            keys = [fill.item.key for fill in resharded if fill.item]
+            peers.together(partial(_refuse_resharding, keys, inspection.per_rank))
 
         def apply() -> None:
-            with torch.no_grad():
-                for one, target in direct:
-                    (target.to_local() if is_sharded(target) else target).copy_(one.read())
-            if moved:
+            for fill in direct:
+                filling.apply(fill)
+            if resharded:
                 from iostall.checkpoint import resharding
 
-                resharding.fill(self._folder(candidate, manifest, nodes), moved, self._threads, self._timeout_seconds)
-            applications[0].finish()
+                folder = self._folder(candidate, manifest, nodes)
+                resharding.fill(folder, resharded, self._threads, self._timeout_seconds)
+
+        def finish() -> None:
+            plans[0].finish()
             local = self._store.checkpoint(candidate.name)
             if peers.rank in candidate.holders and len(candidate.holders) == manifest.nodes and not local.has(READY):
                 local.mark(READY)  # its trainer died just before it could say so
 
         peers.together(apply)
+        peers.together(finish)  # which may run the job's collectives, so no rank may have failed before
 
-    def _inspect(self, candidate: Candidate, manifest: Manifest, nodes: int) -> tuple[list[Stored], set[str]]:
+    def _read_rank(self, candidate: Candidate, manifest: Manifest, wish: Wish) -> list[Stored]:
+        peers = self._peers
+        rank = peers.rank if wish.from_rank is None else wish.from_rank
+        if wish.label:
+            rank = 0
+        fetch = partial(self._finder.fetch, candidate, manifest)
+        blocks = node_reading.read_files(
+            manifest.ranks[rank], manifest, fetch, self._store.node_id, peers, self._snapshot, self._threads
+        )
+        try:
+            items = items_in(blocks[0], is_trusted=wish.weights_only is False)
+        except pickle.UnpicklingError as error:
+            raise CheckpointError(f"{wish.label or candidate.name} cannot be loaded: {error}") from error
+        return [Stored(item, partial(item.read, blocks, wish.weights_only), rank) for item in items]
+
+    def _inspect(self, candidate: Candidate, manifest: Manifest, nodes: int) -> "Inspection":
         from iostall.checkpoint import resharding  # DCP takes a second to import
 
         if not candidate.is_shared and not manifest.nodes == nodes == 1:
@@ -119,27 +149,30 @@ class Loader:
             self._link.await_durable(manifest.name, manifest.pinned, self._timeout_seconds)
 
 
-def _fits(stored: Stored, target: Any) -> bool:
-    if not is_sharded(target):
-        return stored.item.shape == tuple(target.shape)
-    return stored.item.shard == shard_of(target) and stored.item.shape == tuple(target.to_local().shape)
+def _has_chosen_rank(wish: Wish, manifest: Manifest) -> bool:
+    if wish.from_rank is not None and wish.from_rank >= len(manifest.ranks):
+        raise CheckpointError(
+            f"from_rank is {wish.from_rank}, but the last rank that saved is {len(manifest.ranks) - 1}"
+        )
+    return wish.from_rank is not None
 
 
-def _refuse_aliases(fills: list[tuple[Stored, Any]]) -> None:
-    first_of: dict[object, Stored] = {}
-    for one, target in fills:
-        if not is_sharded(target) and target.numel():
-            first = first_of.setdefault((target.data_ptr(), target.shape, target.stride(), target.dtype), one)
-            if (first.item.block, first.item.offset) != (one.item.block, one.item.offset) and not torch.equal(
-                *(stored.read().reshape(-1).view(torch.uint8) for stored in (first, one))
-            ):
-                raise CheckpointError(
-                    f"{one.item.key} cannot be restored: it shares its memory with {first.item.key}, and they differed"
-                )
+def _wanted_keys(stored: list[Stored], wish: Wish) -> list[str]:
+    entries = {str(key) for key in wish.state}
+    return [one.item.key for one in stored if str(one.item.path[0]) in entries]
 
 
-def _beyond_buffers(keys: list[str], state: MutableMapping[Any, Any]) -> list[str]:
-    """DDP lets a module's buffers drift within a step, and then gives every rank those of rank 0. So does this."""
-    modules = {name: unwrapped(one) for name, one in state.items() if isinstance(one, torch.nn.Module)}
-    buffers = {f"{name}.{plain_name(own)}" for name, module in modules.items() for own, _ in module.named_buffers()}
-    return [key for key in keys if key not in buffers]
+def _refuse_per_rank(keys: list[str], per_rank: set[str], manifest: Manifest) -> None:
+    for key in keys:
+        if key in per_rank:
+            raise cannot_restore(
+                key,
+                f"each of the {len(manifest.ranks)} ranks that saved it had its own; load on as many ranks, leave it "
+                "out of the state, or choose one rank's with from_rank",
+            )
+
+
+def _refuse_resharding(keys: list[str], per_rank: set[str]) -> None:
+    for key in keys:
+        if key in per_rank:
+            raise cannot_restore(key, "the ranks that saved it each had their own, so it cannot be sharded otherwise")

@@ -1,7 +1,9 @@
 """Restores a checkpoint that was saved with other ranks or another sharding. DCP's own reader moves the tensors."""
 
 import warnings
+from collections import Counter
 from concurrent.futures import TimeoutError as HangError
+from dataclasses import dataclass, field
 from functools import partial
 from inspect import signature
 from pathlib import Path
@@ -9,32 +11,63 @@ from typing import Any
 
 import torch.distributed.checkpoint as dcp
 
-from iostall.checkpoint import framing
-from iostall.checkpoint.applying import Stored
+from iostall.checkpoint import differences, pickling
 from iostall.checkpoint.buffers import Block, Threads
+from iostall.checkpoint.filling import Fill
 from iostall.checkpoint.finding import Finder
-from iostall.checkpoint.layout import Item, items_in
+from iostall.checkpoint.layout import Item, form_of, items_by_block, items_in
 from iostall.checkpoint.peers import Peers
-from iostall.checkpoint.store import digest
-from iostall.checkpoint.store.manifest import METADATA, Manifest
+from iostall.checkpoint.saved_tree import Stored
+from iostall.checkpoint.store.manifest import DCP, METADATA, Manifest
 from iostall.errors import CheckpointError, DamageError
 from iostall.units import format_duration
 
-# By key: the item, its bytes if it is a value, and the checksums that the saved ranks have for it.
-Found = dict[str, tuple[Item, bytes, set[str]]]
+# Where an index does not say which buffers DDP broadcasts, these are taken for such.
+_NORM_STATISTICS = (".running_mean", ".running_var")
 
 
-def inspect(folder: Path, manifest: Manifest, finder: Finder, peers: Peers) -> tuple[list[Stored], set[str]]:
-    """The ranks share the reading of every byte. Also returns the keys that differed from rank to rank."""
-    outcomes = peers.together(lambda: _inspect_share(folder, manifest, finder, peers))
-    if damage := [problem for _, problems in outcomes for problem in problems]:
-        raise DamageError(damage[0])
-    found: Found = {}
-    for share, _ in outcomes:
-        for key, (item, data, digests) in share.items():
-            found.setdefault(key, (item, data, set()))[2].update(digests)
-    stored = [Stored(item, partial(framing.deserialized, memoryview(data))) for item, data, _ in found.values()]
-    return stored, {key for key, (_, _, digests) in found.items() if len(digests) > 1}
+@dataclass(frozen=True)
+class Inspection:
+    stored: list[Stored]  # of each key, the item of one rank. Only values can be read
+    per_rank: set[str]  # the keys that differed from rank to rank
+
+
+@dataclass
+class _Findings:
+    """In the files of some of the saved ranks."""
+
+    items: dict[str, tuple[int, Item, bytes]] = field(default_factory=dict)  # with its rank, and a value's bytes
+    checksums: list[differences.Checksum] = field(default_factory=list)
+    ranks_with_key: Counter[str] = field(default_factory=Counter)
+    ranks_with_entry: Counter[str] = field(default_factory=Counter)
+    damage: list[str] = field(default_factory=list)
+
+
+def inspect(folder: Path, manifest: Manifest, finder: Finder, peers: Peers) -> Inspection:
+    """The ranks share the reading of every byte."""
+    shares = peers.together(lambda: _inspect_share(folder, manifest, finder, peers))
+    whole = _Findings()
+    for share in shares:
+        if share.damage:
+            raise DamageError(share.damage[0])
+        for key, found in share.items.items():
+            if key not in whole.items or found[0] < whole.items[key][0]:
+                whole.items[key] = found
+        whole.checksums += share.checksums
+        whole.ranks_with_key += share.ranks_with_key
+        whole.ranks_with_entry += share.ranks_with_entry
+    per_rank = differences.differing_keys(whole.checksums)
+    stored = []
+    for key, (rank, item, data) in whole.items.items():
+        stored.append(Stored(item, partial(pickling.deserialize, data), rank))
+        if item.is_broadcast is None and key.endswith(_NORM_STATISTICS):
+            per_rank.discard(key)
+        # In a stored DCP checkpoint whose index has no such mark, each rank has only the keys that DCP gave it.
+        has_all_its_keys = manifest.kind != DCP or item.is_broadcast is not None
+        is_partial = whole.ranks_with_key[key] < whole.ranks_with_entry[str(item.path[0])]
+        if is_partial and has_all_its_keys and not item.shard:
+            per_rank.add(key)
+    return Inspection(stored, per_rank)
 
 
 def load_alone(state: dict[str, Any], folder: Path) -> None:
@@ -47,8 +80,8 @@ def load_alone(state: dict[str, Any], folder: Path) -> None:
             dcp.load_state_dict(state, dcp.FileSystemReader(folder), no_dist=True)
 
 
-def fill(folder: Path, fills: list[tuple[Stored, Any]], threads: Threads, timeout_seconds: float) -> None:
-    state = {stored.item.key: target for stored, target in fills}
+def fill(folder: Path, fills: list[Fill], threads: Threads, timeout_seconds: float) -> None:
+    state = {one.item.key: one.target for one in fills if one.item}
     try:
         threads.submit(partial(load_alone, state, folder)).result(timeout_seconds)
     except HangError:
@@ -57,32 +90,36 @@ def fill(folder: Path, fills: list[tuple[Stored, Any]], threads: Threads, timeou
         raise CheckpointError(f"cannot read {folder}: {next(iter(error.failures.values()))[0]!r}") from error
 
 
-def _inspect_share(folder: Path, manifest: Manifest, finder: Finder, peers: Peers) -> tuple[Found, list[str]]:
-    found: Found = {}
-    damage, seen = list[str](), set[str]()
+def _inspect_share(folder: Path, manifest: Manifest, finder: Finder, peers: Peers) -> _Findings:
+    findings = _Findings()
+    examined: set[tuple[str, str]] = set()
 
     def read(name: str) -> Block | None:
-        seen.add(name)
-        if finder.read_file(folder / name, manifest, block := Block(manifest.files[name].size_bytes), damage):
+        block = Block(manifest.files[name].size_bytes)
+        if finder.read_file(folder / name, manifest, block, findings.damage):
             return block
-        damage.append(f"{folder / name} is missing")
+        findings.damage.append(f"{folder / name} is missing")
         return None
 
-    if not peers.rank:
+    if peers.rank == 0:
         read(METADATA)
-    for names in dict.fromkeys(map(tuple, manifest.ranks[peers.rank :: peers.size])):
-        if (first := read(names[0])) is None:
-            break
+    for rank in range(peers.rank, len(manifest.ranks), peers.size):
+        names = manifest.ranks[rank]
+        first = read(names[0])
+        if first is None:
+            return findings
         items = items_in(first)
-        for number, name in enumerate(names):
-            own = [item for item in items if item.block == number]
-            if number and name in seen and all(item.key in found for item in own):
+        findings.ranks_with_key.update({item.key for item in items})
+        findings.ranks_with_entry.update({str(item.path[0]) for item in items})
+        for item in items:
+            data = bytes(item.bytes_in(first)) if item.dtype is None else b""
+            findings.items.setdefault(item.key, (rank, item, data))
+        for name, own in zip(names, items_by_block(items, len(names)), strict=True):
+            if (name, form_of(own)) in examined:
                 continue
-            if (block := read(name) if number else first) is None:
-                return found, damage
-            for item in own:
-                data = block.bytes[item.offset : item.offset + item.length]
-                digests = found.setdefault(item.key, (item, bytes(data) if item.dtype is None else b"", set()))[2]
-                if not item.shard:
-                    digests.add(digest.of_bytes(data if item.data_offset else bytes(data).rstrip(b"\0")))
-    return found, damage
+            examined.add((name, form_of(own)))
+            block = first if name == names[0] else read(name)
+            if block is None:
+                return findings
+            findings.checksums += differences.checksums_of(own, block, len(manifest.ranks))
+    return findings
