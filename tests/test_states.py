@@ -9,6 +9,7 @@ import fractions
 import functools
 import http
 import io
+import ipaddress
 import itertools
 import logging
 import pathlib
@@ -134,6 +135,7 @@ def test_immutable_values_are_replaced_and_never_changed(checkpointer):
             fractions.Fraction(number, 7),
             datetime.date(2000 + number, 1, 1),
             slice(number),
+            ipaddress.ip_network(f"10.{number}.0.0/16"),
             states.Frozen((number,)),
             numpy.float32(number),
             [torch.float16, torch.int8][number],

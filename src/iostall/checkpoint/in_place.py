@@ -8,6 +8,7 @@ as a number or a tuple, is replaced in its parent.
 import array
 import copy
 import copyreg
+import dataclasses
 import operator
 import types
 from collections import deque
@@ -114,8 +115,8 @@ class _Pairing:
             self.live[id(saved)] = current
         elif isinstance(current, tuple):
             self._pair_elements(key, current, saved, is_entry)
-        elif _is_immutable(current):
-            if not _is_singleton(saved):
+        elif _is_immutable(current, saved):
+            if _is_frozen(current) and not _is_singleton(saved):
                 self._pair_attributes(key, current, saved)
         elif (restore := self._restorer(key, current, saved, is_entry)) and self._claim(current, saved):
             restore()
@@ -252,12 +253,21 @@ class _Pairing:
         return cannot_save(key, why) if self._is_rehearsal else cannot_restore(key, why)
 
 
-def _is_immutable(value: Any) -> bool:
-    """Like a date, a path or a frozen dataclass: it hashes by its value, and has no attributes that can be set."""
-    kind: Any = type(value)
+def _is_immutable(current: Any, saved: Any) -> bool:
+    """Like a date or a path, it hashes by its value. Changing it would also change the dicts that have it as a key."""
+    kind: Any = type(current)
+    if dataclasses.is_dataclass(current):
+        return bool(kind.__dataclass_params__.frozen)
     if kind.__hash__ is None or kind.__hash__ is object.__hash__:
         return False
-    return not hasattr(value, "__dict__") or kind.__setattr__ is not object.__setattr__
+    is_hashed_by_name = hasattr(current, "__dict__") and not _is_frozen(current) and current == saved
+    return not is_hashed_by_name
+
+
+def _is_frozen(value: Any) -> bool:
+    """Its attributes cannot be set, but may be mutable themselves."""
+    kind: Any = type(value)
+    return kind.__setattr__ is not object.__setattr__
 
 
 def _is_singleton(value: Any) -> bool:
