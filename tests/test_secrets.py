@@ -275,3 +275,10 @@ def test_a_coordinators_password_is_never_taken_for_its_address():
     with pytest.raises(IostallError, match="%2F") as refusal:
         slots.connect("redis://kim:7391/tiger@127.0.0.1")
     assert "7391" not in str(refusal.value)
+
+
+def test_a_note_about_a_saved_terminal_names_no_argument():
+    Path("saved.txt").write_text("$ curl -u kim:tiger x\nhello\n$ cat metrics\n# TYPE up gauge\nup 1\n")
+    result = iostall("import", "saved.txt", "--json")
+    assert "the output of `curl` is of no known kind" in result.stderr
+    assert "tiger" not in result.stdout + result.stderr

@@ -5,12 +5,10 @@ harmless is removed wherever it occurs, as is each URL's password and path.
 """
 
 import re
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 
-from iostall.recording import redact
 from iostall.recording.addresses import redact_url
-from iostall.recording.redact import HIDDEN
+from iostall.recording.redact import HIDDEN, redact_command
 
 _SHORTEST_VALUE = 4  # shorter ones occur by chance in most lines
 _HARMLESS_VALUES = frozenset({"true", "false", "none"})
@@ -53,15 +51,9 @@ class OutputRedactor:
         return line if min(cuts) == len(line) else line[: min(cuts)] + HIDDEN
 
 
-def redact_command(lines: list[str], environment: Mapping[str, str]) -> list[str]:
-    """For the output of the training command, which is among this process's own arguments."""
-    redactor = OutputRedactor(["iostall", *sys.argv[1:]], environment)
-    return [redactor.redact(line) for line in lines]
-
-
 def _argument_values(command: Sequence[str]) -> Iterator[str]:
     """Each hidden word, and the pieces into which a program or a shell may split it."""
-    for word, kept in zip(command, redact.redact_command(command), strict=True):
+    for word, kept in zip(command, redact_command(command), strict=True):
         if word == kept:
             continue
         pieces = [word, word.partition("=")[2], *word.split(), *re.split(r"""[\s"'=:,;@&?(){}\[\]]+""", word)]

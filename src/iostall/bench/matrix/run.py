@@ -18,6 +18,7 @@ from iostall.bench.matrix.tuning import Tuner
 from iostall.errors import IostallError
 from iostall.formats import settings
 from iostall.pacing.policy import Policy
+from iostall.recording.redact import redact_program
 from iostall.units import plural
 
 POLICY_FILE = "policy.toml"
@@ -37,7 +38,8 @@ class Request:
         if self.tune and "E" not in self.config.run.phases:
             raise IostallError("--tune needs phase E in run.phases")
         if self.command and not shutil.which(self.command[0]):
-            raise IostallError(f"cannot run {self.command[0]!r} as the training command: command not found")
+            program = redact_program(self.command[0])
+            raise IostallError(f"cannot run {program!r} as the training command: command not found")
         if not self.command and needs(self.config).training and not importlib.util.find_spec("torch"):
             raise IostallError(
                 "the built-in collectives need PyTorch in iostall's environment; install it, or give a training "

@@ -11,7 +11,7 @@ from pathlib import Path
 from iostall.bench.crew.post import Post
 from iostall.collect.procfs import read_optional
 from iostall.launch.children import CannotStartError
-from iostall.launch.redact import redact_command
+from iostall.launch.redact import OutputRedactor
 
 _GRACE_SECONDS = 5.0
 _MOST_LINES, _LONGEST_LINE = 500, 500
@@ -22,6 +22,7 @@ class TrainingProcess:
         self, post: Post, command: list[str], environment: dict[str, str], descriptors: tuple[int, ...] = ()
     ) -> None:
         self._post = post
+        self._redactor = OutputRedactor(command, os.environ)
         try:
             self._process = subprocess.Popen(
                 command,
@@ -85,6 +86,5 @@ class TrainingProcess:
         for line in filter(None, (*self._lines, self._unfinished)):
             self._post.writer.note("log", text=self._text(line), output=True)
 
-    @staticmethod
-    def _text(line: bytes) -> str:
-        return redact_command([line.decode(errors="replace").rstrip()], os.environ)[0]
+    def _text(self, line: bytes) -> str:
+        return self._redactor.redact(line.decode(errors="replace").rstrip())

@@ -149,7 +149,8 @@ def _read(text: str, clock: Clock, path: str) -> tuple[str, Readings]:
     if not (out.series or out.notes or any(event.details for event in out.events)):
         raise FormatError(f"it looks like {names[0]} output, but no whole row of figures was found in it")
     if skipped:
-        out.note(f"the output of `{skipped[0]}` is of no known kind, and was left out")
+        program = re.split(r"[\s=]", skipped[0])[0]  # its arguments may hold secrets
+        out.note(f"the output of `{program}` is of no known kind, and was left out")
     return "+".join(dict.fromkeys(names)), out
 
 
