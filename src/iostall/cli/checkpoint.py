@@ -71,7 +71,7 @@ def status(json: Json = False) -> None:
 @app.command()
 def drain(
     destination: Annotated[
-        str | None, typer.Argument(metavar="[DEST]", help="Only the queues for this folder or inside it.")
+        str | None, typer.Argument(metavar="DEST", help="Only the queues for this folder or inside it.")
     ] = None,
     timeout: Timeout = "10min",
 ) -> None:
