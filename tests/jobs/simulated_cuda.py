@@ -5,12 +5,13 @@ A stream is a queue that is busy until some time, and an event completes when th
 
 - timing an unfinished event is an error;
 - a copy to registered host memory with ``non_blocking`` arrives only when its stream is synchronized;
-- a failed runtime call leaves an error that the next kernel launch raises;
+- a failed runtime call leaves an error that its thread's next kernel launch raises;
 - after a fork, using CUDA is an error, and freeing a recorded event aborts the process.
 """
 
 import contextlib
 import os
+import threading
 import time
 from types import SimpleNamespace
 
@@ -25,11 +26,11 @@ INVALID_VALUE = 1
 gpu = SimpleNamespace(
     owner=None,  # the process that has a context
     index=0,
-    copy_bytes_per_second=4e9,
+    copy_bytes_per_second=2e9,
     copying_until=0.0,
     allocated_bytes=0,
     registered={},
-    last_error=0,
+    threads_with_error=set(),
 )
 
 
@@ -94,7 +95,7 @@ class Runtime:
     def cudaHostRegister(self, pointer, size_bytes, flags):
         use_context()
         if not pointer or not size_bytes or pointer in gpu.registered:
-            gpu.last_error = INVALID_VALUE
+            gpu.threads_with_error.add(threading.current_thread())
             return INVALID_VALUE
         gpu.registered[pointer] = size_bytes
         return 0
@@ -138,9 +139,12 @@ class Tensors(TorchFunctionMode):
             pinned = args[0].clone()
             pinned.untyped_storage().is_page_locked = True
             return pinned
+        if source and name == "mm" and "out" in kwargs:  # too large to compute here
+            streams[-1].launch(0.005)
+            return kwargs["out"]
         if name == "copy_":
             return self.copy(*args, **kwargs)
-        if name in ("_parse_to", "device", "__set__") or function is torch.device:
+        if name in ("_parse_to", "_has_compatible_shallow_copy_type", "device", "__set__") or function is torch.device:
             return function(*args, **kwargs)
         places = [one for one in (*args, kwargs.get("device")) if isinstance(one, (str, torch.device))]
         target = next(filter(None, map(as_gpu, places)), None)
@@ -156,8 +160,8 @@ class Tensors(TorchFunctionMode):
         if name in ("to", "cpu") and target != source:
             result = result.clone()
             self.transfer(result, kwargs.get("non_blocking"))
-        elif target and name in ("add_", "fill_", "linear", "ones", "zeros") and gpu.last_error:
-            gpu.last_error = 0
+        elif target and name in ("add_", "fill_") and threading.current_thread() in gpu.threads_with_error:
+            gpu.threads_with_error.remove(threading.current_thread())
             raise RuntimeError("CUDA error: invalid argument")
         for one in tree_leaves(result) if target else ():
             if type(one) in (torch.Tensor, torch.nn.Parameter) and not device_of(one):
@@ -190,6 +194,10 @@ def on_stream(stream):
         streams.pop()
 
 
+def uuid_of(index):
+    return f"{os.uname().nodename}-{index}"
+
+
 def check_error(code):
     if code:
         raise RuntimeError(f"CUDA error {code}")
@@ -201,9 +209,9 @@ def install(count=1):
     cuda.is_initialized = lambda: gpu.owner == os.getpid()
     cuda.device_count = lambda: count
     cuda.current_device = lambda: gpu.index
-    cuda.set_device = lambda device: vars(gpu).update(index=as_gpu(device).index)
+    cuda.set_device = lambda device: vars(gpu).update(index=getattr(device, "index", device))
     cuda.get_device_properties = lambda device: SimpleNamespace(
-        name="Simulated GPU", uuid=f"0000-{getattr(device, 'index', device)}"
+        name="Simulated GPU", uuid=uuid_of(getattr(device, "index", device))
     )
     cuda.Event = Event
     cuda.Stream = Stream

@@ -17,6 +17,7 @@ from iostall.agent.status import read_status
 from iostall.checkpoint.checkpointer import Checkpointer
 from iostall.checkpoint.peers import Peers
 from iostall.checkpoint.resharding import load_alone
+from iostall.checkpoint.store.contact import state_folder
 from iostall.checkpoint.store.survey import survey
 from iostall.checkpoint.store.verify import verify
 from iostall.errors import CheckpointError, IostallError
@@ -41,14 +42,19 @@ class Drill:
 
 
 def run_drill(
-    shared: Path, local: Path, size_bytes: int, options: dict[str, Any], progress: Callable[[str], None]
+    shared: Path,
+    local: Path,
+    size_bytes: int,
+    options: dict[str, Any],
+    progress: Callable[[str], None],
+    agent: str | None = None,
 ) -> Drill:
-    """Under a launcher, on all ranks. It has an agent of its own, since it kills that."""
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    """Under a launcher, on all ranks. It kills its agent, so that gets a new name unless ``agent`` gives one."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
         dist.init_process_group("gloo")
     peers = Peers(options["timeout"])
     token = peers.gather(os.urandom(6).hex())[0]
-    os.environ["IOSTALL_AGENT"] = f"drill{token}"
+    os.environ["IOSTALL_AGENT"] = agent or f"drill{token}"
     shared, exercises = shared.absolute(), []
     found = peers.gather(survey(shared, None, options["timeout"]))
     if not all(one.mount for one in found):
@@ -72,6 +78,8 @@ def run_drill(
         rehearsal.close()
         _kill_agent()
         shutil.rmtree(own, ignore_errors=True)
+        if agent_folder := state_folder():
+            shutil.rmtree(agent_folder, ignore_errors=True)
         if not peers.rank and survey(shared, None, 10).mount:
             shutil.rmtree(scratch, ignore_errors=True)
     return Drill(all(one.passed for one in exercises), peers.size, size_bytes, exercises)

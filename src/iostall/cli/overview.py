@@ -15,6 +15,7 @@ _SECTIONS = {
         "probe": "Sweep request size and queue depth on one path.",
         "matrix": "Measure collectives against storage traffic, and tune a policy.",
         "handoff": "Pack a recording for a provider.",
+        "selftest": "Test iostall itself on this hardware, against known answers.",
     },
     "Fix it": {
         "stage": "Fill, inspect and clear the node-local cache.",

@@ -1,0 +1,1 @@
+"""Tests iostall against planted ground truth, on the hardware that it finds."""

@@ -1,0 +1,1 @@
+"""The checks that measure or judge outside the training process. None imports PyTorch."""
