@@ -1,5 +1,6 @@
 """`iostall isolate`, and its guard."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -92,6 +93,18 @@ def test_the_guard_stops_a_change_and_the_script_around_it(code):
         Path(name).write_text("mine")
     assert _guarded(code).was_guarded
     assert (os.listdir("ckpt"), Path("ckpt/1").read_text(), Path("later").exists()) == (["1"], "mine", True)
+
+
+def test_a_run_resumes_from_the_checkpoint_of_a_job_that_is_still_live(own_agent):
+    import torch
+
+    from iostall import Checkpointer
+
+    with contextlib.closing(Checkpointer("run", "local")) as live:
+        live.save(3, {"weights": torch.ones(1)}).wait()
+        checkpointer = "iostall.Checkpointer('run', os.environ['TMPDIR'])"
+        ending = _guarded(f"import iostall; assert {checkpointer}.load({{'weights': None}}) == 3", ["later"])
+    assert (ending.problem, ending.exit_code) == (None, 0)
 
 
 def test_the_guard_lets_logs_scratch_and_allowed_folders_be_written():

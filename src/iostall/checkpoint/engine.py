@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import multiprocessing.util
+import os
 import sys
 import time
 import weakref
@@ -28,6 +29,7 @@ from iostall.checkpoint.store.manifest import DCP, STATE, Order, new_name, seria
 from iostall.checkpoint.store.settings import Settings
 from iostall.errors import CheckpointError
 from iostall.trace import api
+from iostall.trace.isolation.hooks import VARIABLE as ISOLATION_VARIABLE
 from iostall.trace.pulse import Listener, pulse
 
 log = logging.getLogger("iostall")
@@ -152,11 +154,13 @@ class Engine:
     def load(self, wish: Wish) -> int | None:
         self._await_writers()
         peers = self.peers()
+        # isolate stops its runs before they save, so they may load beside the live job that they examine.
+        only_reads = self._options.read_only or ISOLATION_VARIABLE in os.environ
         for failure in peers.together(lambda: self.delivery.finish_writing(self.timeout_seconds))[peers.rank]:
             log.warning("iostall: %s", failure)
         threads = Threads(_THREADS)  # not those that write, since a hung mount may keep them
         try:
-            ownership = None if self._options.read_only else self._ownership
+            ownership = None if only_reads else self._ownership
             restorer = Restorer(
                 self.store, self.destination, peers, threads, self._snapshot, self.link, ownership, self.timeout_seconds
             )
@@ -168,7 +172,7 @@ class Engine:
             threads.close()
         self._serial = max(self._serial, restorer.newest_serial)
         self.persister(alone=bool(wish.label)).base = name
-        if not self._options.read_only:
+        if not only_reads:
             is_unflushed = any(one.name == name and one.serial == self._serial for one in self.store.pending())
             self.delivery.restored(name if is_unflushed else None)
         pulse().skip_step()

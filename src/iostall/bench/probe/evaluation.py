@@ -104,7 +104,8 @@ def _on_job(job: Job | None, points: list[Point], knees: list[Knee]) -> Iterator
     elif own.bytes_per_second < _NEARLY_ALL * knee.bytes_per_second:
         yield f"{line}: that is below the knee, and more workers would get {format_rate(knee.bytes_per_second)}"
     else:
-        yield f"{line}: that is at the knee, so more workers buy only latency; read larger pieces, or stage the data"
+        remedy = "read larger pieces, or stage the data with --stage-immutable"
+        yield f"{line}: that is at the knee, so more workers buy only latency; {remedy}"
 
 
 def _on_network(links: list[Link], knees: list[Knee], remote: bool) -> Iterator[str]:
