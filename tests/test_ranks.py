@@ -41,9 +41,14 @@ def test_no_way_of_loading_gives_one_ranks_tensors_to_another(how):
     run("load_own_elsewhere", ranks=3 if how == "save" else 1)
 
 
-@pytest.mark.parametrize("case", ["own_dtensors", "ddp_buffers", "wrapped_optimizer"])
+@pytest.mark.parametrize("case", ["own_dtensors", "ddp_buffers", "wrapped_optimizer", "redundancy_optimizer"])
 def test_sharded_and_broadcast_state(case):
     run(case)
+
+
+def test_the_stages_of_a_pipeline_load_into_one_model():
+    run("save_stage")
+    run("load_all_stages", ranks=1)
 
 
 def test_a_node_holds_one_copy_of_its_replicas():

@@ -249,6 +249,53 @@ def test_an_optimizers_own_types_survive(checkpointer):
     assert describe(fresh) == describe(saved)
 
 
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_rate_that_is_a_tensor_stays_the_jobs_tensor(checkpointer, is_shared):
+    def make(*rates):
+        return {"optimizer": torch.optim.SGD([{"params": [torch.ones(1)], "lr": rate} for rate in rates])}
+
+    checkpointer.save(1, make(torch.tensor(0.5), torch.tensor(0.25)))
+    first = torch.tensor(1.0)
+    second = first if is_shared else torch.tensor(1.0)
+    checkpointer.load(fresh := make(first, second))
+    rates = [group["lr"] for group in fresh["optimizer"].param_groups]
+    assert rates == [0.5, 0.25]
+    assert (rates[0] is first, rates[1] is second) == (True, not is_shared)
+
+
+def test_a_rollback_shortens_a_log_but_drops_no_tensor(checkpointer):
+    log = [{"loss": 3.0}]
+    weights = [torch.ones(1)]
+    checkpointer.save(1, {"log": log, "weights": weights})
+    log.append({"loss": 9.0})
+    weights.append(torch.ones(1))
+    checkpointer.load({"log": log})
+    assert log == [{"loss": 3.0}]
+    with pytest.raises(CheckpointError, match=r"weights\.1 cannot be restored"):
+        checkpointer.load({"weights": weights})
+
+
+def test_accelerates_view_of_this_process_is_not_overwritten(checkpointer, monkeypatch):
+    accelerate = pytest.importorskip("accelerate")
+    monkeypatch.setattr(accelerate.PartialState, "_shared_state", {})
+    process = accelerate.PartialState(cpu=True)
+    checkpointer.save(1, {"arguments": Plain(epochs=3, process=process)})
+    process.local_process_index = 5
+    checkpointer.load({"arguments": (arguments := Plain(epochs=0, process=process))})
+    assert (arguments.epochs, arguments.process.local_process_index) == (3, 5)
+
+
+class Lookahead(torch.optim.SGD):
+    """An optimizer's pickle leaves out its attributes."""
+
+    def __init__(self):
+        super().__init__([torch.ones(1)])
+        self.steps = 0
+
+    def state_dict(self):
+        return {**super().state_dict(), "steps": self.steps}
+
+
 class OnlyGetter(torch.nn.Module):
     def get_extra_state(self):
         return 1
@@ -271,6 +318,7 @@ def megatron_optimizer():
         (itertools.count, "a count cannot be restored in place"),
         (functools.partial(NeedsArgumentError, 1, 2), "cannot be unpickled again"),
         (lambda: Plain(lock=threading.Lock()), "cannot pickle"),
+        (lambda: Plain(optimizer=Lookahead()), "cannot be read from an unpickled copy"),
         (OnlyGetter, "no set_extra_state"),
         (functools.partial(torch.nn.LazyLinear, 2), "lazy parameter"),
         (megatron_optimizer, "omits the moments"),

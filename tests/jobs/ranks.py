@@ -21,7 +21,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import iostall
 from iostall import CheckpointError
-from iostall.checkpoint import memory, node_reading
+from iostall.checkpoint import differences, memory, node_reading
 from tests import states
 from tests.states import Plain, Scaled, describe
 
@@ -110,6 +110,52 @@ def load_own_elsewhere(rank):
             ckpt.load(fresh, from_rank=2)
 
 
+def stages(rank, numbers):
+    layers = torch.nn.ModuleDict()
+    for number in numbers:
+        torch.manual_seed(number)
+        layers[str(number)] = torch.nn.Linear(2, 2)
+    return {"model": layers, "seen": {f"file{rank}": 1}}
+
+
+def save_stage(rank):
+    with checkpointer() as ckpt:
+        ckpt.save(1, stages(rank, [rank])).wait()
+
+
+def load_all_stages(rank):
+    expected = describe(stages(rank, [0, 1])["model"].state_dict())
+    with checkpointer() as ckpt:
+        for as_entry in (lambda model: model, torch.nn.Module.state_dict):
+            model = torch.nn.ModuleDict({name: torch.nn.Linear(2, 2) for name in "01"})
+            ckpt.load({"model": as_entry(model)})
+            assert describe(model.state_dict()) == expected
+        with pytest.raises(CheckpointError, match="each of the 2 ranks"):
+            ckpt.load({"seen": {}})
+
+
+def redundancy_optimizer(rank):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def make(seed):
+        model = normalized(rank, seed)
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.1)
+        return {"model": model, "optimizer": optimizer, "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1)}
+
+    def train_step(state):
+        state["optimizer"].zero_grad()
+        state["model"](batch_of(rank, 0)[:, :3]).exp().sum().backward()
+        state["optimizer"].step()
+        state["scheduler"].step()
+        return describe(list(state["model"].parameters()))
+
+    with checkpointer() as ckpt:
+        train_step(saved := make(0))
+        ckpt.save(1, saved)
+        ckpt.load(fresh := make(1))
+    assert train_step(fresh) == train_step(saved)
+
+
 def own_dtensors(rank):
     """Ranks can differ in a DTensor too, and a plain tensor of each rank's cannot become one."""
     mesh = init_device_mesh("cpu", (2,))
@@ -143,7 +189,11 @@ def ddp_buffers(rank):
     """Only where DDP itself hands out rank 0's buffers does stock DCP get them."""
     with checkpointer() as ckpt:
         wrapper = normalized(rank, 0)
-        ckpt.save(1, {"model": wrapper.module, "job": Plain(model=wrapper)}).wait()
+        state = {"model": wrapper.module, "job": Plain(model=wrapper)}
+        ckpt.save(0, state)
+        with pytest.MonkeyPatch.context() as patch:  # a growing log needs no new search of the heap
+            patch.delattr(differences, "live_instances")
+            ckpt.save(1, {**state, "log": [{"loss": 1.0}]}).wait()
         loaded = stock_load({"model": normalized(rank, 1).module.state_dict()}, newest())["model"]
         dist.broadcast(first := wrapper.module[1].running_mean.clone(), 0)
         assert torch.equal(loaded["1.running_mean"], first)
@@ -242,7 +292,7 @@ def memory_limit(rank, version):
     """The ranks share a control group that has 100 MiB free, once its page cache is counted."""
     files = {
         "1": {"memory.limit_in_bytes": 300, "memory.usage_in_bytes": 290, "memory.stat": "total_inactive_file"},
-        "2": {"memory.max": 300, "memory.current": 290, "memory.stat": "inactive_file"},
+        "2": {"memory.max": 300, "memory.current": 290, "memory.stat": "inactive_file slab_reclaimable"},
     }[version]
     memory._PROC = Path("proc")
     memory._CGROUPS = Path("cgroup")
@@ -250,7 +300,11 @@ def memory_limit(rank, version):
         group = Path("cgroup", "memory" if version == "1" else "", "job")
         group.mkdir(parents=True)
         for name, value in files.items():
-            (group / name).write_text(f"{value} {90 * MIB}\n" if name == "memory.stat" else f"{value * MIB}\n")
+            if name == "memory.stat":
+                caches = value.split()
+                (group / name).write_text("".join(f"{cache} {90 * MIB // len(caches)}\n" for cache in caches))
+            else:
+                (group / name).write_text(f"{value * MIB}\n")
         Path("proc/self").mkdir(parents=True)
         Path("proc/meminfo").write_text("MemTotal: 9000000 kB\nMemAvailable: 8000000 kB\n")
         Path("proc/self/cgroup").write_text("4:memory:/job/task\n" if version == "1" else "0::/job/task\n")

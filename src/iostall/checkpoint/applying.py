@@ -130,7 +130,7 @@ class RestorePlan:
 
     def _list(self, key: str, current: Any, saved: Branch, strict: bool) -> Any:
         present = current if isinstance(current, list) else []
-        if strict and len(present) > len(saved):
+        if strict and _holds_objects(present[len(saved) :]):  # plain records are dropped, as a rollback needs
             raise cannot_restore(f"{key}.{len(saved)}", "it is not in the checkpoint")
         merged = self._empty_container(saved)
         for index in sorted(saved):
@@ -201,6 +201,7 @@ class RestorePlan:
         elif is_plain_optimizer(stateful):
             self._into_optimizer(key, stateful, as_branch(key, saved))
         else:
+            stateful = frameworks.own_partition(stateful)
             content = self._merge(key, stateful.state_dict(), saved, strict=False)
             self._steps.append(partial(stateful.load_state_dict, content))
 
@@ -323,6 +324,11 @@ def _templates(optimizer: Any, parameter: Any, saved: Any) -> dict[Any, Any]:
         elif item.placements:
             templates[name] = torch.empty(item.whole_shape, dtype=item.dtype, device=parameter.device)
     return templates
+
+
+def _holds_objects(elements: list[Any]) -> bool:
+    inventory = Inventory(dict(enumerate(elements)))
+    return bool(inventory.modules or inventory.statefuls or inventory.tensors)
 
 
 def _paired(current: Mapping[Any, Any], saved: Branch) -> dict[Any, Any]:

@@ -102,7 +102,7 @@ class _Flattener:
             self.visit(key, path, self._optimizer_contents(value), False)
             self._note(first, (len(path), PARAMETERS, self._names.identities(value)))
         else:
-            self.visit(key, path, value.state_dict(), False)
+            self.visit(key, path, frameworks.own_partition(value).state_dict(), False)
 
     def _module_contents(self, key: str, module: Any) -> dict[str, Any]:
         is_engine = frameworks.is_engine(module)

@@ -1,4 +1,4 @@
-"""The objects of DeepSpeed and Megatron-LM, whose state_dict leaves out part of their state.
+"""The objects of DeepSpeed, Megatron-LM and PyTorch's ZeRO, whose state_dict leaves out part of their state.
 
 A ZeRO optimizer holds the master weights, and from stage 3 on the only copy of the parameters. So both are saved
 through the engine, each rank its own partition.
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from iostall.checkpoint import optimizers
 from iostall.checkpoint.objects import Inventory, cannot_restore, cannot_save, has_class
 
 ENGINE_KEY = "deepspeed"  # beside the keys of the engine's state_dict
@@ -64,6 +65,32 @@ def partitioned_names(module: Any) -> set[str]:
         return set()
     parameters = module.named_parameters(remove_duplicate=False)
     return {name for name, parameter in parameters if hasattr(parameter, "ds_id")}
+
+
+def own_partition(stateful: Any) -> Any:
+    """What stands for an object with a state_dict on this rank. For most that is the object itself."""
+    if has_class(stateful, "torch", "ZeroRedundancyOptimizer"):
+        return _RedundancyPartition(stateful)
+    return stateful
+
+
+class _RedundancyPartition:
+    """ZeroRedundancyOptimizer's own state_dict works on only one rank, and only after a collective."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+
+    def state_dict(self) -> dict[str, Any]:
+        options = [{**group, "params": None} for group in self._optimizer.param_groups]
+        return {"options": options, "partition": self._optimizer.optim.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "partition" not in state:  # a stored checkpoint of one rank has the consolidated state
+            self._optimizer.load_state_dict(state)
+            return
+        optimizers.load_exactly(self._optimizer.optim, state["partition"])
+        for group, options in zip(self._optimizer.param_groups, state["options"], strict=True):
+            group.update({**options, "params": group["params"]})
 
 
 class EngineState:

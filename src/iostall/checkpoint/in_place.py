@@ -49,6 +49,11 @@ def refuse_unrestorable(key: str, value: Any, data: bytes, inventory: Inventory 
         return
     pairing = _Pairing({}, is_rehearsal=True)
     pairing.pair(key, value, saved, is_entry=True)
+    try:
+        for plan in pairing.plans:
+            plan()
+    except Exception as error:
+        raise cannot_save(key, f"its state cannot be read from an unpickled copy: {error!r}") from error
     restored = set(map(id, pairing.live.values()))
     for inner_key, mapping in pairing.mappings.items():
         extra_state_owners = owners.find_extra_state_owners(inner_key, mapping, inventory).values()
@@ -108,6 +113,8 @@ class _Pairing:
         elif type(current) is not type(saved):
             if is_stateful(current):
                 raise cannot_restore(key, f"it is a {type(current).__name__} here, and was a {type(saved).__name__}")
+        elif _is_process_state(current):
+            self.live[id(saved)] = current
         elif isinstance(current, numpy.ndarray):
             self._pair_array(key, current, saved, is_entry)
         elif is_stateful(current):
@@ -273,6 +280,14 @@ def _is_frozen(value: Any) -> bool:
 def _is_singleton(value: Any) -> bool:
     """Like a class, a dtype or a member of an Enum: a pickle only names it, and the whole program shares it."""
     return copy.copy(value) is value
+
+
+def _is_process_state(value: Any) -> bool:
+    """All instances share its attributes, as with Accelerate's PartialState, which has this process's rank and GPU."""
+    attributes = getattr(value, "__dict__", None)
+    return attributes is not None and any(
+        attributes is member for kind in type(value).__mro__ for member in vars(kind).values()
+    )
 
 
 def _is_written_in_python(value: Any) -> bool:

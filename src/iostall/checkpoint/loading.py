@@ -13,7 +13,7 @@ from iostall.checkpoint.buffers import Threads
 from iostall.checkpoint.filling import Fill
 from iostall.checkpoint.finding import Candidate, Finder, IncompleteError
 from iostall.checkpoint.layout import items_in
-from iostall.checkpoint.objects import cannot_restore
+from iostall.checkpoint.objects import Inventory, cannot_restore
 from iostall.checkpoint.peers import Peers
 from iostall.checkpoint.saved_tree import Stored
 from iostall.checkpoint.snapshot import Snapshot
@@ -65,10 +65,12 @@ class Loader:
         if not wish.label and (manifest.kind == DCP or not (has_same_ranks or is_chosen)):
             inspection = self._inspect(candidate, manifest, nodes)
         # Each rank reads one saved rank's files. Else all get what the saved ranks had in common.
-        is_by_rank = inspection is None or bool(inspection.per_rank and (has_same_ranks or is_chosen))
+        is_by_rank = True
+        if inspection:
+            is_by_rank = bool(inspection.per_rank or inspection.on_some_ranks) and (has_same_ranks or is_chosen)
         if inspection and not is_by_rank:
             stored = inspection.stored
-            peers.together(partial(_refuse_per_rank, _wanted_keys(stored, wish), inspection.per_rank, manifest))
+            peers.together(partial(_refuse_per_rank, inspection, wish, manifest))
         else:
             stored = self._read_rank(candidate, manifest, wish)
         plans: list[RestorePlan] = []
@@ -157,14 +159,17 @@ def _has_chosen_rank(wish: Wish, manifest: Manifest) -> bool:
     return wish.from_rank is not None
 
 
-def _wanted_keys(stored: list[Stored], wish: Wish) -> list[str]:
+def _refuse_per_rank(inspection: "Inspection", wish: Wish, manifest: Manifest) -> None:
+    """A key that only some ranks had may go to a module or tensor that names it, but would join any other container."""
     entries = {str(key) for key in wish.state}
-    return [one.item.key for one in stored if str(one.item.path[0]) in entries]
-
-
-def _refuse_per_rank(keys: list[str], per_rank: set[str], manifest: Manifest) -> None:
-    for key in keys:
-        if key in per_rank:
+    inventory = Inventory(wish.state)
+    in_modules = tuple(f"{key}." for key in inventory.modules)
+    for stored in inspection.stored:
+        key = stored.item.key
+        if str(stored.item.path[0]) not in entries:
+            continue
+        is_named = key in inventory.tensors or key.startswith(in_modules)
+        if key in inspection.per_rank or (key in inspection.on_some_ranks and not is_named):
             raise cannot_restore(
                 key,
                 f"each of the {len(manifest.ranks)} ranks that saved it had its own; load on as many ranks, leave it "

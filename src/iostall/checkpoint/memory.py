@@ -58,7 +58,7 @@ def refuse_shortage(node_of: list[int], growth_bytes: list[int], limits: list[li
 
 
 def _free_in_group(folder: Path, *, is_version_1: bool) -> int | None:
-    """None without a limit. The page cache counts as used, but is reclaimed on demand."""
+    """None without a limit. The caches of pages and of file names count as used, but are reclaimed on demand."""
     limit_bytes = read_number(folder / ("memory.limit_in_bytes" if is_version_1 else "memory.max"))
     if limit_bytes is None or limit_bytes >= 1 << 62:
         return None
@@ -66,6 +66,6 @@ def _free_in_group(folder: Path, *, is_version_1: bool) -> int | None:
     prefix = "total_" if is_version_1 else ""
     for line in read_optional(folder / "memory.stat").splitlines():
         name, _, size = line.partition(" ")
-        if name in (f"{prefix}active_file", f"{prefix}inactive_file"):
+        if name in (f"{prefix}active_file", f"{prefix}inactive_file", "slab_reclaimable"):
             used_bytes -= int(size)
     return limit_bytes - used_bytes

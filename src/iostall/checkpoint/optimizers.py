@@ -119,11 +119,29 @@ def _match_groups(key: str, optimizer: Any, places: list[int], saved_groups: lis
 
 def load_exactly(optimizer: Any, content: dict[str, Any]) -> None:
     """PyTorch's loader casts each tensor to its parameter's type, and garbles text. This undoes both."""
+    groups_before = [dict(group) for group in optimizer.param_groups]
     optimizer.load_state_dict(content)
+    _keep_tensor_options(groups_before, optimizer.param_groups)
     parameters = parameters_of(optimizer)
     for number, saved in content["state"].items():
         if isinstance(number, int) and number < len(parameters):
             optimizer.state[parameters[number]] = _uncast(optimizer.state[parameters[number]], saved)
+
+
+def _keep_tensor_options(groups_before: list[dict[str, Any]], groups: list[dict[str, Any]]) -> None:
+    """A rate that is a tensor stays the same tensor, on its device, since the job or a CUDA graph may hold it."""
+    filled = set()
+    for before, group in zip(groups_before, groups, strict=True):
+        for name, own in before.items():
+            saved = group.get(name)
+            if not isinstance(own, torch.Tensor) or not isinstance(saved, torch.Tensor):
+                continue
+            saved = saved.to(own.device)
+            has_same_form = (own.dtype, own.shape) == (saved.dtype, saved.shape)
+            if has_same_form and id(own) not in filled:
+                filled.add(id(own))
+                own.detach().copy_(saved)
+            group[name] = own if has_same_form and torch.equal(own, saved) else saved
 
 
 def _uncast(loaded: Any, saved: Any) -> Any:

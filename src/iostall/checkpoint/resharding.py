@@ -30,6 +30,7 @@ _NORM_STATISTICS = (".running_mean", ".running_var")
 class Inspection:
     stored: list[Stored]  # of each key, the item of one rank. Only values can be read
     per_rank: set[str]  # the keys that differed from rank to rank
+    on_some_ranks: set[str]  # the keys that were alike, but that only some ranks had, as a pipeline stage's layers
 
 
 @dataclass
@@ -57,6 +58,7 @@ def inspect(folder: Path, manifest: Manifest, finder: Finder, peers: Peers) -> I
         whole.ranks_with_key += share.ranks_with_key
         whole.ranks_with_entry += share.ranks_with_entry
     per_rank = differences.differing_keys(whole.checksums)
+    on_some_ranks = set()
     stored = []
     for key, (rank, item, data) in whole.items.items():
         stored.append(Stored(item, partial(pickling.deserialize, data), rank))
@@ -66,8 +68,8 @@ def inspect(folder: Path, manifest: Manifest, finder: Finder, peers: Peers) -> I
         has_all_its_keys = manifest.kind != DCP or item.is_broadcast is not None
         is_partial = whole.ranks_with_key[key] < whole.ranks_with_entry[str(item.path[0])]
         if is_partial and has_all_its_keys and not item.shard:
-            per_rank.add(key)
-    return Inspection(stored, per_rank)
+            on_some_ranks.add(key)
+    return Inspection(stored, per_rank, on_some_ranks)
 
 
 def load_alone(state: dict[str, Any], folder: Path) -> None:

@@ -46,7 +46,7 @@ class Snapshot:
         if not layout or signature != self._signature or _outgrows(parts, layout):
             if state.inventory and signature != self._signature:
                 owners.refuse_unrestorable_copies(state.inventory)
-            layout = Layout(parts, differences.broadcast_buffers(parts, by_name=state.is_copy), nodes)
+            layout = Layout(parts, self._broadcast_buffers(parts, state), nodes)
             self._own_blocks = set()
         self._prepared = _Prepared(parts, signature, layout)
 
@@ -106,6 +106,14 @@ class Snapshot:
             parts.append(part)
             signature.append((leaf.key, leaf.path, leaf.notes, form, part.twin))
         return parts, signature
+
+    def _broadcast_buffers(self, parts: list[Part], state: FlatState) -> set[int]:
+        """The search walks the whole heap, so it is spared where only values have changed, as in a growing log."""
+        known = {item.key: item for item in self.layout.items if item.dtype is not None} if self.layout else {}
+        tensors = {part.leaf.key: number for number, part in enumerate(parts) if part.tensor is not None}
+        if tensors.keys() != known.keys():
+            return differences.broadcast_buffers(parts, by_name=state.is_copy)
+        return {number for key, number in tensors.items() if known[key].is_broadcast}
 
     def _serialize(self, leaf: Leaf, inventory: Inventory | None) -> bytes:
         try:
