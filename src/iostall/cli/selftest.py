@@ -15,7 +15,7 @@ from iostall.errors import IostallError
 def selftest(
     # Not Path, because Typer would stat it, and it may lie on a mount that hangs.
     directory: Annotated[
-        str | None, typer.Argument(metavar="[DIR]", help="A folder on the storage to test.", show_default=False)
+        str | None, typer.Argument(metavar="DIR", help="A folder on the storage to test.", show_default=False)
     ] = None,
     only: Annotated[
         list[str] | None,

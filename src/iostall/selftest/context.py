@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from iostall.programs import environment_for_iostall
-from iostall.selftest.result import CheckFailedError, CheckSkippedError, require
+from iostall.selftest.result import CheckFailedError, CheckSkippedError, is_consequence, require
 
 # A job has ranks and a store of its own. It must not obey the site's policy, or take its coordinator's slots.
 _WITHHELD = ("TORCHELASTIC_", "OMPI_COMM_WORLD_", "GROUP_", "ROLE_", "IOSTALL_POLICY", "IOSTALL_COORDINATOR")
@@ -54,11 +54,20 @@ class Context:
         """Runs ``module.function`` of selftest/jobs on each rank, and returns what the first one returned."""
         processes = [_JobProcess(self, job, function, traced) for job in self.jobs]
         running = list(processes)
+        consequence = None
         while running:
             time.sleep(0.05)
             for process in list(running):
-                if process.has_succeeded():
+                try:
+                    if process.has_succeeded():
+                        running.remove(process)
+                except CheckFailedError as error:
+                    if not is_consequence(str(error)):
+                        raise
+                    consequence = error
                     running.remove(process)
+        if consequence:
+            raise consequence
         return processes[0].outcome()["result"]
 
 

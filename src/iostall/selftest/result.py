@@ -10,6 +10,7 @@ from iostall.errors import IostallError
 PASSED = "passed"
 FAILED = "failed"
 SKIPPED = "skipped"
+_SIGNS_OF_LOST_RANK = ("Connection closed by peer", "Connection reset by peer", "another rank has died")
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,11 @@ def require(condition: object, problem: str) -> None:
 def require_close(what: str, measured: float, truth: float, spell: Callable[[float], str]) -> None:
     """Within a tenth. NaN is close to nothing."""
     require(abs(measured - truth) <= truth / 10, f"{what} of {spell(truth)} was measured as {spell(measured)}")
+
+
+def is_consequence(problem: str) -> bool:
+    """Whether a rank failed only because it lost another, whose own problem says more."""
+    return any(sign in problem for sign in _SIGNS_OF_LOST_RANK)
 
 
 def describe_error(error: Exception) -> str:

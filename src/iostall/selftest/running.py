@@ -23,7 +23,16 @@ from iostall.selftest.catalogue import START, Check
 from iostall.selftest.cluster import Cluster
 from iostall.selftest.context import Context
 from iostall.selftest.ranks import Ranks
-from iostall.selftest.result import FAILED, PASSED, SKIPPED, CheckResult, CheckSkippedError, Selftest, describe_error
+from iostall.selftest.result import (
+    FAILED,
+    PASSED,
+    SKIPPED,
+    CheckResult,
+    CheckSkippedError,
+    Selftest,
+    describe_error,
+    is_consequence,
+)
 from iostall.selftest.scratch import scratch_folders
 from iostall.units import format_duration, format_ranges, plural
 
@@ -151,6 +160,7 @@ def _merge(outcomes: list[list[str] | None]) -> list[str]:
     by_rank = {rank: outcome for rank, outcome in enumerate(outcomes) if outcome}
     for status in (FAILED, _LATE, SKIPPED):
         if ranks := [rank for rank, outcome in by_rank.items() if outcome[0] == status]:
+            ranks = [rank for rank in ranks if not is_consequence(by_rank[rank][1])] or ranks
             detail = by_rank[ranks[0]][1]
             if len(outcomes) > 1 and (status != SKIPPED or len(ranks) < len(by_rank)):
                 detail = f"rank {format_ranges(ranks)}: {detail}"
