@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint import CheckpointException
 
 from iostall.agent.status import read_status
 from iostall.checkpoint.checkpointer import Checkpointer
@@ -127,9 +128,14 @@ class _Rehearsal:
                 raise CheckpointError(one.problems[0])
 
     def _stock_load(self) -> None:
-        state = self._state(0)
-        load_alone(state, self._paths[1])
-        self._compare(state, 1)
+        """Only the weights: DCP cannot read a value that differs between the ranks."""
+        weights = self._state(0)["weights"]
+        try:
+            load_alone({"weights": weights}, self._paths[1])
+        except CheckpointException as error:  # it is no Exception, so the other ranks would not hear of it
+            cause, _ = error.failures[0]
+            raise CheckpointError(f"dcp.load failed: {cause}") from None
+        self._compare({**self._state(1), "weights": weights}, 1)
 
     def _kill_during_flush(self) -> None:
         self._save(2)

@@ -58,7 +58,7 @@ def is_consequence(problem: str) -> bool:
     return any(sign in problem for sign in _SIGNS_OF_LOST_RANK)
 
 
-def describe_error(error: Exception) -> str:
+def describe_error(error: BaseException) -> str:
     """An unexpected error says where it was raised, since the job's output is not kept."""
     if isinstance(error, IostallError):
         return str(error)

@@ -18,7 +18,7 @@ def main(function: str, job: Job, outcome: Path) -> None:
     try:
         module = importlib.import_module(f"iostall.selftest.jobs.{module_name}")
         outcome.write_text(json.dumps({"result": getattr(module, function_name)(job)}))
-    except Exception as error:
+    except BaseException as error:  # DCP's errors are no Exception
         status = "skipped" if isinstance(error, CheckSkippedError) else "failed"
         outcome.write_text(json.dumps({status: describe_error(error)}))
         os._exit(1)  # an ordinary exit may wait for the other ranks, or for a flush
