@@ -25,7 +25,7 @@ from hypothesis import HealthCheck, example, given, settings
 
 import iostall
 from iostall import CheckpointError
-from iostall.checkpoint import pickling
+from iostall.checkpoint import memory, pickling
 from tests import states
 from tests.states import Eager, Plain, Scaled, describe
 
@@ -294,6 +294,15 @@ class Lookahead(torch.optim.SGD):
 
     def state_dict(self):
         return {**super().state_dict(), "steps": self.steps}
+
+
+def test_a_load_that_exceeds_the_free_memory_is_refused(checkpointer, monkeypatch):
+    checkpointer.save(1, {"weights": torch.ones(1 << 20)}).wait()
+    checkpointer.close()
+    monkeypatch.setattr(memory, "read_limits", lambda: [memory.Limit(0, "the node", 1 << 20)])
+    restarted = iostall.Checkpointer("run", "local")
+    with contextlib.closing(restarted), pytest.raises(CheckpointError, match=r"needs 4\.2 MB of host memory"):
+        restarted.load({"weights": None})
 
 
 class OnlyGetter(torch.nn.Module):

@@ -30,15 +30,19 @@ def lightning():
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters())
 
-    def fit(folder, epochs, **options):
+    def fit(folder, epochs, strategy="auto", **options):
         checkpointer, model = iostall.Checkpointer(folder, "local"), Model()
         saver = pl.pytorch.callbacks.ModelCheckpoint(folder, save_last=True)
         quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-        trainer = pl.Trainer(max_epochs=epochs, plugins=[checkpointer.lightning_io()], callbacks=[saver], **quiet)
+        plugins = [checkpointer.lightning_io()]
+        trainer = pl.Trainer(max_epochs=epochs, strategy=strategy, plugins=plugins, callbacks=[saver], **quiet)
         trainer.fit(model, torch.utils.data.DataLoader(DATA, 2), **options)
         checkpointer.close()
         return model.layer.weight
 
+    forked = fit("forked", 2, "ddp_fork")  # first, since a process that has run autograd cannot fork
+    assert not torch.equal(forked, Model().layer.weight)
+    assert os.path.exists("forked/last.ckpt")
     fit("run", 2)
     assert sorted(name for name in os.listdir("run") if name.endswith(".ckpt")) == ["epoch=1-step=6.ckpt", "last.ckpt"]
     assert sum(name.startswith("step-") for name in os.listdir("run")) == 2

@@ -3,7 +3,8 @@
 import logging
 from pathlib import Path
 
-from iostall.checkpoint.buffers import Threads
+from iostall.checkpoint import memory
+from iostall.checkpoint.buffers import Block, Threads
 from iostall.checkpoint.finding import Candidate, Finder, IncompleteError
 from iostall.checkpoint.loading import Loader, Wish
 from iostall.checkpoint.ownership import Ownership
@@ -90,9 +91,16 @@ class Restorer:
     def _candidates(self, wish: Wish, leads_node: bool) -> tuple[list[Candidate], Survey]:
         def read_ahead() -> None:
             if wish.step is None and not wish.label:
-                self._finder.read_ahead(self._snapshot.lend)
+                self._finder.read_ahead(self._lend_if_there_is_room)
 
         return self._finder.candidates(leads_node, read_ahead)
+
+    def _lend_if_there_is_room(self, sizes: list[int]) -> list[Block]:
+        """Without room nothing is read ahead, and the restore itself names the shortage."""
+        free_bytes = min(limit.free_bytes for limit in memory.read_limits())
+        if sum(sizes) - self._snapshot.held_bytes > free_bytes:
+            return []
+        return self._snapshot.lend(sizes)
 
     def _await_turn(self, wish: Wish, survey: Survey) -> bool:
         """Raises if another job is live on the destination. Returns whether it had to wait for one to end."""
