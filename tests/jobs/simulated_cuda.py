@@ -185,6 +185,11 @@ class Tensors(TorchFunctionMode):
             streams[-1].synchronize()
 
 
+class Generator(torch.Generator):
+    def __new__(cls, device="cpu"):
+        return super().__new__(cls, "cpu")
+
+
 @contextlib.contextmanager
 def on_stream(stream):
     streams.append(stream)
@@ -213,6 +218,7 @@ def install(count=1):
     cuda.get_device_properties = lambda device: SimpleNamespace(
         name="Simulated GPU", uuid=uuid_of(getattr(device, "index", device))
     )
+    torch.Generator = Generator
     cuda.Event = Event
     cuda.Stream = Stream
     cuda.stream = on_stream
