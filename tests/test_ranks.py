@@ -16,7 +16,7 @@ import torch
 import iostall
 from iostall.checkpoint import replicas
 from iostall.checkpoint.buffers import Block
-from tests.running import ROOT, job
+from tests.running import ROOT, job, python
 
 pytestmark = pytest.mark.usefixtures("own_agent")
 needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="DeepSpeed is not installed")
@@ -142,3 +142,21 @@ def test_a_block_is_registered_once_and_apart_from_the_jobs_thread(monkeypatch, 
     block = Block(8192)
     assert [block.pin("cuda:1"), block.pin("cuda:1")] == [status == 0] * 2
     assert calls == [(8192, False)]
+
+
+def test_a_forked_child_that_frees_a_block_keeps_its_own_memory():
+    """The child does not get the block's pages, and so may be given their addresses."""
+    code = """
+import gc, mmap, os
+from iostall.checkpoint.buffers import Block
+block = Block(64 << 20)
+if os.fork() == 0:
+    own = [mmap.mmap(-1, 64 << 20) for _ in range(8)]
+    del block
+    gc.collect()
+    for memory in own:
+        memory[0] = 1
+    os._exit(0)
+raise SystemExit(os.wait()[1])
+"""
+    assert subprocess.run(python(code), timeout=120).returncode == 0

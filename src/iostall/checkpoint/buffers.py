@@ -5,6 +5,7 @@ import mmap
 import os
 import queue
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
@@ -16,8 +17,12 @@ from iostall.checkpoint.store import digest
 from iostall.checkpoint.store.manifest import Entry
 from iostall.durable import open_direct, write_fully
 from iostall.errors import DamageError
+from iostall.trace.immortal import make_immortal
 
 _REGISTER_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU
+# A forked child does not get the blocks' pages, and may reuse their addresses. So it must never unmap one.
+_mappings: dict[int, mmap.mmap] = {}
+make_immortal(_mappings)
 
 
 class Threads:
@@ -61,6 +66,8 @@ class Block:
         memory.madvise(mmap.MADV_DONTFORK)  # or each new loader worker would make the next save copy every page twice
         with contextlib.suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
+        _mappings[id(memory)] = memory
+        weakref.finalize(self, _let_unmap, id(memory), os.getpid())
         self.bytes = memoryview(memory)
         with torch.inference_mode(False):  # or it could be written only inside that mode
             self.tensor = torch.frombuffer(memory, dtype=torch.uint8)
@@ -125,6 +132,11 @@ class Block:
 
     def _piece(self, start: int) -> memoryview:
         return self.bytes[start : start + digest.PIECE_BYTES]
+
+
+def _let_unmap(key: int, owner_pid: int) -> None:
+    if os.getpid() == owner_pid:
+        del _mappings[key]
 
 
 def refit(blocks: list[Block], sizes: list[int]) -> list[Block]:
