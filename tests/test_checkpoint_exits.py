@@ -85,3 +85,36 @@ def test_the_jobs_own_handlers_and_its_workers_are_left_alone(make):
         signal.signal(signal.SIGUSR1, before)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
     assert (worker.exitcode, heard) == (-signal.SIGTERM, [signal.SIGUSR1, signal.SIGTERM, signal.SIGTERM])
+
+
+def test_a_child_that_is_terminated_as_it_is_forked_dies():
+    result = run(f"""
+import multiprocessing, os, time
+os.register_at_fork(after_in_child=lambda: time.sleep(0.5))  # so the signal comes before iostall's own hook has run
+import iostall
+checkpointer = iostall.Checkpointer("run", "local", policy={written(HELD_BACK)!r})
+checkpointer.save(1, {{"bytes": bytes(1 << 20)}})
+child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(5,))
+child.start()
+child.terminate()
+child.join()
+print(child.exitcode)
+""")
+    assert (result.returncode, result.stdout.strip()) == (0, str(-signal.SIGTERM)), result.stderr
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [("os._exit(99)", 99), ("signal.signal(number, signal.SIG_DFL); signal.raise_signal(number)", -signal.SIGTERM)],
+)
+def test_a_sigterm_handler_that_ends_the_process_at_once_keeps_the_checkpoint(ending, status, make):
+    result = run(f"""
+import iostall, os, signal, torch
+def handler(number, frame):
+    {ending}
+signal.signal(signal.SIGTERM, handler)
+checkpointer = iostall.Checkpointer("run", "local")
+checkpointer.save(1, {{"weights": torch.arange(400_000, dtype=torch.int32) + 1, "step": 1}})
+signal.raise_signal(signal.SIGTERM)
+""")
+    assert (result.returncode, checkpointing.restored(make())) == (status, 1), result.stderr

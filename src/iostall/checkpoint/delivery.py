@@ -142,6 +142,11 @@ class Delivery:
         except (CheckpointError, OSError) as error:
             log.error("iostall: ending on a signal, and %s", error)
 
+    def await_local_write(self) -> None:
+        if writing := self._writing:
+            with contextlib.suppress(HangError):
+                writing[1].exception(min(self._grace_seconds, _SIGNAL_PATIENCE_SECONDS))
+
     def close(self) -> bool:
         """Returns whether the exit must still see to a checkpoint."""
         with contextlib.suppress(CheckpointError):
