@@ -22,6 +22,7 @@ from iostall.checkpoint.store.local import FAILED, FLUSH, READY, SKIPPED, LocalC
 from iostall.checkpoint.store.manifest import FOLDER, MANIFEST, METADATA, Entry, Manifest, serial_of
 from iostall.durable import sync_folder, write_atomically
 from iostall.errors import DamageError
+from iostall.pacing.policy import Fingerprint
 from iostall.units import plural
 
 _ORPHAN_SECONDS = 3600.0
@@ -185,7 +186,7 @@ class Flusher:
     def _copy(self, checkpoint: LocalCheckpoint, folder: Path, files: dict[str, Entry], in_turn: bool) -> bool:
         if not (in_turn or self._site.client):
             return False
-        self._site.inspect(checkpoint.manifest)
+        self._site.inspect(_fingerprint(checkpoint.manifest))
         size_bytes = sum(entry.size_bytes for entry in files.values())
         throttle = Throttle(self._site, checkpoint, size_bytes, in_turn, self._is_hurried)
         started, copier = time.monotonic_ns(), Copier(throttle, folder, self._moved)
@@ -250,6 +251,13 @@ class Flusher:
 
     def _folder(self, checkpoint: LocalCheckpoint) -> Path:
         return self._destination / checkpoint.name
+
+
+def _fingerprint(manifest: Manifest) -> Fingerprint:
+    bytes_per_node = sum(entry.size_bytes for entry in manifest.files.values()) // manifest.nodes
+    if manifest.kind == FOLDER or manifest.label:  # one node saves it, whatever the job's size
+        return Fingerprint(checkpoint_bytes_per_node=bytes_per_node)
+    return Fingerprint(nodes=manifest.nodes, ranks=len(manifest.ranks), checkpoint_bytes_per_node=bytes_per_node)
 
 
 def _writers(manifest: Manifest) -> list[int]:

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from iostall.agent.wire import Wire
-from iostall.checkpoint.store.manifest import FOLDER, Manifest
 from iostall.checkpoint.store.settings import Settings
 from iostall.collect.topology import describe_topology
 from iostall.pacing import slots
 from iostall.pacing.governor import Governor
-from iostall.pacing.policy import fingerprint_of, parse_policy
+from iostall.pacing.policy import Fingerprint, fingerprint_of, parse_policy
 
+CAUTIOUS = 0.25  # of the continuous rate, while the other jobs cannot be heard
 # Without a policy.
 _WRITERS, _OBJECTIVE_SECONDS = 8, 600.0
 _CONTINUOUS_SHARE, _FREE_SHARE = 0.1, 0.9  # of a node's link: for each writer, and for all together
@@ -39,19 +39,18 @@ class Site:
         stale, self.governor = self.governor.stale_reasons, Governor(self._policy)
         self.governor.stale_reasons = stale
 
-    def inspect(self, manifest: Manifest | None = None) -> None:
-        """Before each flush, with its manifest, and before fills. It may hang."""
+    def inspect(self, job: Fingerprint | None = None) -> None:
+        """Before each flush, with what its checkpoint tells of the job, and before fills. It may hang."""
         topology = describe_topology(Path("/proc"), Path("/sys"), os.path.realpath(self.destination))
         self.storage, self.is_remote = topology["source"], topology["remote"]
         if topology["links"] != self._links:
             self._links, self.wire = topology["links"], Wire(topology["links"])
         if self._policy:
             now = fingerprint_of([topology])
-            if manifest:
-                size = sum(entry.size_bytes for entry in manifest.files.values()) // manifest.nodes
-                now = replace(now, checkpoint_bytes_per_node=size)
-            if manifest and manifest.kind != FOLDER and not manifest.label:  # else one node's, whatever the job's size
-                now = replace(now, nodes=manifest.nodes, ranks=len(manifest.ranks))
+            if job:
+                now = replace(now, checkpoint_bytes_per_node=job.checkpoint_bytes_per_node)
+            if job and job.nodes:
+                now = replace(now, nodes=job.nodes, ranks=job.ranks)
             now = self._policy.fingerprint.differences_on_one_node(now)
             self.governor.stale_reasons = self._policy.stale_reasons(now, datetime.date.today())
 

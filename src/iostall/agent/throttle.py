@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from iostall.agent.site import Site
+from iostall.agent.site import CAUTIOUS, Site
 from iostall.checkpoint.store.digest import PIECE_BYTES
 from iostall.checkpoint.store.local import LocalCheckpoint
 from iostall.pacing.governor import NORMAL
@@ -13,7 +13,6 @@ from iostall.pacing.pacer import Pacer, piece_bytes
 from iostall.pacing.slots import ServerAwayError, Slot
 
 FREE, GAPS, CONTINUOUS, DEADLINE, HELD = "free", "gaps", "continuous", "deadline", "held"
-CAUTIOUS = 0.25  # of the continuous rate, while the other jobs cannot be heard
 _RESERVE = 0.8  # of the recovery objective. The rest is for the commit, and for surprises
 _GAP_SECONDS, _HELD_SECONDS, _AWAY_SECONDS = 0.0005, 0.05, 2.0
 

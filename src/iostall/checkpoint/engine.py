@@ -29,8 +29,8 @@ from iostall.checkpoint.store.manifest import DCP, STATE, Order, new_name, seria
 from iostall.checkpoint.store.settings import Settings
 from iostall.errors import CheckpointError
 from iostall.trace import api
-from iostall.trace.isolation.hooks import VARIABLE as ISOLATION_VARIABLE
 from iostall.trace.pulse import Listener, pulse
+from iostall.trace.variables import ISOLATION_VARIABLE
 
 log = logging.getLogger("iostall")
 _THREADS = 4

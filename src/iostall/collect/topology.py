@@ -5,8 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from iostall.collect.host.interfaces import Interfaces
-from iostall.collect.host.rdma import Rdma
+from iostall.collect.links import describe_interface, describe_rdma_port, read_shaped_rates
 from iostall.collect.procfs import KernelFile, read_optional
 from iostall.formats import mountinfo
 from iostall.recording.addresses import redact_mount_source
@@ -34,16 +33,17 @@ def describe_topology(proc: Path, sys: Path, real_path: str) -> dict[str, Any]:
 def links(proc: Path, sys: Path) -> list[dict[str, Any]]:
     """The interfaces that have a route, and the RDMA ports that are active."""
     routed = {line.split()[0] for line in KernelFile(proc / "net/route").text().splitlines()[1:]}
+    shaped_rates = read_shaped_rates()
     found = []
     for name in sorted(routed):
         folder = sys / "class/net" / name
         if name != "lo" and not (folder / "bridge").exists():
             mtu = read_optional(folder / "mtu")
-            about = Interfaces(proc, sys).describe(name)
+            about = describe_interface(sys, name, shaped_rates)
             found.append({**about, "mtu": int(mtu) if mtu.isdecimal() else None, **_pcie(folder / "device")})
     for port in sorted(sys.glob("class/infiniband/*/ports/*")):
         if "ACTIVE" in read_optional(port / "state"):
-            found.append({**Rdma(sys).describe(port), **_pcie(port.parents[1] / "device")})
+            found.append({**describe_rdma_port(port), **_pcie(port.parents[1] / "device")})
     return found
 
 

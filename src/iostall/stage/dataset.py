@@ -19,7 +19,10 @@ from .store.records import BLOCKS, SEEN, WHOLE, WRITTEN, Record, key_of, suffix_
 from .store.shelf import charge_for, has_copy
 
 if TYPE_CHECKING:
-    from .job import Job
+    from .board import Board
+    from .peers.client import Peers
+    from .settings import Settings
+    from .store.cache import Cache
 
 SMALL_BYTES = 8 << 20  # up to here a file is copied whole when it is first opened
 _STREAM_BYTES = 512 << 10
@@ -27,18 +30,27 @@ PATIENCE_SECONDS = 3.0  # with another process's fill of the same bytes
 
 
 class Dataset:
-    def __init__(self, names: Names, job: Job) -> None:
+    def __init__(
+        self,
+        names: Names,
+        settings: Settings,
+        generation: int,
+        cache: Cache,
+        board: Board,
+        tally: Board,
+        peers: Peers | None,
+    ) -> None:
         self.names = names
-        self.cache = job.cache
-        self.board = job.board
-        self.tally = job.tally
-        self.peers = job.peers
-        self.shelf = job.cache.shelf(names.prefix[:-1])
-        self.is_immutable = job.settings.is_immutable or job.settings.is_unchecked
+        self.cache = cache
+        self.board = board
+        self.tally = tally
+        self.peers = peers
+        self.shelf = cache.shelf(names.prefix[:-1])
+        self.is_immutable = settings.is_immutable or settings.is_unchecked
         self.in_background = False  # in the filler, which no read of the job waits for
         self.is_prefill = False  # in `stage fill`, whose copies are for later jobs
-        self._generation = job.generation
-        self._mounts = job.settings.mounts
+        self._generation = generation
+        self._mounts = settings.mounts
         self._is_full = False
 
     def find(self, name: str, path: str = "", needs_own_copy: bool = False, version: str = "") -> Found | None:

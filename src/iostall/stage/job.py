@@ -37,7 +37,8 @@ class Job:
 
             self.peers = client.Peers(settings.peers, settings.listen, board)
         names = [Names(source, settings.include, settings.exclude) for source in settings.sources]
-        self.reader = Reader([Dataset(one, self) for one in names], settings)
+        datasets = [Dataset(one, settings, generation, self.cache, board, self.tally, self.peers) for one in names]
+        self.reader = Reader(datasets, settings)
         self.listener: object = None  # to the training's steps, which lasts as long as the job
         self._locks: list[Lock] = []
         self._pid = os.getpid()

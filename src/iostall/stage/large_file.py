@@ -22,7 +22,8 @@ from .found import Found
 from .store.locks import BusyError
 
 if TYPE_CHECKING:
-    from .reader import Reader
+    from collections.abc import Callable
+
     from .source_file import SourceFile
 
 AT_ONCE_BYTES = 64 << 20  # a whole copy that lacks no more than this is finished while the job waits
@@ -33,8 +34,12 @@ _STREAK = 3  # misses in a run, before it reads ahead. A buffer splits one large
 class LargeFile(io.RawIOBase):
     mode = "rb"
 
-    def __init__(self, dataset: Dataset, found: Found, name: Any, reader: Reader) -> None:
-        self.name, self._dataset, self._found, self._reader = name, dataset, found, reader
+    def __init__(self, dataset: Dataset, found: Found, name: Any, on_read: Callable[[str, int, int], None]) -> None:
+        """``on_read`` gets the name, the offset and the length of each read."""
+        self.name = name
+        self._dataset = dataset
+        self._found = found
+        self._on_read = on_read
         self._copy, self._size_bytes = found.view_copy(), found.record.size_bytes
         self._position = self._run_start = self._run_misses = 0  # a run is what has been read since the last jump
         self._spare, self._spare_at, self._spare_counter = b"", 0, counters.MISSED  # read ahead, and not kept here
@@ -140,8 +145,8 @@ class LargeFile(io.RawIOBase):
 
     def _read_opened_version(self, view: memoryview, start: int) -> int:
         """The bytes count only if the file is unchanged afterwards."""
-        if view and (seen := self._reader.seen) is not None:
-            seen.append((self.name, start, len(view)))
+        if view:
+            self._on_read(self.name, start, len(view))
         source_bytes = self._found.source_bytes
         if view and self._read_copy(view, start):
             count = len(view)

@@ -99,7 +99,7 @@ class Reader:
     def _open(self, dataset: Dataset, found: Found, path: str) -> int | large_file.LargeFile | None:
         if not _is_large(found):
             return self._descriptor(dataset, found, path)
-        large = large_file.LargeFile(dataset, found, path, self)
+        large = large_file.LargeFile(dataset, found, path, self._see)
         self._large_files[id(large)] = large
         return large
 
@@ -137,9 +137,9 @@ class Reader:
         finally:
             found.close()
 
-    def _see(self, path: str) -> None:
+    def _see(self, path: str, offset: int = 0, length: int = 0) -> None:
         if (seen := self.seen) is not None:
-            seen.append((path, 0, 0))
+            seen.append((path, offset, length))
 
 
 def _is_large(found: Found) -> bool:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import io
 
 from ..recording.schema import Kind
+from .timing import timed
 from .tracer import Tracer
-from .wrap import replace, timed
+from .wrap import replace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import contextlib
 import sys
 
 from ..recording.schema import Flag, Kind
-from . import checkpoints, collectives, loaders, steps
+from . import backward, checkpoints, collectives, loaders, steps
 from .tracer import Tracer
 from .wrap import Compiler
 
@@ -28,7 +28,7 @@ _HOOKS: dict[str, tuple[str, Callable[[Tracer, Any], None]]] = {
         lambda tracer, module: loaders.hook_epochs(tracer, module.StatefulDataLoader),
     ),
     "torch.optim.optimizer": ("optimizer steps", steps.hook_optimizers),
-    "torch.autograd": ("waits for gradients", collectives.hook_backward),
+    "torch.autograd": ("waits for gradients", backward.hook_backward),
     "torch.distributed.distributed_c10d": ("collectives", collectives.hook_calls),
     "torch.distributed": ("asynchronous collectives", collectives.hook_waits),
     "torch.serialization": ("pauses in torch.save", checkpoints.hook_torch_save),

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 
 from ..recording.schema import Flag, Kind
+from .timing import timed
 from .tracer import Tracer
-from .wrap import Compiler, replace, timed
+from .wrap import Compiler, replace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

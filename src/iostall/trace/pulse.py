@@ -8,11 +8,10 @@ import sys
 import weakref
 from collections import deque
 from time import monotonic_ns
-from typing import Any, cast
+from typing import Any
 
-from . import collectives
-from .steps import Leader
-from .tracer import Tracer
+from .backward import hook_backward
+from .optimizers import Leader
 from .wrap import Compiler, replace
 
 
@@ -31,7 +30,7 @@ class Pulse:
             Compiler.watch()
             sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(self._on_step)
             replace(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", self._timing_waits)
-            collectives.hook_backward(cast(Tracer, self), torch.autograd)
+            hook_backward(self, torch.autograd)
         except Exception as error:
             logging.getLogger("iostall").warning(
                 "iostall: the governor sees less, since PyTorch has changed: %r", error

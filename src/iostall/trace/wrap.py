@@ -1,12 +1,9 @@
-"""Puts the tracer around another library's functions, leaving their results and errors as they are."""
+"""Puts a wrapper around another library's functions, leaving their results and errors as they are."""
 
 from __future__ import annotations
 
 import functools
 import sys
-
-from ..recording.schema import Flag
-from .tracer import Tracer
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -36,27 +33,3 @@ def replace(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
     if not callable(original):
         raise TypeError(f"{name} is not a function")
     setattr(owner, name, functools.wraps(original)(wrapper(original)))
-
-
-def timed(tracer: Tracer, kind: int, name: str = "", unless: Any = None) -> Callable[[Any], Any]:
-    """A wrapper that makes each call one event."""
-
-    def wrapper(function: Any) -> Any:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if Compiler.is_compiling() or (unless and unless(args, kwargs)):
-                return function(*args, **kwargs)
-            token, flags = tracer.begin(kind), Flag.FAILED
-            try:
-                result = function(*args, **kwargs)
-                flags = 0
-                return result
-            except StopIteration:
-                flags = Flag.EXHAUSTED
-                raise
-            finally:
-                if token:
-                    tracer.end(token, tracer.label(name) if name else 0, flags)
-
-        return call
-
-    return wrapper

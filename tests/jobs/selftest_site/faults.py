@@ -93,7 +93,7 @@ def tracer_draws_random_numbers(module):
         step(*args, **kwargs)
 
 
-@after_import("trace.collectives")
+@after_import("trace.backward")
 def gradients_untimed(module):
     module.hook_backward = lambda *_: None
 

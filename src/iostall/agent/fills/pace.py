@@ -7,8 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from iostall.agent.site import Site
-from iostall.agent.throttle import CAUTIOUS
+from iostall.agent.site import CAUTIOUS, Site
 from iostall.checkpoint.store.contact import Contact
 from iostall.checkpoint.store.settings import settings_for
 from iostall.errors import IostallError

@@ -15,8 +15,9 @@ from iostall.launch import children
 from iostall.launch.spool import make_socket_folder
 from iostall.launch.supervisor import RunSettings, run_job
 from iostall.stage.settings import Settings
-from iostall.trace.isolation.hooks import ENOUGH, VARIABLE
+from iostall.trace.isolation.hooks import ENOUGH
 from iostall.trace.isolation.news import BATCHES, FOLDER, LOG, REPLAYED, STOP, News
+from iostall.trace.variables import ISOLATION_VARIABLE
 from iostall.units import format_duration
 
 SCRATCH_VARIABLE = "IOSTALL_SCRATCH"
@@ -76,7 +77,7 @@ def _run(trial: Trial, scratch: Path, log: Path) -> None:
             os.dup2(file.fileno(), stream)
     allowed = [os.path.realpath(scratch), *trial.allowed, *([trial.stage.local] if trial.stage else [])]
     plan = {"steps": trial.steps, "replayed_batches": trial.replayed_batches, "news": str(scratch / "news")}
-    os.environ |= {VARIABLE: json.dumps({**plan, "allowed": allowed}), "PYTHONHASHSEED": "0"}
+    os.environ |= {ISOLATION_VARIABLE: json.dumps({**plan, "allowed": allowed}), "PYTHONHASHSEED": "0"}
     os.environ |= dict.fromkeys(("TMPDIR", SCRATCH_VARIABLE), str(scratch / "job"))
     try:
         code = run_job(RunSettings(command=trial.command, output=trial.recording, stage=trial.stage)).exit_code

@@ -5,10 +5,12 @@ RDMA traffic bypasses /proc/net/dev. The data counters count words of four bytes
 
 from pathlib import Path
 
+from iostall.collect import links
 from iostall.collect.host.source import AbsentError, Source, Values, known_sum
 from iostall.collect.procfs import listed, read_number, read_optional
 
-_MARKED, _HANDLED = "hw_counters/np_ecn_marked_roce_packets", "hw_counters/rp_cnp_handled"
+_MARKED = links.ECN_MARKS_FILE
+_HANDLED = "hw_counters/rp_cnp_handled"
 _FILES = {
     "rx_bytes": ("counters/port_rcv_data",),
     "tx_bytes": ("counters/port_xmit_data",),
@@ -48,13 +50,7 @@ class Rdma(Source):
         return {ports / number: self._read_port(ports / number) for ports in devices for number in listed(ports)}
 
     def describe(self, key: Path) -> dict[str, object]:
-        gigabits = read_optional(key / "rate").partition(" ")[0]  # 400 Gb/sec (4X NDR)
-        return {
-            "name": f"{key.parents[1].name}/{key.name}",
-            "bytes_per_second": float(gigabits) * 125e6 if gigabits.replace(".", "", 1).isdecimal() else None,
-            "interface": read_optional(key / "gid_attrs/ndevs/0") or None,  # with RoCE, the same wire
-            "counts_ecn": (key / _MARKED).exists(),
-        }
+        return links.describe_rdma_port(key)
 
     def _read_port(self, port: Path) -> Values:
         """A sum that has lost one of its parts is unknown, or it would jump when the part came back."""

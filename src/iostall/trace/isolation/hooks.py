@@ -18,7 +18,6 @@ from .guard import Guard
 from .news import BATCHES, REPLAYED, STOP, News
 from .replay import Replay
 
-VARIABLE = "_IOSTALL_ISOLATE"
 ENOUGH = "enough steps"
 _ORPHAN_SECONDS = 60.0
 # By module: a function that saves from C, and the position and the name of its path.

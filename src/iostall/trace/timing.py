@@ -1,0 +1,36 @@
+"""Makes each call of another library's function one event of the tracer."""
+
+from __future__ import annotations
+
+from ..recording.schema import Flag
+from .tracer import Tracer
+from .wrap import Compiler
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+
+def timed(tracer: Tracer, kind: int, name: str = "", unless: Any = None) -> Callable[[Any], Any]:
+    """A wrapper that makes each call one event."""
+
+    def wrapper(function: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if Compiler.is_compiling() or (unless and unless(args, kwargs)):
+                return function(*args, **kwargs)
+            token, flags = tracer.begin(kind), Flag.FAILED
+            try:
+                result = function(*args, **kwargs)
+                flags = 0
+                return result
+            except StopIteration:
+                flags = Flag.EXHAUSTED
+                raise
+            finally:
+                if token:
+                    tracer.end(token, tracer.label(name) if name else 0, flags)
+
+        return call
+
+    return wrapper
