@@ -46,7 +46,7 @@ def compare(folder, name, state, large):
     import torch.distributed.checkpoint as dcp
 
     import iostall
-    from iostall.checkpoint.store.contact import Contact
+    from iostall.pacing.contact import Contact
 
     warnings.simplefilter("ignore")
     folder = Path(tempfile.mkdtemp(dir=folder))

@@ -20,13 +20,13 @@ import numpy as np
 
 from benchmarks.table import chosen, missed, show
 from iostall.analysis.arrays import Intervals
-from iostall.analysis.live_signals import live_signals
 from iostall.collect.host.disks import Disks
 from iostall.collect.host.interfaces import Interfaces
 from iostall.collect.host.sampler import HostSampler, host_sources
-from iostall.launch.manifest import describe_run
+from iostall.recorder.manifest import describe_run
 from iostall.recording.reader import open_parts
 from iostall.recording.writer import PartWriter
+from iostall.signals.live import live_signals
 from tests.hosts import write
 from tests.running import IOSTALL
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import settings
 
 import lab as lab_package
-from iostall.checkpoint.store.contact import state_folder
+from iostall.pacing.contact import state_folder
 from tests.services import RedisServer, kill_agent
 
 pytest.register_assert_rewrite("tests.running")

@@ -5,12 +5,12 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from iostall.analysis.live_signals import live_signals
 from iostall.collect.host.reader import HostReader
 from iostall.collect.host.sampler import HostSampler
-from iostall.launch.manifest import describe_run
+from iostall.recorder.manifest import describe_run
 from iostall.recording.reader import Part
 from iostall.recording.writer import PartWriter
+from iostall.signals.live import live_signals
 
 PROC, SYS = Path("proc"), Path("sys")
 

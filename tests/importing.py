@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from iostall.analysis.imported_signals import imported_marks, imported_signals
-from iostall.ingest.importing import import_sources
-from iostall.ingest.options import Options
+from iostall.importers.importing import import_sources
+from iostall.importers.options import Options
 from iostall.recording.reader import open_parts
+from iostall.signals.imported import imported_marks, imported_signals
 
 NOON = 1773489600  # 2026-03-14T12:00:00Z
 

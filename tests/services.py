@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 import time
 
-from iostall.checkpoint.store.contact import Contact
+from iostall.pacing.contact import Contact
 
 
 def kill_agent():

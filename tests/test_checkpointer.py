@@ -20,11 +20,11 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import iostall
 from iostall import CheckpointError
-from iostall.agent import copying, queue
-from iostall.checkpoint import framing
+from iostall.checkpoint.agent import copying, queue
+from iostall.checkpoint.blocks import framing
 from iostall.checkpoint.store import shared
-from iostall.checkpoint.store.contact import address, state_folder
 from iostall.checkpoint.store.push import queue_folder
+from iostall.pacing.contact import address, state_folder
 from tests import checkpointing
 from tests.checkpointing import SLOW, restored, state_of, steps_in
 from tests.running import iostall as command

@@ -204,7 +204,7 @@ def test_an_ordinary_user_sees_what_the_job_is_blocked_on():
         if subprocess.run([interpreter, "-c", "import sys; sys.exit(sys.version_info < (3, 10))"]).returncode:
             pytest.skip("the system's Python is too old")
         launch = (
-            "import pathlib, sys; from iostall.launch.supervisor import RunSettings, run_job; "
+            "import pathlib, sys; from iostall.recorder.supervisor import RunSettings, run_job; "
             "sys.exit(run_job(RunSettings(command=sys.argv[1:], output=pathlib.Path('rec'))).exit_code)"
         )
         user = {} if os.geteuid() else {"user": 65534, "group": 65534, "extra_groups": []}

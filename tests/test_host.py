@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 from iostall.analysis.arrays import Intervals
-from iostall.analysis.counters import HostCounters
 from iostall.collect.cpus import cpu_limits
 from iostall.collect.host.sampler import HostSampler, host_sources
-from iostall.launch.manifest import describe_run
+from iostall.recorder.manifest import describe_run
 from iostall.recording.reader import Part, open_parts
 from iostall.recording.writer import PartWriter
+from iostall.signals.counters import HostCounters
 from tests.hosts import write
 from tests.running import python, trace
 

@@ -8,16 +8,16 @@ from pathlib import Path
 
 import pytest
 
-from iostall.analysis.live_signals import live_signals
 from iostall.collect.host.disks import Disks
 from iostall.collect.host.nics import Nics
 from iostall.collect.host.reader import HostReader
 from iostall.collect.host.sampler import HostSampler, host_sources
 from iostall.collect.host.source import Source, measures
 from iostall.diagnose import gaps
-from iostall.launch.manifest import describe_run
+from iostall.recorder.manifest import describe_run
 from iostall.recording.reader import Part, open_parts
 from iostall.recording.writer import PartWriter
+from iostall.signals.live import live_signals
 from tests import synthetic
 from tests.hosts import PROC, SYS, Recording, install, values, write
 from tests.running import python
@@ -152,7 +152,7 @@ def test_the_recorder_runs_a_vendors_program_beside_the_job(monkeypatch):
     install(monkeypatch, "amd-smi", json.dumps([{"gpu": 0, "usage": {"gfx_activity": 41}}]))
     write(".", {"bin/amd-smi": Path("bin/amd-smi").read_text() + f"sleep 0.5; touch {Path.cwd()}/answered\n"})
     code = (
-        "import pathlib, sys; from iostall.launch import recorder; from iostall.cli.main import main\n"
+        "import pathlib, sys; from iostall.recorder import recorder; from iostall.cli.main import main\n"
         "recorder._SYS = pathlib.Path('sys').absolute(); main()"
     )
     job = "import os, time\nwhile not os.path.exists('answered'): time.sleep(0.05)\ntime.sleep(1)"

@@ -15,10 +15,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from iostall.errors import IostallError
-from iostall.formats.saved import text as saved_text
-from iostall.formats.saved.clock import Clock
-from iostall.ingest.mapping import parse_mapping
-from iostall.ingest.options import parse_moment, parse_zone
+from iostall.formats import text as saved_text
+from iostall.importers.mapping import parse_mapping
+from iostall.importers.options import parse_moment, parse_zone
+from iostall.importers.saved.clock import Clock
 from iostall.recording.attempts import group_attempts
 from iostall.recording.reader import open_parts
 from iostall.recording.writer import PartWriter

@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from iostall.errors import IostallError
-from iostall.formats.saved import gpu_fields, meanings, prometheus_names, sysstat
-from iostall.recording.signal_names import SIGNALS
+from iostall.importers.saved import gpu_fields, meanings, prometheus_names, sysstat
+from iostall.signals.names import SIGNALS
 from iostall.watch.metrics.hosts import FAMILIES
 from tests import saved_outputs as saved
 from tests.importing import imported, marks, mean, named, noted, recorded, series

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from iostall.errors import IostallError
-from iostall.ingest.importing import import_sources
-from iostall.ingest.options import Options
+from iostall.importers.importing import import_sources
+from iostall.importers.options import Options
 from tests.importing import named, noted, recorded, series
 from tests.running import IOSTALL, iostall, wait_for
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from iostall.errors import IostallError
-from iostall.ingest.mapping import parse_mapping
+from iostall.importers.mapping import parse_mapping
 from tests.importing import NOON, imported, mean, named, noted, series
 from tests.synthetic import WALL
 from tests.synthetic_counters import STORM, job, result, said

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from iostall.bench.isolate.trial import Trial, run_trial
+from iostall.isolate.trial import Trial, run_trial
 from tests.running import IOSTALL, iostall, job, python
 from tests.staging import make_source, numbered
 

@@ -12,10 +12,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from iostall.bench.crew.placement import find_placement
 from iostall.bench.load.client import Client, Terms
 from iostall.bench.load.layout import divide
 from iostall.bench.load.writing import Writer
+from iostall.bench.ranks.placement import find_placement
 from iostall.formats import settings
 from iostall.pacing.policy import Fingerprint, Policy, Writes
 from iostall.recording.schema import State

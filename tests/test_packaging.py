@@ -12,7 +12,7 @@ import pytest
 import typer.main
 
 from iostall.cli.app import app
-from iostall.trace.memory_file import memory_file
+from iostall.system.memory_file import memory_file
 from tests.running import IOSTALL, ROOT, RUN, iostall, python
 
 STORED = ROOT / "tests/fixtures/format-1"

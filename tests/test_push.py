@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 
 from iostall import CheckpointError
-from iostall.agent import registry
-from iostall.agent.pushing import Push
+from iostall.checkpoint.agent import registry
+from iostall.checkpoint.agent.pushing import Push
 from iostall.checkpoint.store.local import LocalStore
 from iostall.checkpoint.store.push import queue_folder
-from iostall.checkpoint.store.settings import Settings
+from iostall.pacing.settings import Settings
 from tests.running import IOSTALL
 from tests.running import iostall as command
 

@@ -14,8 +14,8 @@ import pytest
 import torch
 
 import iostall
-from iostall.checkpoint import replicas
-from iostall.checkpoint.buffers import Block
+from iostall.checkpoint.blocks import replicas
+from iostall.checkpoint.blocks.buffers import Block
 from tests.running import ROOT, job, python
 
 pytestmark = pytest.mark.usefixtures("own_agent")
@@ -148,7 +148,7 @@ def test_a_forked_child_that_frees_a_block_keeps_its_own_memory():
     """The child does not get the block's pages, and so may be given their addresses."""
     code = """
 import gc, mmap, os
-from iostall.checkpoint.buffers import Block
+from iostall.checkpoint.blocks.buffers import Block
 block = Block(64 << 20)
 if os.fork() == 0:
     own = [mmap.mmap(-1, 64 << 20) for _ in range(8)]

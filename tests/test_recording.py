@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from iostall.diagnose.diagnosis import diagnose
 from iostall.errors import IostallError
-from iostall.recording.mirror import Mirror
+from iostall.recorder.mirror import Mirror
 from iostall.recording.schema import State
 from tests.running import iostall, python, report, trace
 from tests.synthetic import FakePart

@@ -14,13 +14,13 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from iostall.audit.saved import read_saved
-from iostall.collect.topology import describe_topology
 from iostall.errors import IostallError
-from iostall.launch.redact import OutputRedactor
+from iostall.formats.addresses import redact_mount_source
+from iostall.formats.redact import HIDDEN, redact_command
 from iostall.pacing import slots
 from iostall.pacing.policy import parse_policy
-from iostall.recording.addresses import redact_mount_source
-from iostall.recording.redact import HIDDEN, redact_command
+from iostall.recorder.redact import OutputRedactor
+from iostall.system.topology import describe_topology
 from tests.running import ROOT, iostall, python, report
 from tests.synthetic_matrix import FakeMatrix
 

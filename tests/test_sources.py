@@ -12,7 +12,6 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from iostall.collect import programs
 from iostall.collect.host import nics, nvidia
 from iostall.collect.host.amd import AmdGpus
 from iostall.collect.host.disks import Disks
@@ -23,6 +22,7 @@ from iostall.collect.host.nfs import Nfs, NfsTransports
 from iostall.collect.host.nvme import Nvme, NvmeQueues, NvmeSmart
 from iostall.collect.host.rdma import Rdma
 from iostall.collect.host.slingshot import Slingshot
+from iostall.system import commands
 from tests.hosts import PROC, SYS, Recording, install, read, reading_of, values, write
 from tests.test_device_formats import AMD, CUFILE, DRIVER, NFS
 
@@ -330,8 +330,8 @@ def test_amd_gpus_by_whichever_program_works(monkeypatch):
 
 def test_a_program_that_hangs_is_ended():
     with pytest.raises(TimeoutError, match="sh gave no answer"):
-        programs.output_of("/bin/sh", "-c", "sleep 600 & wait", timeout_seconds=0.05)
-    assert not programs.running
+        commands.output_of("/bin/sh", "-c", "sleep 600 & wait", timeout_seconds=0.05)
+    assert not commands.running
 
 
 def test_gds_that_goes_direct():

@@ -25,7 +25,8 @@ from hypothesis import HealthCheck, example, given, settings
 
 import iostall
 from iostall import CheckpointError
-from iostall.checkpoint import memory, pickling
+from iostall.checkpoint.blocks import memory
+from iostall.checkpoint.state import pickling
 from tests import states
 from tests.states import Eager, Plain, Scaled, describe
 

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from iostall.audit.switches import ranges
+from iostall.audit.switches.model import Ecn
+from iostall.audit.switches.reading import read_switches
 from iostall.errors import FormatError
-from iostall.formats.saved.text import read_text
-from iostall.formats.switches import ranges
-from iostall.formats.switches.model import Ecn
-from iostall.formats.switches.reading import read_switches
+from iostall.formats.text import read_text
 from tests.running import ROOT
 
 EXAMPLES = sorted((ROOT / "examples/storm/switches").iterdir())

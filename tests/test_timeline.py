@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 from iostall.analysis.arrays import Intervals
 from iostall.analysis.envelope import Envelope, Grid
-from iostall.analysis.signals import Mark, Signal
 from iostall.cli.report import report
 from iostall.diagnose import lanes
 from iostall.diagnose.breakdown import time_spent
@@ -24,6 +23,7 @@ from iostall.recording import schema
 from iostall.recording.schema import Kind, State
 from iostall.render import perfetto
 from iostall.render.html.payload import Timeline
+from iostall.signals.signal import Mark, Signal
 from tests.synthetic import START_NS, FakePart, events, table
 from tests.synthetic_matrix import FakeMatrix
 

@@ -20,7 +20,7 @@ from iostall.collect.host.reader import Reading
 from iostall.collect.processes import ProcessTree
 from iostall.diagnose.diagnosis import diagnose
 from iostall.errors import IostallError, NotMeasurableError
-from iostall.launch.manifest import describe_run
+from iostall.recorder.manifest import describe_run
 from iostall.recording import schema
 from iostall.recording.writer import PartWriter
 from iostall.render.live import LiveView, line

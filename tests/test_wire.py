@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from iostall.agent import wire
 from iostall.collect.host import reader
 from iostall.collect.host.sampler import host_sources
+from iostall.pacing import wire
 
 LINK = 50e9
 PORTS = [f"mlx5_{number}/1" for number in range(8)]

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 import iostall
-from iostall.agent.status import read_status
+from iostall.checkpoint.agent.status import read_status
 
 parser = argparse.ArgumentParser()
 parser.add_argument("how", choices=["iostall", "dcp", "async"])

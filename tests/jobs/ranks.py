@@ -21,7 +21,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import iostall
 from iostall import CheckpointError
-from iostall.checkpoint import differences, memory, node_reading
+from iostall.checkpoint.blocks import differences, memory
+from iostall.checkpoint.restore import node_reading
 from tests import states
 from tests.states import Plain, Scaled, describe
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from iostall.audit.facts import Host, Route
 from iostall.audit.roles import RDMA, STORAGE, UPLINK, rivals, roles
-from iostall.formats.switches.model import Port, Switch
+from iostall.audit.switches.model import Port, Switch
 from iostall.units import format_ranges
 
 K = TypeVar("K", bound=Hashable)

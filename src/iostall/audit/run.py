@@ -23,7 +23,7 @@ from iostall.audit.facts import Host
 from iostall.audit.path import Site, find_path
 from iostall.audit.result import NOTE, SEVERITIES, Audit, Finding, Looked, Missing, Outcome
 from iostall.audit.saved import Saved
-from iostall.formats.switches.reading import read_switches
+from iostall.audit.switches.reading import read_switches
 from iostall.units import format_moment
 
 T = TypeVar("T", Finding, Missing)

@@ -13,8 +13,8 @@ from typing import Any
 from iostall.audit.facts import Host
 from iostall.audit.result import FORMAT, VERSION, SwitchFacts
 from iostall.errors import FormatError
-from iostall.formats.saved.text import read_text
-from iostall.recording.addresses import redact_mount_source
+from iostall.formats.addresses import redact_mount_source
+from iostall.formats.text import read_text
 
 _hints = functools.cache(typing.get_type_hints)
 

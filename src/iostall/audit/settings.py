@@ -6,7 +6,7 @@ from typing import Any
 from iostall.audit.facts import Host
 from iostall.audit.path import Path
 from iostall.audit.result import PortFacts, SwitchFacts
-from iostall.formats.switches.model import Port, Qos
+from iostall.audit.switches.model import Port, Qos
 from iostall.units import format_ranges, format_size
 
 Settings = dict[str, str | None]  # None for what could not be seen

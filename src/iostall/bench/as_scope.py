@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 
 from iostall.analysis.arrays import Curve
-from iostall.analysis.signals import Mark
 from iostall.bench.matrix.phases import PHASES, RAMP
 from iostall.bench.recorded import Recorded
 from iostall.diagnose.overview import marks_of
 from iostall.diagnose.scope import Scope
 from iostall.recording.reader import Part, Record, open_parts
+from iostall.signals.signal import Mark
 from iostall.units import plural
 
 

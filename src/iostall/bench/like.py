@@ -13,9 +13,9 @@ from iostall.diagnose.diagnosis import diagnose_attempt
 from iostall.diagnose.report import MountSummary
 from iostall.errors import IostallError, NotMeasurableError
 from iostall.formats.settings import DURATION, RATE, SIZE, Table
-from iostall.launch.children import say
 from iostall.recording.jobs import choose_attempt
 from iostall.recording.schema import Kind
+from iostall.system.children import say
 
 _LARGE_FILE_BYTES, _LARGEST_REQUEST_BYTES = 64 << 20, 64 << 20
 _SHORTEST_SECONDS = 1e-4

@@ -83,7 +83,7 @@ class Checkpointer:
     ) -> None:
         from iostall.checkpoint.engine import Options
         from iostall.checkpoint.store.jobs import process_token
-        from iostall.checkpoint.store.settings import folder_path, settings_for
+        from iostall.pacing.settings import folder_path, settings_for
 
         if keep is not None and _whole("keep", keep) < 1:
             raise CheckpointError("keep must be at least 1, or None to keep every checkpoint")
@@ -124,7 +124,7 @@ class Checkpointer:
 
     def save(self, step: int, state: Mapping[str, Any], pin: bool = False) -> Saved:
         """Returns once ``state`` may change again. A pinned checkpoint is never skipped or removed."""
-        from iostall.checkpoint.flatten import flatten
+        from iostall.checkpoint.state.flatten import flatten
 
         entries = state if isinstance(state, Mapping) else ()
         name, writing = self._engine.save(_whole("step", step), lambda: flatten(state), pin=bool(pin), entries=entries)
@@ -139,7 +139,7 @@ class Checkpointer:
         refuses to resume that job. Where the ranks that saved differed, each rank gets its own state, or that of
         ``from_rank``.
         """
-        from iostall.checkpoint.loading import Wish
+        from iostall.checkpoint.restore.loading import Wish
 
         if not isinstance(state, MutableMapping):
             raise CheckpointError(
@@ -180,13 +180,13 @@ class Checkpointer:
 
     def storage_writer(self, step: int, pin: bool = False) -> Any:
         """For ``dcp.save(state, storage_writer=...)`` and ``dcp.async_save``. Each writes one step."""
-        from iostall.checkpoint.dcp_writer import Writer
+        from iostall.checkpoint.integrations.dcp_writer import Writer
 
         return Writer(self._engine, _whole("step", step), bool(pin))
 
     def lightning_io(self) -> Any:
         """For ``Trainer(plugins=[...])``, with ``ModelCheckpoint(dirpath=destination)``."""
-        from iostall.checkpoint.lightning_io import make_plugin
+        from iostall.checkpoint.integrations.lightning_io import make_plugin
 
         return make_plugin(self)
 

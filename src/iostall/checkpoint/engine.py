@@ -14,23 +14,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from iostall.checkpoint.buffers import Threads
-from iostall.checkpoint.delivery import Delivery
-from iostall.checkpoint.flatten import FlatState
-from iostall.checkpoint.loading import Wish
+from iostall.checkpoint.blocks.buffers import Threads
 from iostall.checkpoint.ownership import Ownership
 from iostall.checkpoint.peers import Peers
-from iostall.checkpoint.persisting import Persister
-from iostall.checkpoint.restoring import Restorer
-from iostall.checkpoint.snapshot import Snapshot
+from iostall.checkpoint.restore.loading import Wish
+from iostall.checkpoint.restore.restoring import Restorer
+from iostall.checkpoint.save.delivery import Delivery
+from iostall.checkpoint.save.persisting import Persister
+from iostall.checkpoint.save.snapshot import Snapshot
+from iostall.checkpoint.state.flatten import FlatState
 from iostall.checkpoint.store.link import Link
 from iostall.checkpoint.store.local import LocalStore
 from iostall.checkpoint.store.manifest import DCP, STATE, Order, new_name, serial_of, step_of
-from iostall.checkpoint.store.settings import Settings
 from iostall.errors import CheckpointError
+from iostall.inject.pulse import Listener, pulse
+from iostall.inject.variables import ISOLATION_VARIABLE
+from iostall.pacing.settings import Settings
 from iostall.trace import api
-from iostall.trace.pulse import Listener, pulse
-from iostall.trace.variables import ISOLATION_VARIABLE
 
 log = logging.getLogger("iostall")
 _THREADS = 4

@@ -11,6 +11,6 @@ def agent(on_demand: Annotated[bool, typer.Option("--on-demand", hidden=True)] =
     A Checkpointer starts one by itself, but a scheduler ends that one with the job. On SIGTERM it first flushes
     what is queued.
     """
-    from iostall.agent.server import serve
+    from iostall.checkpoint.agent.server import serve
 
     serve(on_demand)

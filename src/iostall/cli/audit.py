@@ -40,7 +40,7 @@ def audit(
     from iostall.audit.gather.machine import Machine
     from iostall.audit.run import Inputs, run_audit
     from iostall.audit.saved import read_saved
-    from iostall.formats.saved.text import read_text
+    from iostall.formats.text import read_text
     from iostall.render.as_json import as_json
     from iostall.render.audit import show_audit
     from iostall.render.terminal import make_console

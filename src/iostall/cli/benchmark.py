@@ -13,8 +13,8 @@ from iostall.cli.outputs import say_written
 from iostall.errors import IostallError
 
 if TYPE_CHECKING:
-    from iostall.bench.crew.leader import Crew
-    from iostall.bench.crew.post import Setup
+    from iostall.bench.ranks.leader import Crew
+    from iostall.bench.ranks.post import Setup
 
 # Not Path, because Typer would stat it, and it may lie on a mount that hangs.
 Directory = Annotated[str, typer.Argument(metavar="DIR", help="A folder on the storage to test.")]
@@ -26,10 +26,10 @@ def leading(setup: "Setup", output: str | None, html: str | None) -> Iterator["C
 
     So results are printed inside it: a launcher ends all ranks as soon as one exits with an error.
     """
-    from iostall.bench.crew.errand import run_errand
-    from iostall.bench.crew.leader import Crew
-    from iostall.bench.crew.member import follow
+    from iostall.bench.ranks.leader import Crew
+    from iostall.bench.ranks.member import follow
     from iostall.render.output_file import page_file
+    from iostall.system.errand import run_errand
 
     if setup.placement.rank:
         raise typer.Exit(follow(setup))
@@ -49,9 +49,9 @@ def leading(setup: "Setup", output: str | None, html: str | None) -> Iterator["C
 
 def leave_page(crew: "Crew", html: str, render: Callable[[], str]) -> None:
     """It is an errand, since the storage may hang. A page that cannot be written does not change the exit code."""
-    from iostall.bench.crew.errand import run_errand
-    from iostall.launch.children import warn
     from iostall.render.output_file import page_file
+    from iostall.system.children import warn
+    from iostall.system.errand import run_errand
 
     file = page_file(Path(html))
     try:
@@ -64,7 +64,7 @@ def leave_page(crew: "Crew", html: str, render: Callable[[], str]) -> None:
 
 def progress_since(started: float) -> Callable[[str], None]:
     """Whole lines, so that they read the same in a terminal and in a job's log."""
-    from iostall.launch.children import say
+    from iostall.system.children import say
 
     def progress(line: str) -> None:
         minutes, seconds = divmod(int(time.monotonic() - started), 60)

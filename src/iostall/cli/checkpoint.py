@@ -37,10 +37,10 @@ def push(
     It prints where the copy will be. LOCAL may be removed as soon as that is printed. A folder that is still being
     written is refused, and so is a DEST that holds a different checkpoint.
     """
-    from iostall.checkpoint.store.contact import Contact
     from iostall.checkpoint.store.link import Link
     from iostall.checkpoint.store.local import REPORTED
     from iostall.checkpoint.store.push import queue_folder
+    from iostall.pacing.contact import Contact
 
     seconds = parse_duration(timeout)
     store, checkpoint, target = queue_folder(local, destination, policy, coordinator)
@@ -59,7 +59,7 @@ def push(
 @app.command()
 def status(json: Json = False) -> None:
     """Show this node's queues, the governor's state and the age of the newest durable checkpoint."""
-    from iostall.agent.status import read_status
+    from iostall.checkpoint.agent.status import read_status
     from iostall.render.as_json import as_json
     from iostall.render.checkpoints import show_status
     from iostall.render.terminal import make_console
@@ -76,9 +76,9 @@ def drain(
     timeout: Timeout = "10min",
 ) -> None:
     """Flush this node's queues at full priority, and wait. The exit code is 1 if any is not durable in time."""
-    from iostall.agent.draining import drain_node
-    from iostall.checkpoint.store.settings import folder_path
-    from iostall.launch.children import say
+    from iostall.checkpoint.agent.draining import drain_node
+    from iostall.pacing.settings import folder_path
+    from iostall.system.children import say
 
     only = None if destination is None else folder_path(destination, "DEST")
     drain_node(parse_duration(timeout), only, say)
@@ -118,7 +118,7 @@ def drill(
     size_bytes, is_first = parse_size(size), os.environ.get("RANK", "0") == "0"
     if importlib.util.find_spec("torch") is None:
         raise IostallError("the drill needs PyTorch beside iostall")
-    from iostall.agent.drill import run_drill
+    from iostall.checkpoint.drill import run_drill
     from iostall.render.as_json import as_json
     from iostall.render.checkpoints import show_drill
     from iostall.render.terminal import make_console

@@ -41,8 +41,8 @@ def compare(
 
 def _diagnose(argument: Path) -> "Diagnosis":
     from iostall.diagnose.diagnosis import diagnose_choice
-    from iostall.launch.children import say
     from iostall.recording.jobs import choose_attempt
+    from iostall.system.children import say
 
     choice = choose_attempt(argument)
     if choice.notice:

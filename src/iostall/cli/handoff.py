@@ -25,7 +25,7 @@ def handoff(
     The summary also goes to standard output.
     """
     from iostall.bench.handoff.archive import pack
-    from iostall.launch.children import say
+    from iostall.system.children import say
 
     if output.is_dir() or (os.path.lexists(output) and not force):
         advice = "is a folder; name a file" if output.is_dir() else "exists; name another file, or add --force"
@@ -55,11 +55,11 @@ def _fill(folder: Path, directory: Path, redact: bool) -> tuple[str, dict[str, s
     from iostall.diagnose.diagnosis import diagnose, earlier_attempts
     from iostall.diagnose.report import OtherAttempt, Report
     from iostall.formats.settings import as_text
-    from iostall.launch.children import say
     from iostall.recording.jobs import choose_attempt
     from iostall.recording.reader import open_parts
     from iostall.render.as_json import as_json
     from iostall.render.handoff import summarize
+    from iostall.system.children import say
 
     copy = folder / "recording"
     others: list[OtherAttempt] = []

@@ -56,9 +56,9 @@ def import_(
     json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Read other tools' outputs, recognised by content, and put them on a recording's timeline."""
-    from iostall.ingest.importing import import_sources
-    from iostall.ingest.mapping import parse_mapping
-    from iostall.ingest.options import Options, parse_label, parse_moment, parse_zone
+    from iostall.importers.importing import import_sources
+    from iostall.importers.mapping import parse_mapping
+    from iostall.importers.options import Options, parse_label, parse_moment, parse_zone
     from iostall.render.as_json import as_json
     from iostall.render.imports import show_imports
     from iostall.render.terminal import make_console

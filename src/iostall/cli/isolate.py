@@ -37,14 +37,14 @@ def isolate(
     It runs the command as it is, on a local copy of its data, and on batches from memory. A run is killed before it
     saves or deletes outside $IOSTALL_SCRATCH. The exit code is 3 if the result is inconclusive.
     """
-    from iostall.bench.isolate.experiment import Experiment
-    from iostall.bench.isolate.result import UNGUARDED
-    from iostall.bench.isolate.trial import Trial
-    from iostall.launch.children import say
+    from iostall.isolate.experiment import Experiment
+    from iostall.isolate.result import UNGUARDED
+    from iostall.isolate.trial import Trial
     from iostall.render.as_json import as_json
     from iostall.render.isolate import show_isolation
     from iostall.render.terminal import make_console
     from iostall.stage.settings import check_settings
+    from iostall.system.children import say
 
     if not command or not command[0]:
         raise IostallError("the command to run is missing; for example: iostall isolate --data DIR -- python train.py")

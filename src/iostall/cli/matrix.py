@@ -69,14 +69,14 @@ def matrix(
     """
     started = time.monotonic()
     from iostall.bench.config import build_config
-    from iostall.bench.crew.placement import count_nodes, find_placement
-    from iostall.bench.crew.post import Setup
     from iostall.bench.matrix.rehearsal import rehearse
     from iostall.bench.matrix.run import POLICY_FILE, Request, run_matrix
+    from iostall.bench.ranks.placement import count_nodes, find_placement
+    from iostall.bench.ranks.post import Setup
     from iostall.formats.settings import as_text
-    from iostall.launch.children import say
     from iostall.pacing.policy import find_policy
     from iostall.render.matrix import show_matrix, show_rehearsal
+    from iostall.system.children import say
 
     placement = find_placement(os.environ, ranks, default_ranks=1 if command else 2)
     layers = _layers(quick, tune, preset or [], None if placement.rank else like, config)
@@ -132,7 +132,7 @@ def _layers(
     from iostall.bench import config
     from iostall.bench.like import derive_workload
     from iostall.formats.settings import read_file
-    from iostall.launch.children import warn
+    from iostall.system.children import warn
 
     layers = [("--quick", config.QUICK)] * quick + [("--quick", config.QUICK_TUNE)] * (quick and tune)
     layers += [(f"--preset {name}", config.preset(name)) for name in presets]

@@ -39,6 +39,6 @@ def write(file: "OutputFile", pieces: Iterable[str]) -> None:
 
 
 def say_written(file: "OutputFile", size_bytes: int) -> None:
-    from iostall.launch.children import say
+    from iostall.system.children import say
 
     say(f"the {file.kind} is in {file.path} ({format_size(size_bytes)})")

@@ -56,7 +56,6 @@ def plan(
     It measures nothing. The exit code is 0 if the capacity is enough, and 1 if it is not.
     """
     from iostall.formats.settings import read_file
-    from iostall.launch.children import say, warn
     from iostall.plan.case import Case
     from iostall.plan.description import describe
     from iostall.plan.result import make_plan
@@ -64,6 +63,7 @@ def plan(
     from iostall.render.as_json import as_json
     from iostall.render.plan import show_plan
     from iostall.render.terminal import make_console
+    from iostall.system.children import say, warn
 
     options = {
         "--nodes": ("cluster", "nodes", nodes),

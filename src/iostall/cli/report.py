@@ -38,10 +38,10 @@ def report(
     from iostall.bench.recorded import find_benchmark, passed_over
     from iostall.diagnose.diagnosis import diagnose
     from iostall.diagnose.scope import scope_of
-    from iostall.launch.children import say
     from iostall.render.output_file import page_file, trace_file
     from iostall.render.perfetto import trace_text
     from iostall.render.summary import show_summary
+    from iostall.system.children import say
 
     if html and trace and os.path.realpath(html) == os.path.realpath(trace):
         raise IostallError(f"--html and --trace both name {html}")

@@ -58,11 +58,11 @@ def run(
 
     The summary goes to standard error. The exit code is the job's.
     """
-    from iostall.launch.children import say, warn
-    from iostall.launch.manifest import default_output
-    from iostall.launch.signals import RELAYED, exit_like
-    from iostall.launch.supervisor import RunSettings, run_job
+    from iostall.recorder.manifest import default_output
+    from iostall.recorder.signals import RELAYED, exit_like
+    from iostall.recorder.supervisor import RunSettings, run_job
     from iostall.stage.settings import check_settings
+    from iostall.system.children import say, warn
 
     if not command or not command[0]:
         raise IostallError("the command to run is missing; for example: iostall run -- python train.py")

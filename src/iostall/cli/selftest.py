@@ -28,13 +28,13 @@ def selftest(
     It takes under five minutes, and leaves nothing behind. A check without its hardware is skipped. The exit code
     is 1 if a check fails.
     """
-    from iostall.bench.crew.channel import StoppedError
-    from iostall.bench.crew.placement import find_placement
+    from iostall.bench.ranks.placement import find_placement
     from iostall.render.selftest import show_selftest
     from iostall.selftest.catalogue import choose_checks
     from iostall.selftest.ranks import Ranks
     from iostall.selftest.result import FAILED
     from iostall.selftest.running import run_selftest
+    from iostall.system.channel import StoppedError
 
     def interrupt(*_: object) -> None:
         raise KeyboardInterrupt

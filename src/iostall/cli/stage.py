@@ -61,10 +61,10 @@ def fill(
 
     The exit code is 1 if a file could not be read. What does not fit is reported, and is no failure.
     """
-    from iostall.agent.fills.prefill import Prefill
     from iostall.render.as_json import as_json
     from iostall.render.staging import show_filled, watch_fill
     from iostall.render.terminal import make_console
+    from iostall.stage.fill.prefill import Prefill
     from iostall.stage.settings import check_settings
 
     lists: dict[str, Any] = {"include": include or (), "exclude": exclude or (), "peers": peers or ()}
@@ -109,8 +109,8 @@ def clear(
     folder: _Folder = None,
 ) -> None:
     """Remove this node's copies. The exit code is 1 if a running job still uses some."""
-    from iostall.launch.children import say
     from iostall.stage import holdings
+    from iostall.system.children import say
 
     removed, kept = holdings.clear(folder, sources or ())
     for one in removed:

@@ -34,11 +34,11 @@ def watch(
 
     For a job that is slow right now: iostall watch --job 4711 --duration 30s
     """
-    from iostall.launch.children import say
     from iostall.render.as_json import as_json
     from iostall.render.live import LiveView
     from iostall.render.summary import show_summary
     from iostall.render.terminal import make_console
+    from iostall.system.children import say
     from iostall.watch.session import WatchSettings, run_watch, stop_on_signals
 
     settings = WatchSettings(

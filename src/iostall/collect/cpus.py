@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from iostall.collect.procfs import read_optional
+from iostall.system.procfs import read_optional
 
 
 def cpu_limits(proc: Path, sys: Path, pid: int) -> dict[str, float | None]:

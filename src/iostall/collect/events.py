@@ -12,9 +12,9 @@ from typing import Any
 
 from iostall.collect.cpus import cpu_limits
 from iostall.collect.processes import Process
-from iostall.collect.procfs import read_optional
 from iostall.recording import schema
 from iostall.recording.writer import PartWriter
+from iostall.system.procfs import read_optional
 from iostall.trace import ring
 
 _SLOTS = struct.Struct(f"={2 * ring.SLOT_COUNT}I")

@@ -8,11 +8,11 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from iostall.collect.procfs import KernelFile, read_optional
 from iostall.formats import keyed, mountinfo
+from iostall.formats.addresses import redact_mount_source
 from iostall.formats.mountinfo import Mount
-from iostall.recording.addresses import redact_mount_source
 from iostall.recording.writer import PartWriter
+from iostall.system.procfs import KernelFile, read_optional
 
 _FRESH_SECONDS = 10.0
 _MOST_LINKS = 16

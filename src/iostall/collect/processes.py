@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from iostall.collect import programs
-from iostall.collect.procfs import KernelFile
 from iostall.errors import FormatError
 from iostall.formats import keyed, proc_stat
+from iostall.system import commands
+from iostall.system.procfs import KernelFile
 
 _RESCAN_SECONDS = 2.0
 _MOST_PROBES = 64
@@ -46,7 +46,7 @@ class ProcessTree:
 
     def refresh(self) -> None:
         """Ids are handed out in order, so only the new ones need a look. A rare full scan catches the rest."""
-        self._leave_out(programs.running.copy())
+        self._leave_out(commands.running.copy())
         before, self._newest_id = self._newest_id, int(self._loadavg.head().split()[-1])
         if time.monotonic() >= self._next_scan:
             self._scan()

@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 
 from iostall.analysis.arrays import Curve, ratio
-from iostall.analysis.signals import Signals
 from iostall.diagnose import gaps, profiled, staging
 from iostall.diagnose.attempts import with_other_attempts
 from iostall.diagnose.causes import Cause
@@ -34,6 +33,7 @@ from iostall.errors import IostallError, RecordingError
 from iostall.recording.attempts import Attempt, group_attempts
 from iostall.recording.jobs import Choice, check_one_job, choose_number, relation
 from iostall.recording.reader import Part, open_parts
+from iostall.signals.signal import Signals
 from iostall.units import format_duration, format_ranges
 
 Moment = float | datetime | None  # a number is seconds after the start

@@ -5,7 +5,6 @@ from collections import defaultdict
 import numpy as np
 
 from iostall.analysis.arrays import Curve, Floats, Intervals
-from iostall.analysis.signals import Signals
 from iostall.analysis.timeline import Timeline
 from iostall.diagnose.causes import Cause, Charge
 from iostall.diagnose.evidence import Evidence
@@ -15,6 +14,7 @@ from iostall.diagnose.rules.paths import stalled_steps
 from iostall.diagnose.stalls import Key, Stall, placed
 from iostall.diagnose.symptoms.catalogue import symptoms_of
 from iostall.recording.schema import Kind
+from iostall.signals.signal import Signals
 
 _WORTH_A_LOOK = 0.005  # of the rank's time
 _SLICES = 2000

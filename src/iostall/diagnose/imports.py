@@ -8,14 +8,14 @@ from functools import cache
 import numpy as np
 
 from iostall.analysis.arrays import Intervals
-from iostall.analysis.signals import Mark, Signal, Signals
 from iostall.diagnose.names import find_host
 from iostall.diagnose.overview import marks_of, signals_of
 from iostall.diagnose.report import Note
 from iostall.diagnose.symptoms.catalogue import symptoms_of
 from iostall.diagnose.symptoms.disks import unjudged_disks
 from iostall.recording.reader import Part
-from iostall.recording.signal_names import SIGNALS
+from iostall.signals.names import SIGNALS
+from iostall.signals.signal import Mark, Signal, Signals
 from iostall.units import format_duration, format_moment
 
 _OF_A_CLIENT = ("gpu_", "gds_", "nfs_", "lustre_")

@@ -7,11 +7,11 @@ import numpy as np
 
 from iostall.analysis.arrays import Floats, Intervals, share
 from iostall.analysis.envelope import Envelope, Grid, Peak
-from iostall.analysis.signals import Signal
 from iostall.analysis.timeline import Timeline
 from iostall.diagnose.scope import Process, Scope
 from iostall.diagnose.signal_lanes import BLOCKED_THREADS, Lane, Line, SignalLanes
 from iostall.recording.schema import Kind
+from iostall.signals.signal import Signal
 
 JOB_BINS, SIGNAL_BINS, HEAT_BINS, HEAT_ROWS = 16384, 4096, 2048, 512
 STEP, WAIT, COLLECTIVES, OWN_WORK = "Step", "Loader wait", "Collectives", "Own work"

@@ -6,11 +6,11 @@ from functools import cached_property
 import numpy as np
 
 from iostall.analysis.arrays import Curve, Floats, Intervals, ratio
-from iostall.analysis.counters import Entity, HostCounters
 from iostall.analysis.samples import WRITING, Samples
 from iostall.formats.diskstats import SECTOR_BYTES
 from iostall.recording.reader import Part, Record
 from iostall.recording.schema import Kind
+from iostall.signals.counters import Entity, HostCounters
 
 TICKS_PER_SECOND = 100
 _CPU_STATES = ("user", "nice", "system", "irq", "softirq", "steal")

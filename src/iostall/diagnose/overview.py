@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from iostall.analysis.imported_signals import imported_marks, imported_signals
-from iostall.analysis.live_signals import live_signals
-from iostall.analysis.signals import Mark, Signal
 from iostall.recording.reader import Part
+from iostall.signals.imported import imported_marks, imported_signals
+from iostall.signals.live import live_signals
+from iostall.signals.signal import Mark, Signal
 
 
 def signals_of(parts: Iterable[Part], origin: float) -> list[Signal]:

@@ -5,9 +5,9 @@ from collections import defaultdict
 import numpy as np
 
 from iostall.analysis.arrays import Curve, Intervals, ratio
-from iostall.analysis.signals import Mark
 from iostall.diagnose.causes import Cause
 from iostall.diagnose.cohort import Account, Series
+from iostall.signals.signal import Mark
 from iostall.units import format_share, plural
 
 LIMITS = (

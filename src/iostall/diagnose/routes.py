@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from iostall.analysis.arrays import Intervals, ratio
-from iostall.analysis.signals import Signals, total_over
 from iostall.diagnose.names import same_disk, same_host
 from iostall.diagnose.node import Node
 from iostall.diagnose.rules.paths import FULL, path_state
 from iostall.diagnose.symptoms.disks import is_over_fabric
 from iostall.diagnose.symptoms.links import speed_of
 from iostall.diagnose.symptoms.symptom import Symptom, Where
+from iostall.signals.signal import Signals, total_over
 
 _TRAFFIC = ("link_bytes_per_second", "rdma_bytes_per_second")
 _NOTICEABLE_BYTES_PER_SECOND = 50_000

@@ -7,13 +7,13 @@ from functools import cache
 import numpy as np
 
 from iostall.analysis.arrays import Curve, Intervals, Mask
-from iostall.analysis.signals import Mark, Signal
 from iostall.analysis.timeline import Timeline
 from iostall.diagnose.diagnosis import Diagnosis, Moment, seconds_after
 from iostall.diagnose.names import find_host
 from iostall.diagnose.overview import marks_of, signals_of
 from iostall.diagnose.ranks import Placement, by_node, trainers_among
 from iostall.recording.reader import Part
+from iostall.signals.signal import Mark, Signal
 from iostall.units import format_duration
 
 _SHORTEST_SECONDS = 0.001

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 
 from iostall.analysis.envelope import Envelope, Grid
-from iostall.analysis.signals import Signal
+from iostall.signals.signal import Signal
 
 BLOCKED_THREADS = "blocked_threads"
 IMPORTED, OTHER = "Imported", "Other counters"

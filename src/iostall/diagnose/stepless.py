@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from iostall.analysis.arrays import Curve, Floats, Intervals, ratio, summed
-from iostall.analysis.counters import Entity
 from iostall.diagnose.causes import Cause
 from iostall.diagnose.cohort import Account
 from iostall.diagnose.node import TICKS_PER_SECOND, Node
 from iostall.diagnose.report import MountSummary
 from iostall.diagnose.rules.paths import path_state
 from iostall.diagnose.rules.storage import LARGE_BYTES
+from iostall.signals.counters import Entity
 from iostall.units import figure, format_duration, format_share, format_size, plural
 
 _BLOCKED_SHARE, _BLOCKED_SECONDS = 0.2, 1.0

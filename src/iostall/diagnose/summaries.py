@@ -3,13 +3,13 @@
 import numpy as np
 
 from iostall.analysis.arrays import Intervals, ratio
-from iostall.analysis.counters import Entity
 from iostall.analysis.requests import slow_requests
 from iostall.analysis.timeline import Timeline
 from iostall.diagnose.node import Node
 from iostall.diagnose.report import DiskSummary, HostSummary, InterfaceSummary, MountSummary
 from iostall.formats.diskstats import SECTOR_BYTES
 from iostall.recording.schema import STORAGE_STATES, State
+from iostall.signals.counters import Entity
 
 
 def host_summary(node: Node, period: Intervals, clock_offset: float | None) -> HostSummary:

@@ -8,7 +8,6 @@ import numpy as np
 
 from iostall.analysis.arrays import Floats, Indices, Intervals
 from iostall.analysis.ledger import Ledger
-from iostall.analysis.signals import Signals
 from iostall.analysis.timeline import Timeline
 from iostall.diagnose import gaps, staging
 from iostall.diagnose.causes import Charge
@@ -33,6 +32,7 @@ from iostall.diagnose.symptoms.gpus import throttling
 from iostall.diagnose.symptoms.symptom import Symptom
 from iostall.recording.reader import Part
 from iostall.recording.schema import STORAGE_STATES
+from iostall.signals.signal import Signals
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import re
 from dataclasses import dataclass
 
 from iostall.errors import FormatError
-from iostall.formats.saved.text import clean
+from iostall.formats.text import clean
 
 DISTANCES = ("PIX", "PXB", "PHB", "NODE", "SYS")  # nearest first
 

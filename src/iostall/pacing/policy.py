@@ -9,8 +9,8 @@ from typing import Any
 
 from iostall.errors import IostallError
 from iostall.formats import settings
+from iostall.formats.addresses import redact_mount_source
 from iostall.formats.settings import DATE, DURATION, FLAG, RATE, SHARE, SIZE, TEXT, count, list_of, setting
-from iostall.recording.addresses import redact_mount_source
 from iostall.units import format_rate
 
 FORMAT, VERSION = "iostall-policy", 1

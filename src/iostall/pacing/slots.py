@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from iostall.errors import IostallError
-from iostall.recording.addresses import AMBIGUOUS_URL, is_ambiguous
+from iostall.formats.addresses import AMBIGUOUS_URL, is_ambiguous
 
 LEASE_SECONDS = 10.0
 _RENEWALS = 10  # in one lease

@@ -3,13 +3,13 @@
 import os
 from pathlib import Path
 
-from iostall.durable import write_atomically
 from iostall.errors import IostallError
 from iostall.formats import settings
 from iostall.formats.settings import DURATION, RATE, SIZE, Table
 from iostall.pacing.policy import Fingerprint, Policy, Writes
 from iostall.plan.case import Case
 from iostall.plan.schedule import TARGET_SHARE, Schedule
+from iostall.system.durable import write_atomically
 
 POLICY_FILE, MATRIX_FILE = "policy.toml", "matrix.toml"
 # Times the mean demand. The agent halves an unmeasured rate, and must still finish well within the interval.

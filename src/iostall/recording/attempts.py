@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from iostall.formats.redact import program_of
 from iostall.recording.reader import Part
-from iostall.recording.redact import program_of
 
 # What must be equal in the parts of one attempt. A requeued Slurm job keeps its id and counts up its restarts.
 _IDENTITY = ("slurm_job_id", "slurm_restart_count")

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from iostall.recording.addresses import redact_mount_source, redact_url
-from iostall.recording.redact import HIDDEN, redact_command
+from iostall.formats.addresses import redact_mount_source, redact_url
+from iostall.formats.redact import HIDDEN, redact_command
 
 Record = dict[str, Any]
 Journal = dict[str, list[Record]]

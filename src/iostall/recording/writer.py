@@ -10,9 +10,9 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from iostall.durable import write_atomically
 from iostall.errors import RecordingError
 from iostall.recording import schema
+from iostall.system.durable import write_atomically
 
 
 class PartWriter:

@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from iostall.agent.status import Destination, Status
+from iostall.checkpoint.agent.status import Destination, Status
 from iostall.checkpoint.store.verify import Verification
 from iostall.render.terminal import Rows, labelled, maybe, show_rows, text
 from iostall.units import format_duration, format_size, plural
 
 if TYPE_CHECKING:
-    from iostall.agent.drill import Drill
+    from iostall.checkpoint.drill import Drill
 
 _MODES = {
     "gaps": "in the gaps between collectives",

@@ -7,9 +7,9 @@ from itertools import zip_longest
 
 from rich.console import Console
 
-from iostall.ingest.result import FileSummary, ImportResult, SeriesSummary
-from iostall.recording.signal_names import SIGNALS
+from iostall.importers.result import FileSummary, ImportResult, SeriesSummary
 from iostall.render.terminal import plain_table, text
+from iostall.signals.names import SIGNALS
 from iostall.units import figure, format_duration, format_moment, format_rate, format_share, format_size, plural
 
 _MOST_SERIES = 16

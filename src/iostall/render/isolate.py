@@ -2,8 +2,8 @@
 
 from rich.console import Console
 
-from iostall.bench.isolate.result import Arm, Isolation, is_worthwhile
 from iostall.diagnose.comparison import Change
+from iostall.isolate.result import Arm, Isolation, is_worthwhile
 from iostall.render.terminal import Rows, labelled, show_rows, text
 from iostall.units import figure
 

@@ -13,11 +13,11 @@ import numpy as np
 
 from iostall.analysis.arrays import Curve, Floats, Indices, Intervals
 from iostall.analysis.requests import slow_requests
-from iostall.analysis.signals import Signal
 from iostall.analysis.spans import Spans
 from iostall.diagnose.scope import Process, Scope
 from iostall.errors import IostallError
 from iostall.recording.schema import Flag, Kind
+from iostall.signals.signal import Signal
 from iostall.units import format_duration, format_moment, printable
 
 MOST_EVENTS = 10_000_000  # about 1 GB, beyond which a browser's tab runs out of memory

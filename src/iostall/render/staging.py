@@ -12,7 +12,7 @@ from iostall.stage.holdings import Holding, Holdings
 from iostall.units import format_duration, format_moment, format_rate, format_size, plural
 
 if TYPE_CHECKING:
-    from iostall.agent.fills.prefill import Filled, Prefill
+    from iostall.stage.fill.prefill import Filled, Prefill
 
 _LINE_SECONDS = 10.0
 

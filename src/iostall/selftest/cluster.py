@@ -9,8 +9,8 @@ from functools import cached_property
 from pathlib import Path
 
 from iostall.bench.probe.network import address_of
-from iostall.collect.procfs import read_optional
 from iostall.errors import IostallError
+from iostall.system.procfs import read_optional
 
 
 @dataclass

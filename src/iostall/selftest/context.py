@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from iostall.programs import environment_for_iostall
 from iostall.selftest.result import CheckFailedError, CheckSkippedError, is_consequence, require
+from iostall.system.programs import environment_for_iostall
 
 # A job has ranks and a store of its own. It must not obey the site's policy, or take its coordinator's slots.
 _WITHHELD = ("TORCHELASTIC_", "OMPI_COMM_WORLD_", "GROUP_", "ROLE_", "IOSTALL_POLICY", "IOSTALL_COORDINATOR")

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from iostall.bench.crew.channel import Channel, StoppedError, readable
-from iostall.bench.crew.placement import Placement, open_door, reach_leader, tune
+from iostall.bench.ranks.placement import Placement, open_door, reach_leader, tune
+from iostall.system.channel import Channel, StoppedError, readable
 from iostall.units import format_duration, format_ranges
 
 _JOIN_SECONDS = 60.0

@@ -13,11 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from iostall import __version__
-from iostall.bench.crew.channel import StoppedError
-from iostall.bench.crew.errand import Errand
-from iostall.bench.crew.janitor import Janitor
-from iostall.bench.crew.placement import Placement
-from iostall.collect.procfs import read_optional
+from iostall.bench.ranks.janitor import Janitor
+from iostall.bench.ranks.placement import Placement
 from iostall.selftest import assigning
 from iostall.selftest.catalogue import START, Check
 from iostall.selftest.cluster import Cluster
@@ -34,6 +31,9 @@ from iostall.selftest.result import (
     is_consequence,
 )
 from iostall.selftest.scratch import scratch_folders
+from iostall.system.channel import StoppedError
+from iostall.system.errand import Errand
+from iostall.system.procfs import read_optional
 from iostall.units import format_duration, format_ranges, plural
 
 _BUDGET_SECONDS = 275.0  # which leaves time to clean up within five minutes

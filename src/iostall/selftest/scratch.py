@@ -7,15 +7,15 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from iostall.bench.crew.channel import Message, StoppedError
-from iostall.bench.crew.errand import run_errand
-from iostall.bench.crew.janitor import Janitor
-from iostall.bench.crew.placement import Placement
-from iostall.checkpoint.store.contact import state_folder
+from iostall.bench.ranks.janitor import Janitor
+from iostall.bench.ranks.placement import Placement
 from iostall.errors import IostallError
-from iostall.launch.children import warn
+from iostall.pacing.contact import state_folder
 from iostall.selftest.cluster import Cluster, interface_with, node_id
 from iostall.selftest.ranks import Ranks
+from iostall.system.channel import Message, StoppedError
+from iostall.system.children import warn
+from iostall.system.errand import run_errand
 
 _MOUNT_SECONDS = 10.0
 

@@ -16,7 +16,7 @@ import select
 import zlib
 from typing import Any
 
-from ..trace.memory_file import memory_file
+from ..system.memory_file import memory_file
 
 COUNTERS = (
     "hit_bytes",  # read from this node's cache

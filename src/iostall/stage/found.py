@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import posix  # the job's os.open may be ours
 
-from ..trace.memory_file import memory_file
+from ..system.memory_file import memory_file
 from . import board as counters
 from .source_file import SourceFile
 from .store.blocks import Copy

@@ -90,11 +90,11 @@ class Job:
         """It is no child of the job, which might wait for all of those, and it ends by itself after the job."""
         import subprocess
 
-        from ..programs import environment_for_iostall
+        from ..system.programs import environment_for_iostall
 
         quiet: Any = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
         subprocess.run(
-            ["/bin/sh", "-c", '"$@" &', "sh", sys.executable, "-m", "iostall.agent.fills.filler"],
+            ["/bin/sh", "-c", '"$@" &', "sh", sys.executable, "-m", "iostall.stage.fill.filler"],
             env={**environment_for_iostall(), FILLER_VARIABLE: json.dumps([self.handle(), self.tally.address])},
             cwd="/",
             start_new_session=True,

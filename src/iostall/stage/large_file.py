@@ -14,7 +14,7 @@ import posix
 import time
 from typing import TYPE_CHECKING, Any
 
-from ..trace.faults import pass_on_if_from_signal
+from ..inject.faults import pass_on_if_from_signal
 from . import board as counters
 from . import ranges
 from .dataset import Dataset

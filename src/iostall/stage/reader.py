@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ..trace.faults import pass_on_if_from_signal
+from ..inject.faults import pass_on_if_from_signal
 from . import board as counters
 from . import large_file
 from .dataset import SMALL_BYTES, Dataset

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import io
 
+from ..inject.wrap import replace
 from ..recording.schema import Kind
 from .timing import timed
 from .tracer import Tracer
-from .wrap import replace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 
+from ..inject.wrap import replace
 from ..recording.schema import Kind
 from .timing import timed
 from .tracer import Tracer
-from .wrap import replace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

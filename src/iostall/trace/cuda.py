@@ -17,11 +17,11 @@ import os
 from collections import deque
 from time import monotonic_ns
 
+from ..inject.faults import pass_on_if_from_signal
+from ..inject.immortal import make_immortal
+from ..inject.wrap import Compiler
 from ..recording.schema import Flag, Kind
-from .faults import pass_on_if_from_signal
-from .immortal import make_immortal
 from .ring import Ring
-from .wrap import Compiler
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -9,10 +9,11 @@ from __future__ import annotations
 import contextlib
 import sys
 
+from ..inject import backward
+from ..inject.wrap import Compiler
 from ..recording.schema import Flag, Kind
-from . import backward, checkpoints, collectives, loaders, steps
+from . import checkpoints, collectives, loaders, steps
 from .tracer import Tracer
-from .wrap import Compiler
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

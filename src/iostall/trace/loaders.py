@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 
+from ..inject.wrap import Compiler, replace
 from ..recording.schema import Flag, Kind
 from .timing import timed
 from .tracer import Tracer
-from .wrap import Compiler, replace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ import socket
 import struct
 
 from ..recording import schema
-from .memory_file import memory_file
+from ..system.memory_file import memory_file
 
 SOCKET_VARIABLE = "_IOSTALL_SOCKET"
 ROW = struct.Struct(schema.struct_format(schema.EVENTS))

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import sys
 
+from ..inject.optimizers import Leader
+from ..inject.wrap import Compiler
 from .cuda import DeviceTimer
-from .optimizers import Leader
 from .tracer import Tracer
-from .wrap import Compiler
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

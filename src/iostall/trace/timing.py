@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from ..inject.wrap import Compiler
 from ..recording.schema import Flag
 from .tracer import Tracer
-from .wrap import Compiler
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

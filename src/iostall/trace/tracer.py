@@ -8,10 +8,10 @@ import sys
 import threading
 from time import monotonic_ns
 
+from ..inject.faults import pass_on_if_from_signal
 from ..recording.schema import Flag, Kind
 from . import ring
 from .counters import ThreadCounters
-from .faults import pass_on_if_from_signal
 from .garbage import Collections
 
 TYPE_CHECKING = False

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from iostall.analysis.live_signals import live_signals
 from iostall.collect.host.reader import Reading
 from iostall.recording import schema
 from iostall.recording.reader import Record
 from iostall.recording.schema import STORAGE_STATES
+from iostall.signals.live import live_signals
 from iostall.watch.excerpt import Excerpt
 from iostall.watch.watcher import Tick
 

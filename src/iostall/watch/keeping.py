@@ -4,17 +4,17 @@ import os
 from pathlib import Path
 from typing import Any
 
-from iostall.bench.crew.channel import Message, StoppedError
-from iostall.bench.crew.errand import run_errand
 from iostall.diagnose.diagnosis import diagnose_attempt
 from iostall.diagnose.report import Report
 from iostall.errors import IostallError, NotMeasurableError
-from iostall.launch.children import warn
-from iostall.launch.copier import Copier
-from iostall.launch.spool import Spool
+from iostall.recorder.copier import Copier
+from iostall.recorder.spool import Spool
 from iostall.recording.attempts import Attempt
 from iostall.recording.reader import Part
 from iostall.recording.writer import PartWriter
+from iostall.system.channel import Message, StoppedError
+from iostall.system.children import warn
+from iostall.system.errand import run_errand
 from iostall.watch.watcher import Files
 
 _OUTPUT_SECONDS = 3.0

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from iostall.diagnose.report import Report
 from iostall.errors import IostallError
-from iostall.launch.children import say
+from iostall.system.children import say
 from iostall.watch.frames import Frame, Framer
 from iostall.watch.keeping import Recording
 from iostall.watch.metrics.server import MetricsServer

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from iostall.errors import IostallError, NotMeasurableError
-from iostall.programs import environment_for_iostall
+from iostall.system.programs import environment_for_iostall
 from iostall.units import format_duration
 from iostall.watch import relay
 

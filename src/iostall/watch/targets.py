@@ -4,8 +4,8 @@ import os
 import re
 from pathlib import Path
 
-from iostall.collect.procfs import KernelFile, read_optional
 from iostall.errors import IostallError
+from iostall.system.procfs import KernelFile, read_optional
 
 
 class Target:

@@ -15,8 +15,8 @@ from iostall.collect.host.sampler import HostSampler, host_sources
 from iostall.collect.mounts import Mounts
 from iostall.collect.processes import ProcessTree
 from iostall.collect.threads.sampler import ThreadSampler
-from iostall.launch.manifest import describe_run
-from iostall.launch.sampling import Sampling
+from iostall.recorder.manifest import describe_run
+from iostall.recorder.sampling import Sampling
 from iostall.recording.writer import PartWriter
 from iostall.watch.targets import Target
 

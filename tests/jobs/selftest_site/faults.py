@@ -34,12 +34,12 @@ def statistics_shifted(module):
     wrap(module, "read_values")(lambda read, nic: (*read(nic)[1:], *read(nic)[:1]))
 
 
-@after_import("durable")
+@after_import("system.durable")
 def never_direct(module):
     module.open_direct = os.open
 
 
-@after_import("durable")
+@after_import("system.durable")
 def direct_io_hangs(module):
     module.open_direct = lambda *_: time.sleep(600)
 
@@ -93,7 +93,7 @@ def tracer_draws_random_numbers(module):
         step(*args, **kwargs)
 
 
-@after_import("trace.backward")
+@after_import("inject.backward")
 def gradients_untimed(module):
     module.hook_backward = lambda *_: None
 
@@ -176,7 +176,7 @@ def no_fallback(module):
     wrap(module.Checkpointer, "load")(lambda load, self, state: load(self, state, step=2))
 
 
-@after_import("checkpoint.buffers")
+@after_import("checkpoint.blocks.buffers")
 def buffers_stay_pinned(module):
     module.Block.release = lambda self: None
 

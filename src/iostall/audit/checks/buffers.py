@@ -7,7 +7,7 @@ from iostall.audit.checks.devices import ask_for_speeds
 from iostall.audit.path import Path, Site, group, name_ports
 from iostall.audit.result import ERROR, NETWORK_ADMIN, WARNING, Finding, Looked, Missing, Outcome
 from iostall.audit.roles import UPLINK, roles
-from iostall.formats.switches.model import Ecn, Port
+from iostall.audit.switches.model import Ecn, Port
 from iostall.units import format_size, plural
 
 _SMALL_BUFFER_BYTES = 16 << 20  # all that many 100G switches have

@@ -7,7 +7,7 @@ from iostall.audit.facts import Host, Interface, Mount
 from iostall.audit.path import Path, Site, group, name_ports
 from iostall.audit.result import ERROR, HOST_ADMIN, NETWORK_ADMIN, NOTE, WARNING, Finding, Looked, Missing, Outcome
 from iostall.audit.roles import RDMA, STORAGE, roles
-from iostall.formats.switches.model import Port
+from iostall.audit.switches.model import Port
 from iostall.units import format_ranges
 
 _CHECK = "pfc_ecn"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from iostall.audit.facts import Host, Interface, PciDevice
 from iostall.audit.path import Path, Site, group, name_ports
 from iostall.audit.result import ERROR, HOST_ADMIN, NETWORK_ADMIN, NOTE, WARNING, Finding, Looked, Missing, Outcome
-from iostall.formats.switches import eos, nxos
+from iostall.audit.switches import eos, nxos
 from iostall.units import figure
 
 _BOTH = [HOST_ADMIN, NETWORK_ADMIN]

@@ -6,7 +6,7 @@ from iostall.audit.checks import remedies
 from iostall.audit.facts import Host, Mount
 from iostall.audit.path import Path, Site, group, name_all, name_ports
 from iostall.audit.result import ERROR, HOST_ADMIN, NETWORK_ADMIN, NOTE, WARNING, Finding, Looked, Missing, Outcome
-from iostall.formats.switches.model import Port
+from iostall.audit.switches.model import Port
 
 _CHECK = "mtu"
 _STANDARD, _JUMBO = 1500, 9000

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from iostall.audit.facts import Host, Interface
 from iostall.audit.path import Site
 from iostall.audit.result import HOST_ADMIN, NOTE, USER, WARNING, Finding, Looked, Missing, Outcome
-from iostall.formats.switches.ranges import numbers
+from iostall.audit.switches.ranges import numbers
 from iostall.units import format_ranges
 
 _SEVERAL_INTERRUPTS = 4

@@ -8,7 +8,7 @@ from iostall.audit.checks.congestion import cannot_tell, ethernet_ends, storage_
 from iostall.audit.facts import Host, Interface
 from iostall.audit.path import Path, Site, group, name_ports
 from iostall.audit.result import ERROR, HOST_ADMIN, NETWORK_ADMIN, WARNING, Finding, Looked, Missing, Outcome
-from iostall.formats.switches.model import Port, Qos
+from iostall.audit.switches.model import Port, Qos
 from iostall.units import format_ranges
 
 _CHECK = "priority_map"

@@ -1,6 +1,6 @@
 """The remedies that change the network. They are worded in one place, since half of any of them does harm."""
 
-from iostall.formats.switches import cumulus, eos, nxos, sonic
+from iostall.audit.switches import cumulus, eos, nxos, sonic
 
 _MTU_COMMANDS = {
     nxos.DIALECT: "`mtu 9216` on each interface, and in the no-drop class of the network-qos policy",

@@ -9,7 +9,7 @@ from iostall.audit.facts import Host, Interface
 from iostall.audit.path import Path, Site, group, name_ports
 from iostall.audit.result import ERROR, HOST_ADMIN, NETWORK_ADMIN, USER, WARNING, Finding, Looked, Missing, Outcome
 from iostall.audit.roles import RIVALS, STORAGE, UPLINK, rivals, roles
-from iostall.formats.switches.model import Port
+from iostall.audit.switches.model import Port
 from iostall.units import format_ranges
 
 Clue = tuple[list[str], str]  # who shares, and the evidence

@@ -10,11 +10,11 @@ import sys
 from iostall.audit.facts import Gds, Host, Mount
 from iostall.audit.gather import network, routes, storage
 from iostall.audit.gather.machine import Machine, NoAnswerError, pci_device, read_number
-from iostall.collect.procfs import KernelFile, read_optional
-from iostall.collect.topology import describe_topology
 from iostall.errors import IostallError, NotMeasurableError
 from iostall.formats import gpu_paths, mountinfo
 from iostall.pacing.policy import fingerprint_of
+from iostall.system.procfs import KernelFile, read_optional
+from iostall.system.topology import describe_topology
 
 _NVIDIA, _AMD = "0x10de", "0x1002"
 _GPU_CLASSES = ("0x0300", "0x0302", "0x0380", "0x1200")

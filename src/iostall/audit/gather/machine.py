@@ -10,8 +10,8 @@ from typing import TypeVar
 
 from iostall.audit.facts import PciDevice, Route
 from iostall.audit.gather import routes
-from iostall.collect.procfs import read_optional
 from iostall.errors import FormatError, NotMeasurableError
+from iostall.system.procfs import read_optional
 
 T = TypeVar("T")
 

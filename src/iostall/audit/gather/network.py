@@ -7,9 +7,9 @@ from pathlib import Path
 
 from iostall.audit.facts import Interface, Rdma
 from iostall.audit.gather.machine import Machine, pci_device, read_number
-from iostall.collect.procfs import read_optional
 from iostall.errors import NotMeasurableError
 from iostall.formats import nic_settings
+from iostall.system.procfs import read_optional
 
 _INFINIBAND = 32  # ARPHRD_INFINIBAND
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from iostall.audit.facts import Disk, Lustre, Mount, Route
 from iostall.audit.gather.machine import Machine, pci_device, read_number
-from iostall.collect.procfs import KernelFile, read_optional
 from iostall.errors import FormatError, NotMeasurableError
 from iostall.formats import mountinfo
-from iostall.recording.addresses import redact_mount_source
+from iostall.formats.addresses import redact_mount_source
+from iostall.system.procfs import KernelFile, read_optional
 
 # Other file systems' options can hold passwords, and a saved audit is passed around.
 _KEPT_OPTIONS = re.compile(r"r[ow]|sync|addr|size")

@@ -5,7 +5,7 @@ import tarfile
 import zipfile
 from pathlib import Path
 
-from iostall.durable import sync_path
+from iostall.system.durable import sync_path
 
 _ROOT = "iostall-handoff"
 

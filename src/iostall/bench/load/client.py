@@ -11,11 +11,11 @@ from time import monotonic_ns
 
 import numpy as np
 
-from iostall.bench.crew.channel import Channel, Message, StoppedError
-from iostall.collect.procfs import read_optional
-from iostall.durable import ALIGNMENT_BYTES
 from iostall.pacing.pacer import Pacer
 from iostall.recording.schema import BUCKETS_PER_OCTAVE, LOAD_WINDOW_NS, Operation
+from iostall.system.channel import Channel, Message, StoppedError
+from iostall.system.durable import ALIGNMENT_BYTES
+from iostall.system.procfs import read_optional
 from iostall.units import format_duration
 
 _WATCH_SECONDS = 0.05

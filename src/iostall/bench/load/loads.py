@@ -8,18 +8,18 @@ from dataclasses import replace
 from functools import partial
 
 from iostall.bench.config import Checkpoint, Dataset, Metadata
-from iostall.bench.crew.channel import Channel, Message
-from iostall.bench.crew.errand import Errand
-from iostall.bench.crew.post import Post
 from iostall.bench.load import scratch
 from iostall.bench.load.client import Client, Lane, Terms, aligned
 from iostall.bench.load.layout import Extent, divide, draw_sizes, even_sizes
 from iostall.bench.load.reading import Reader
 from iostall.bench.load.writing import Writer, churn_small_files
+from iostall.bench.ranks.post import Post
 from iostall.errors import IostallError
 from iostall.formats import settings
 from iostall.recording import schema
 from iostall.recording.schema import Operation
+from iostall.system.channel import Channel, Message
+from iostall.system.errand import Errand
 from iostall.units import format_duration, format_size, plural
 
 _PREPARING_CLIENTS, _PREPARING_DEPTH, _PREPARING_REQUEST_BYTES = 2, 4, 1 << 20

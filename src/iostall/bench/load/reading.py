@@ -10,8 +10,8 @@ from iostall.bench.config import Dataset
 from iostall.bench.load import page_cache
 from iostall.bench.load.client import Lane, aligned
 from iostall.bench.load.layout import Extent, file_path
-from iostall.durable import write_fully
 from iostall.recording.schema import Operation
+from iostall.system.durable import write_fully
 
 _MOST_OPEN_FILES = 512
 _CACHE_SAMPLE = 16  # of random requests, one in so many is looked up in the page cache

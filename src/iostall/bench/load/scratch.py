@@ -6,9 +6,9 @@ import mmap
 import os
 import shutil
 
-from iostall.bench.crew.channel import Message
-from iostall.durable import ALIGNMENT_BYTES
 from iostall.errors import IostallError
+from iostall.system.channel import Message
+from iostall.system.durable import ALIGNMENT_BYTES
 from iostall.units import format_size
 
 PREFIX = "iostall-scratch-"

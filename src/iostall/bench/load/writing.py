@@ -9,8 +9,8 @@ from collections.abc import Callable
 from iostall.bench.load import page_cache
 from iostall.bench.load.client import Lane
 from iostall.bench.load.layout import Extent, file_path
-from iostall.durable import sync_folder, write_fully
 from iostall.recording.schema import Operation
+from iostall.system.durable import sync_folder, write_fully
 
 _UNSYNCED_BYTES = 64 << 20
 SMALL_FILES_KEPT, _CYCLES_PER_LISTING = 16, 16

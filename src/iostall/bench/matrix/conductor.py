@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from iostall.bench.config import Config
-from iostall.bench.crew.channel import Message
-from iostall.bench.crew.leader import Crew, Rank
 from iostall.bench.matrix.phases import PHASES, Traffic
+from iostall.bench.ranks.leader import Crew, Rank
 from iostall.formats.settings import as_table
 from iostall.pacing.pacer import piece_bytes
+from iostall.system.channel import Message
 
 _SETTLE_SECONDS = 0.25  # for queues to drain, after a load and between checkpoints
 _BASELINE_STEPS, _LOADED_STEPS = 4, 20

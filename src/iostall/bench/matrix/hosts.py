@@ -4,11 +4,11 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from iostall.analysis.arrays import Intervals, ratio
-from iostall.analysis.counters import HostCounters
 from iostall.bench.matrix.result import HostFigures, LinkFigures
 from iostall.formats import proc_stat
 from iostall.formats.diskstats import SECTOR_BYTES
 from iostall.recording.reader import Record
+from iostall.signals.counters import HostCounters
 
 _QUIET_BYTES_PER_SECOND = 1000
 

@@ -7,18 +7,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from iostall.bench.config import Config
-from iostall.bench.crew.channel import StoppedError
-from iostall.bench.crew.leader import Crew
 from iostall.bench.matrix.conductor import Conductor, Pace
 from iostall.bench.matrix.phases import MAIN, with_baselines
 from iostall.bench.matrix.result import Matrix
 from iostall.bench.matrix.sizing import Sizer, needs
 from iostall.bench.matrix.stages import Stages
 from iostall.bench.matrix.tuning import Tuner
+from iostall.bench.ranks.leader import Crew
 from iostall.errors import IostallError
 from iostall.formats import settings
+from iostall.formats.redact import redact_program
 from iostall.pacing.policy import Policy
-from iostall.recording.redact import redact_program
+from iostall.system.channel import StoppedError
 from iostall.units import plural
 
 POLICY_FILE = "policy.toml"

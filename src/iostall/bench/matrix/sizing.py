@@ -5,13 +5,13 @@ import time
 from dataclasses import replace
 
 from iostall.bench.config import Config
-from iostall.bench.crew.channel import Message, StoppedError
 from iostall.bench.load.client import aligned
 from iostall.bench.load.scratch import USABLE_UNASKED, check_space
 from iostall.bench.load.writing import SMALL_FILES_KEPT
 from iostall.bench.matrix.conductor import Conductor
 from iostall.bench.matrix.phases import PHASES, Traffic, with_baselines
 from iostall.formats.settings import as_table
+from iostall.system.channel import Message, StoppedError
 
 _MIB = 1 << 20
 _FASTEST_RANK_BYTES_PER_SECOND = 500 * _MIB  # bounds what is written unasked

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from iostall.analysis.arrays import Curve, Floats, Intervals, Mask
-from iostall.analysis.counters import HostCounters
 from iostall.analysis.timeline import FEWEST_STEPS, Timeline
 from iostall.bench.matrix.hosts import HostTotals, count_host
 from iostall.bench.recorded import Recorded, member
@@ -15,6 +14,7 @@ from iostall.errors import RecordingError
 from iostall.recording import schema
 from iostall.recording.reader import Part, Record, Rows
 from iostall.recording.schema import Operation
+from iostall.signals.counters import HostCounters
 
 
 @dataclass(frozen=True)

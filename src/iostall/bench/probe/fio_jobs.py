@@ -4,11 +4,11 @@ import re
 import subprocess
 from dataclasses import asdict
 
-from iostall.bench.crew.channel import Message, StoppedError
-from iostall.bench.crew.errand import die_with_parent
 from iostall.bench.probe.result import Point
 from iostall.errors import FormatError
 from iostall.formats import fio
+from iostall.system.channel import Message, StoppedError
+from iostall.system.errand import die_with_parent
 
 FILES = 8
 

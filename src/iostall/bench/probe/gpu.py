@@ -12,9 +12,9 @@ import sys
 import time
 from collections.abc import Callable
 
-from iostall.bench.crew.channel import Message
-from iostall.bench.crew.errand import die_with_parent
 from iostall.bench.load import page_cache
+from iostall.system.channel import Message
+from iostall.system.errand import die_with_parent
 
 _COPY_BYTES, _COPIES = 256 << 20, 7
 _MOST_READ_BYTES = 1 << 30

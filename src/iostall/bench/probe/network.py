@@ -12,9 +12,9 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from iostall.bench.crew.channel import Channel, Message
-from iostall.bench.crew.placement import listen
+from iostall.bench.ranks.placement import listen
 from iostall.errors import IostallError
+from iostall.system.channel import Channel, Message
 
 _STREAMS, _ROUND_TRIPS = 4, 200
 _PATIENCE_SECONDS = 5.0

@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable
 from functools import partial
 
-from iostall.bench.crew.channel import Message
-from iostall.bench.crew.post import Post
 from iostall.bench.load.layout import file_path
 from iostall.bench.load.loads import Loads
 from iostall.bench.probe import fio_jobs, gpu, network
+from iostall.bench.ranks.post import Post
+from iostall.system.channel import Message
 
 _NETWORK_PATIENCE_SECONDS, _GPU_PATIENCE_SECONDS = 60, 300
 

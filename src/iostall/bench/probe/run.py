@@ -10,18 +10,18 @@ import numpy as np
 
 from iostall.bench import requests
 from iostall.bench.config import Dataset, build_config
-from iostall.bench.crew.channel import Message, StoppedError
-from iostall.bench.crew.leader import Crew
 from iostall.bench.like import derive_workload
 from iostall.bench.load.client import aligned
 from iostall.bench.load.scratch import USABLE_UNASKED, check_space
 from iostall.bench.probe.evaluation import evaluate_probe
 from iostall.bench.probe.fio_jobs import FILES
 from iostall.bench.probe.result import Job, Point, Probe
+from iostall.bench.ranks.leader import Crew
 from iostall.bench.recorded import Recorded, member
 from iostall.errors import IostallError, NotMeasurableError
 from iostall.formats.settings import as_table
 from iostall.recording import schema
+from iostall.system.channel import Message, StoppedError
 from iostall.units import plural, spell_size
 
 JOB_FILE = "probe.fio"

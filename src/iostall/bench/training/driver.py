@@ -10,15 +10,15 @@ from pathlib import Path
 
 import numpy as np
 
-from iostall.bench.crew.channel import Channel, Message, StoppedError
-from iostall.bench.crew.post import Post
+from iostall.bench.ranks.post import Post
 from iostall.bench.training.process import TrainingProcess
 from iostall.collect.events import EventCollector
-from iostall.collect.procfs import read_optional
-from iostall.launch.spool import make_socket_folder
-from iostall.launch.supervisor import traced_environment
+from iostall.recorder.spool import make_socket_folder
+from iostall.recorder.supervisor import traced_environment
 from iostall.recording import schema
 from iostall.recording.schema import Flag, Kind
+from iostall.system.channel import Channel, Message, StoppedError
+from iostall.system.procfs import read_optional
 from iostall.trace.ring import SOCKET_VARIABLE
 from iostall.units import format_duration, plural
 

@@ -18,8 +18,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from iostall.bench.crew.channel import Channel, Message
 from iostall.recording.schema import Flag, Kind
+from iostall.system.channel import Channel, Message
 from iostall.trace import ring
 
 _RING_EVENTS = 65536

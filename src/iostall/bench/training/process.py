@@ -8,10 +8,10 @@ import time
 from collections import deque
 from pathlib import Path
 
-from iostall.bench.crew.post import Post
-from iostall.collect.procfs import read_optional
-from iostall.launch.children import CannotStartError
-from iostall.launch.redact import OutputRedactor
+from iostall.bench.ranks.post import Post
+from iostall.recorder.redact import OutputRedactor
+from iostall.system.children import CannotStartError
+from iostall.system.procfs import read_optional
 
 _GRACE_SECONDS = 5.0
 _MOST_LINES, _LONGEST_LINE = 500, 500

@@ -18,8 +18,8 @@ from pathlib import Path
 from iostall.checkpoint.store import shared
 from iostall.checkpoint.store.jobs import Job
 from iostall.checkpoint.store.manifest import new_serial, serial_of
-from iostall.durable import sync_folder
 from iostall.errors import CheckpointError
+from iostall.system.durable import sync_folder
 
 FOLDER = "iostall-jobs"
 RUNNING, ENDING, ENDED = "running", "ending", "ended"

@@ -20,7 +20,7 @@ from iostall.checkpoint.store.claims import ENDED, ENDING, RUNNING, Claim, Refus
 from iostall.checkpoint.store.jobs import Job
 from iostall.checkpoint.store.local import LocalStore
 from iostall.errors import CheckpointError
-from iostall.programs import environment_for_iostall
+from iostall.system.programs import environment_for_iostall
 
 WAITING, HELD, VACANT, REFUSED, UNREACHABLE = "waiting", "held", "vacant", "refused", "unreachable"
 _POLL_SECONDS = 0.1

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from iostall.checkpoint.store.contact import Contact
 from iostall.checkpoint.store.local import SKIPPED, LocalStore
 from iostall.checkpoint.store.manifest import MANIFEST, step_of
 from iostall.errors import CheckpointError
+from iostall.pacing.contact import Contact
 from iostall.units import format_duration
 
 _INTERVAL_SECONDS, _POLL_SECONDS = 0.2, 0.01

@@ -10,15 +10,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from iostall.checkpoint.store import digest, tree
-from iostall.checkpoint.store.contact import state_folder
 from iostall.checkpoint.store.local import DURABLE, READY, REPORTED, LocalCheckpoint, LocalStore
 from iostall.checkpoint.store.manifest import FOLDER, Attributes, Entry, Manifest, new_name
-from iostall.checkpoint.store.settings import folder_path, settings_for
 from iostall.checkpoint.store.survey import survey
-from iostall.collect.procfs import KernelFile
-from iostall.durable import sync_path
 from iostall.errors import CheckpointError, IostallError
 from iostall.formats import mountinfo
+from iostall.pacing.contact import state_folder
+from iostall.pacing.settings import folder_path, settings_for
+from iostall.system.durable import sync_path
+from iostall.system.procfs import KernelFile
 
 _SETTLE_SECONDS = 1.0  # for which the folder must have been left alone
 _GLANCE_SECONDS = 3.0  # at shared storage. If that is not enough, the agent makes the same checks later

@@ -13,10 +13,10 @@ from pathlib import Path
 
 from iostall.checkpoint.store import digest
 from iostall.checkpoint.store.manifest import MANIFEST, METADATA, Manifest, is_name, read_manifest, serial_of
-from iostall.collect.procfs import KernelFile
-from iostall.durable import sync_folder, write_atomically
 from iostall.errors import CheckpointError, DamageError
 from iostall.formats import mountinfo
+from iostall.system.durable import sync_folder, write_atomically
+from iostall.system.procfs import KernelFile
 
 POINTER = "iostall-latest"
 OURS = ".iostall-"  # starts the name of all that exists only during a flush

@@ -13,7 +13,7 @@ from iostall.checkpoint.store.claims import Claim, read_claims
 from iostall.checkpoint.store.manifest import MANIFEST, METADATA, Manifest
 from iostall.checkpoint.store.shared import SeenMount
 from iostall.errors import CheckpointError
-from iostall.programs import environment_for_iostall
+from iostall.system.programs import environment_for_iostall
 from iostall.units import format_duration
 
 

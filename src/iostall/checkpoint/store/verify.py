@@ -5,9 +5,9 @@ from pathlib import Path
 
 from iostall.checkpoint.store import shared
 from iostall.checkpoint.store.manifest import MANIFEST, is_name, read_manifest, serial_of, step_of
-from iostall.checkpoint.store.settings import folder_path
 from iostall.checkpoint.store.survey import survey
 from iostall.errors import DamageError, IostallError, NotMeasurableError
+from iostall.pacing.settings import folder_path
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from iostall.collect import programs
 from iostall.collect.host.source import AbsentError, Source, UnavailableError, Values
 from iostall.errors import FormatError
 from iostall.formats import amd_smi
+from iostall.system import commands
 
 _COMMANDS = {
     "amd-smi": "metric --usage --mem-usage --clock --temperature --power --json",
@@ -27,9 +27,9 @@ class AmdGpus(Source):
             raise AbsentError("no AMD GPU driver")
         problem: Exception = UnavailableError("neither amd-smi nor rocm-smi is installed")
         for name in self._programs:
-            if program := programs.find(name):
+            if program := commands.find(name):
                 try:
-                    gpus = amd_smi.parse(programs.output_of(program, *_COMMANDS[name].split()))
+                    gpus = amd_smi.parse(commands.output_of(program, *_COMMANDS[name].split()))
                 except FormatError as error:
                     problem = FormatError(f"{name}: {error}")
                 else:

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from iostall.collect.host.source import Source
-from iostall.collect.procfs import KernelFile, read_optional
 from iostall.formats import diskstats
+from iostall.system.procfs import KernelFile, read_optional
 
 
 class Disks(Source):

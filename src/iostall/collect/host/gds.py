@@ -8,11 +8,11 @@ import os
 import time
 from pathlib import Path
 
-from iostall.collect import programs
 from iostall.collect.host.source import AbsentError, Source, UnavailableError, Values
-from iostall.collect.procfs import KernelFile, listed, read_optional
 from iostall.errors import FormatError
 from iostall.formats import gds
+from iostall.system import commands
+from iostall.system.procfs import KernelFile, listed, read_optional
 
 _MOST_PROCESSES = 16  # asked in one reading
 _RETRY_SECONDS = 60.0  # for a process that has shown no statistics
@@ -60,12 +60,12 @@ class Cufile(Source):
             raise AbsentError("no NVIDIA driver")
         if not _keeps_statistics():
             raise AbsentError("cuFile keeps no statistics unless cufile.json sets profile.cufile_stats")
-        program = programs.find("gds_stats")
+        program = commands.find("gds_stats")
         if not program:
             raise UnavailableError("gds_stats is not installed")
         for pid in self._processes():
             try:
-                self._add(pid, gds.parse_cufile(programs.output_of(program, "-p", pid, "-l", "3")))
+                self._add(pid, gds.parse_cufile(commands.output_of(program, "-p", pid, "-l", "3")))
             except FormatError:  # PyTorch loads the library, whether or not it is used
                 self._retry[pid] = time.monotonic() + _RETRY_SECONDS
         return dict(self._totals)

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from iostall.collect import links
 from iostall.collect.host.source import Source
-from iostall.collect.procfs import KernelFile
 from iostall.formats import net_dev
+from iostall.system import links
+from iostall.system.procfs import KernelFile
 
 
 class Interfaces(Source):

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from iostall.collect.host.source import AbsentError, Source, Values, known_sum
-from iostall.collect.procfs import KernelFile, listed
 from iostall.formats import lustre
+from iostall.system.procfs import KernelFile, listed
 
 # A client's ends in the mount's id. One that ends in -osc-MDT0000 is a server's.
 _FOLDER = re.compile(r"(.+?)(?:-((?:OST|MDT)[0-9a-f]{4})-(?:osc|mdc))?-[0-9a-f]{8,}")

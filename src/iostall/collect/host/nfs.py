@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from iostall.collect.host.source import AbsentError, Source, Values
-from iostall.collect.procfs import KernelFile
 from iostall.formats import mountstats
+from iostall.system.procfs import KernelFile
 
 _Key = tuple[str, str, str | None]  # mount point, export, transport
 

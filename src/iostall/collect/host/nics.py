@@ -14,8 +14,8 @@ import struct
 from pathlib import Path
 
 from iostall.collect.host.source import AbsentError, Source
-from iostall.collect.procfs import listed
 from iostall.formats import nic_counters
+from iostall.system.procfs import listed
 
 _SIOCETHTOOL = 0x8946
 _GSTRINGS, _GSTATS, _GSSET_INFO = 0x1B, 0x1D, 0x37

@@ -13,11 +13,11 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from iostall.collect import programs
 from iostall.collect.host.source import AbsentError, Source, UnavailableError, Values, known_sum
-from iostall.collect.procfs import KernelFile, listed, read_number, read_optional
 from iostall.errors import FormatError
 from iostall.formats import nvme
+from iostall.system import commands
+from iostall.system.procfs import KernelFile, listed, read_number, read_optional
 
 _CONTROLLER = re.compile(r"nvme\d+")
 _DISK = re.compile(r"(nvme\d+)(?:c\d+)?(n\d+)")
@@ -163,7 +163,7 @@ class NvmeSmart(Source):
         problem: Exception = UnavailableError("no drive is live")
         for name in (one.name for one in local if one.text("state") == "live"):
             try:
-                readings[name] = nvme.parse_smart(programs.output_of(*command, f"/dev/{name}"))
+                readings[name] = nvme.parse_smart(commands.output_of(*command, f"/dev/{name}"))
             except (FormatError, TimeoutError) as error:
                 problem = UnavailableError(f"{name}: {error}")
         if not readings:
@@ -176,6 +176,6 @@ class NvmeSmart(Source):
 
 def _smart_command() -> list[str]:
     for name, arguments in _SMART_COMMANDS.items():
-        if program := programs.find(name):
+        if program := commands.find(name):
             return [program, *arguments.split()]
     raise UnavailableError("neither nvme-cli nor smartctl is installed")

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from iostall.collect.host.source import Source
-from iostall.collect.procfs import KernelFile
 from iostall.formats import pressure
+from iostall.system.procfs import KernelFile
 
 
 class Pressure(Source):

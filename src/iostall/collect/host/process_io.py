@@ -14,10 +14,10 @@ from pathlib import Path
 from iostall.collect.host.source import Source
 from iostall.collect.mounts import Mounts
 from iostall.collect.processes import Process, ProcessTree
-from iostall.collect.procfs import KernelFile, read_optional
 from iostall.errors import FormatError
 from iostall.formats import proc_stat
 from iostall.recording.writer import PartWriter
+from iostall.system.procfs import KernelFile, read_optional
 
 _SCANNED_PER_SAMPLE = 12  # of the processes that are not known to be busy, in turn
 _MOST_BUSY = 12

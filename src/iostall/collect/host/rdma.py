@@ -5,9 +5,9 @@ RDMA traffic bypasses /proc/net/dev. The data counters count words of four bytes
 
 from pathlib import Path
 
-from iostall.collect import links
 from iostall.collect.host.source import AbsentError, Source, Values, known_sum
-from iostall.collect.procfs import listed, read_number, read_optional
+from iostall.system import links
+from iostall.system.procfs import listed, read_number, read_optional
 
 _MARKED = links.ECN_MARKS_FILE
 _HANDLED = "hw_counters/rp_cnp_handled"

@@ -8,7 +8,7 @@ Each file holds a count and the time at which it was taken. Pauses are in cycles
 from pathlib import Path
 
 from iostall.collect.host.source import AbsentError, Source, UnavailableError, Values, known_sum
-from iostall.collect.procfs import KernelFile, listed
+from iostall.system.procfs import KernelFile, listed
 
 _Key = tuple[str, str, int | None]  # device, direction, traffic class
 _FILES: dict[tuple[str, int | None], dict[str, str]] = {

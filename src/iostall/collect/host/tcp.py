@@ -6,8 +6,8 @@ When data is lost on its way here, the server retransmits. What this host sees i
 from pathlib import Path
 
 from iostall.collect.host.source import Source
-from iostall.collect.procfs import KernelFile
 from iostall.formats import net_snmp
+from iostall.system.procfs import KernelFile
 
 
 class Tcp(Source):

@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from iostall.collect.mounts import Mounts
-from iostall.collect.procfs import KernelFile
 from iostall.collect.threads.peers import Peers
 from iostall.collect.threads.syscalls import TABLES, Call, Subject
 from iostall.errors import FormatError
 from iostall.formats.mountinfo import Mount
 from iostall.recording.schema import State
+from iostall.system.procfs import KernelFile
 
 _AT_FDCWD = 0xFFFFFF9C
 _MAPS_FRESH_SECONDS = 0.5

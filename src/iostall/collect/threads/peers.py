@@ -3,9 +3,9 @@
 import time
 from pathlib import Path
 
-from iostall.collect.procfs import KernelFile
 from iostall.formats import net_tcp
 from iostall.recording.writer import PartWriter
+from iostall.system.procfs import KernelFile
 
 _MOST_PEERS = 200
 _SHARE_OF_TIME = 0.005  # listing sockets walks the kernel's whole table

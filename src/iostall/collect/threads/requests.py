@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from iostall.collect.procfs import KernelFile
 from iostall.collect.threads.inspector import Sight, Thread
 from iostall.errors import FormatError
 from iostall.formats import keyed
 from iostall.recording.schema import State
 from iostall.recording.writer import PartWriter
+from iostall.system.procfs import KernelFile
 
 _PROGRESS_CPU_NS = 2_000_000  # one huge read copies data as it goes; a client that polls a dead server does not
 _SYNC_PATIENCE = 6  # syncing a large file shows no progress at all, for a long time

@@ -11,13 +11,13 @@ from pathlib import Path
 from iostall.collect.events import EventCollector, TracedProcess
 from iostall.collect.mounts import Mounts
 from iostall.collect.processes import Process, ProcessTree
-from iostall.collect.procfs import read_optional
 from iostall.collect.threads.inspector import Inspector, Sight, Thread
 from iostall.collect.threads.peers import Peers
 from iostall.collect.threads.requests import Hang, RequestFollower
 from iostall.recording import schema
 from iostall.recording.schema import STORAGE_STATES, Kind, State
 from iostall.recording.writer import PartWriter
+from iostall.system.procfs import read_optional
 
 # Most threads of a training process idle for ever. They get a look only now and then, until one is seen at work.
 _IDLE_EVERY_NS = 100_000_000

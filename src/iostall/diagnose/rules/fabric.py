@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from iostall.analysis.arrays import Floats, Intervals, Mask, ratio, share, summed
-from iostall.analysis.counters import Entity
 from iostall.analysis.ledger import Ledger
 from iostall.diagnose.node import Node
+from iostall.signals.counters import Entity
 from iostall.units import format_duration, format_rate
 
 REMEDY = (

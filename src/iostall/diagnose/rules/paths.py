@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 
 from iostall.analysis.arrays import Floats, Intervals, ratio
-from iostall.analysis.counters import Entity
 from iostall.diagnose.node import Node
 from iostall.formats.diskstats import SECTOR_BYTES
+from iostall.signals.counters import Entity
 from iostall.units import figure, format_duration, format_rate, format_share
 
 FULL = 0.7  # of a link's speed; protocol overhead and pauses between requests take the rest

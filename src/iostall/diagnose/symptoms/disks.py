@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from iostall.analysis.signals import Signal, Signals, total_over
 from iostall.diagnose.causes import Cause
 from iostall.diagnose.names import same_disk
 from iostall.diagnose.symptoms.symptom import Check, Symptom, Where, grid, is_write, typical
+from iostall.signals.signal import Signal, Signals, total_over
 from iostall.units import figure, format_duration
 
 _FLASH_SECONDS = 0.002

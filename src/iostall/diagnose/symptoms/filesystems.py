@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from iostall.analysis.arrays import Floats
-from iostall.analysis.signals import Signal, Signals, total_over
 from iostall.diagnose.causes import Cause
 from iostall.diagnose.symptoms.symptom import Check, Symptom, Where, grid, is_write, typical
+from iostall.signals.signal import Signal, Signals, total_over
 from iostall.units import figure, format_duration
 
 _SLOW_DATA_SECONDS, _SLOW_METADATA_SECONDS = 0.02, 0.01

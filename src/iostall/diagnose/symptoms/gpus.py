@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from iostall.analysis.signals import Signals, total_over
 from iostall.diagnose.causes import Cause
 from iostall.diagnose.symptoms.symptom import BY_REQUESTS, Check, Symptom, Where, typical
+from iostall.signals.signal import Signals, total_over
 from iostall.units import figure, format_rate
 
 _THROTTLED = 0.5  # of an interval

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from iostall.analysis.arrays import Intervals
-from iostall.analysis.signals import Mark
 from iostall.diagnose.symptoms.symptom import ON_THE_NETWORK, Check, Symptom, Where
+from iostall.signals.signal import Mark
 from iostall.units import format_duration
 
 _STARTING_SECONDS = (30, 120, 600)  # how long a job may take to load its software, data and checkpoint

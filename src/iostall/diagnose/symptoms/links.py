@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from iostall.analysis.signals import Signal, Signals, total_over
 from iostall.diagnose.causes import Cause
 from iostall.diagnose.symptoms.symptom import BY_REQUESTS, ON_THE_NETWORK, Check, Symptom, Where, typical
+from iostall.signals.signal import Signal, Signals, total_over
 from iostall.units import figure, format_rate, format_share
 
 MARKS = ("link_ecn_marks_per_second", "link_cnps_per_second")

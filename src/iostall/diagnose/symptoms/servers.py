@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from iostall.analysis.arrays import Floats, Mask
-from iostall.analysis.signals import Signal, Signals, total_over
 from iostall.diagnose.causes import Cause
 from iostall.diagnose.symptoms.disks import is_over_fabric
 from iostall.diagnose.symptoms.symptom import Check, Symptom, Where, grid, is_write, typical
+from iostall.signals.signal import Signal, Signals, total_over
 from iostall.units import figure, format_duration, format_rate
 
 _BASELINE = 0.2  # the quantile that stands for undisturbed times

@@ -6,8 +6,8 @@ from enum import Enum, auto
 import numpy as np
 
 from iostall.analysis.arrays import Floats, Intervals, Mask
-from iostall.analysis.signals import Signal
 from iostall.diagnose.causes import Cause
+from iostall.signals.signal import Signal
 
 # These are told from the sizes and the number of the job's requests, so a counter may know better.
 BY_REQUESTS = frozenset({Cause.LATENCY, Cause.BANDWIDTH, Cause.CONCURRENCY, Cause.METADATA})

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from iostall.analysis.envelope import Envelope
-from iostall.analysis.signals import Mark
 from iostall.diagnose.lanes import JOB_BINS, HeatMap, Lanes
 from iostall.diagnose.scope import Scope
 from iostall.diagnose.signal_lanes import Lane
+from iostall.signals.signal import Mark
 from iostall.units import format_ranges, printable
 
 _MOST_MARKS, _MOST_MARK_ROWS, _LONGEST_TEXT = 500, 6, 200  # of each kind

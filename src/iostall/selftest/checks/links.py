@@ -10,10 +10,10 @@ from iostall.collect.host import nics
 from iostall.collect.host.interfaces import Interfaces
 from iostall.collect.host.source import Source
 from iostall.collect.host.tcp import Tcp
-from iostall.collect.procfs import listed, read_number
 from iostall.formats import nic_counters
 from iostall.selftest.context import Context
 from iostall.selftest.result import CheckSkippedError, require
+from iostall.system.procfs import listed, read_number
 from iostall.units import format_size, plural
 
 _PROC = Path("/proc")

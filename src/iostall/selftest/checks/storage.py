@@ -5,13 +5,13 @@ import mmap
 import os
 from pathlib import Path
 
-from iostall import durable
 from iostall.bench.load.page_cache import cached_bytes
 from iostall.diagnose.diagnosis import diagnose
 from iostall.formats import keyed, mountinfo
 from iostall.selftest.checks.tracing import only_timeline
 from iostall.selftest.context import Context
 from iostall.selftest.result import CheckSkippedError, require
+from iostall.system import durable
 from iostall.units import format_duration, format_size
 
 _SIZE_BYTES = 8 << 20

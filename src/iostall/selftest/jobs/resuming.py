@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from iostall.checkpoint.resharding import load_alone
+from iostall.checkpoint.restore.resharding import load_alone
 from iostall.selftest.context import Job
 from iostall.selftest.jobs import training
 from iostall.selftest.result import CheckSkippedError, require

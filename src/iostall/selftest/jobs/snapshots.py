@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import iostall
-from iostall.agent.drill import run_drill
+from iostall.checkpoint.drill import run_drill
 from iostall.selftest.context import Job
 from iostall.selftest.jobs import training
 from iostall.selftest.result import require

@@ -15,8 +15,8 @@ import os
 import weakref
 from typing import Any
 
-from ...trace.faults import pass_on_if_from_signal
-from ...trace.wrap import replace
+from ...inject.faults import pass_on_if_from_signal
+from ...inject.wrap import replace
 from ..job import Job
 
 _NEED_THE_SOURCE = ("driver", "swmr")

@@ -9,8 +9,8 @@ import select
 import time
 from typing import Any
 
-from ...trace.faults import pass_on_if_from_signal
-from ...trace.wrap import Compiler, replace
+from ...inject.faults import pass_on_if_from_signal
+from ...inject.wrap import Compiler, replace
 from ..board import SOURCE_USED_NS, Board
 from ..job import Job
 from . import recipes

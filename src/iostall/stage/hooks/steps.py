@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from ...trace.pulse import Listener
+from ...inject.pulse import Listener
 from ..board import Board
 from ..job import Job
 

@@ -6,8 +6,8 @@ import mmap
 from collections.abc import Callable
 from typing import Any
 
-from ...trace.faults import pass_on_if_from_signal
-from ...trace.wrap import replace
+from ...inject.faults import pass_on_if_from_signal
+from ...inject.wrap import replace
 from ..job import Job
 
 

@@ -8,7 +8,7 @@ import socket
 import time
 from collections.abc import Sequence
 
-from ...trace.faults import pass_on_if_from_signal
+from ...inject.faults import pass_on_if_from_signal
 from ..board import Board
 from ..store.records import Record
 from .addresses import split

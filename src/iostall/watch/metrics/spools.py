@@ -7,9 +7,9 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from iostall.collect.procfs import read_optional
-from iostall.launch.spool import open_part_of
+from iostall.recorder.spool import open_part_of
 from iostall.recording import schema
+from iostall.system.procfs import read_optional
 from iostall.watch.metrics.samples import Sample
 from iostall.watch.metrics.stalls import DTYPES, Stalls
 

@@ -1,0 +1,154 @@
+"""Tells the dialect of each saved file, and joins the files that describe one switch."""
+
+import dataclasses
+import json
+import os
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from iostall.audit.switches import cumulus, cumulus_forms, eos, nxos, running, sections, sonic
+from iostall.audit.switches.model import Switch
+from iostall.errors import FormatError
+
+_SIGNS = {
+    cumulus.DIALECT: (
+        r"\bnv set |\bnet add |^ *iface \S|^ *- +set:|^ *(pfc|ecn_red|traffic|default_ecn_red_conf)\.\S+ *="
+    ),
+    nxos.DIALECT: (
+        r"^!Command:|^version \d+\.\d+\(|^ *feature \w|^ *system (qos|jumbomtu)|type (queuing|network-qos)"
+        r"|^ *interface port-channel|^ *vpc |port-profile|^admin state is|, DLY \d|^ *switchname |set qos-group"
+    ),
+    eos.DIALECT: (
+        r"^! (Command|device):|\bv?EOS\b|^ *qos (profile|map|trust)|tx-queue \d|^ *interface Port-Channel|^ *mlag "
+        r"|priority-flow-control (on|priority)|service-profile|^ *l2 mtu|speed forced|line protocol is"
+        r"|^interface Ethernet[1-9]\d*$"
+    ),
+}
+_FOREIGN = re.compile(
+    r"^ *interface (\w*Gig|ethernet ?1/1/|[gx]e-|Ethernet0$)|^set interfaces |^ *qos wred-policy"
+    r"|^ *service-policy (in|out)put type |^vlt[- ]domain",
+    re.M,
+)
+_INTERFACE = re.compile(
+    r"^[ \t]*interface [Ee]th|^ *iface |\b(?:nv set|net add) interface |^ +interface:|\"PORT[\"|]", re.M
+)
+_HOST_NAMES = (
+    r"^(?:hostname|switchname) +(\S+)",
+    r"\bnv set system hostname +(\S+)",
+    r'"hostname": *"([^"]+)"',
+    r"^(?:\w+@)?([\w.-]+)(?::\S*)?[#>$] ?(?:sudo )?(?:sh\w* +run|nv config show|net show conf)",
+)
+_UNKNOWN = "it is no configuration of NX-OS, EOS, SONiC or Cumulus Linux, and no output of `show interface`"
+
+
+@dataclass
+class _Capture:
+    """One file, or several that belong together."""
+
+    files: list[str]
+    dialect: str
+    name: str
+    text: str
+    documents: list[Any] = field(default_factory=list)
+
+    @property
+    def has_interfaces(self) -> bool:
+        return bool(_INTERFACE.search(self.text)) and not nxos.is_only_qos(self.text)
+
+
+def read_switches(texts: dict[str, str]) -> tuple[list[Switch], dict[str, str]]:
+    """The switches in some files' texts, and the reason for each file that could not be read."""
+    captures, switches, unread = list[_Capture](), list[Switch](), dict[str, str]()
+    for file, text in texts.items():
+        try:
+            captures.append(_capture(file, text))
+        except FormatError as error:
+            unread[file] = str(error)
+    for capture in _joined(captures):
+        switch = _parse(capture)
+        name = switch.name or capture.name or os.path.basename(capture.files[0])
+        if any(other.name == name for other in switches):
+            name += f" ({capture.files[0]})"
+        switches.append(dataclasses.replace(switch, name=name, files=tuple(capture.files)))
+    return switches, unread
+
+
+def _capture(file: str, text: str) -> _Capture:
+    text = text.replace("\u00a0", " ")
+    _refuse_several(text)
+    try:
+        documents = _documents(text)
+        capture = _Capture([file], _dialect(text, documents), "", text, documents)
+        name = _parse(capture).name
+    except RecursionError:
+        raise FormatError("it is nested more deeply than any configuration") from None
+    prompts = (match[1] for line in text.splitlines() if (match := sections.PROMPT.fullmatch(line)))
+    return dataclasses.replace(capture, name=name or next(prompts, ""))
+
+
+def _refuse_several(text: str) -> None:
+    """Read as one, a sound switch would hide the faults of its neighbour's ports of the same name."""
+    for pattern in _HOST_NAMES:
+        if len(names := list(dict.fromkeys(re.findall(pattern, text, re.M)))) > 1:
+            raise FormatError(f"it holds both {names[0]} and {names[1]}; save each switch in a file of its own")
+
+
+def _documents(text: str) -> list[Any]:
+    """JSON may stand between prompts."""
+    start = re.search(r"^[ \t]*(?=\{\s*\"|\[\s*\{)", text, re.M)
+    try:
+        return [json.JSONDecoder().raw_decode(text, start.end())[0]] if start else []
+    except ValueError as error:
+        raise FormatError(f"its JSON is damaged or cut short: {error}") from None
+
+
+def _dialect(text: str, documents: list[Any]) -> str:
+    for document in documents:
+        if sonic.recognises(document):
+            return sonic.DIALECT
+        if running.recognises(document):
+            return nxos.DIALECT if "TABLE_interface" in document else eos.DIALECT
+        if any(words[:1] == ("interface",) for words in cumulus_forms.from_tree(document)):
+            return cumulus.DIALECT
+    signs = {dialect: len(re.findall(pattern, text, re.M)) for dialect, pattern in _SIGNS.items()}
+    if signs[cumulus.DIALECT]:
+        return cumulus.DIALECT
+    if _FOREIGN.search(text) or not (any(signs.values()) or _INTERFACE.search(text)):
+        raise FormatError(_UNKNOWN)
+    # Where nothing else tells them apart, EOS indents by three.
+    signs[eos.DIALECT] += bool(re.search(r"^interface .*\n {3}\S", text, re.M))
+    return max((nxos.DIALECT, eos.DIALECT), key=lambda dialect: signs[dialect])
+
+
+def _joined(captures: list[_Capture]) -> list[_Capture]:
+    """A file that configures no interface adds to the one switch that it can belong to."""
+    whole = [capture for capture in captures if capture.has_interfaces]
+    for part in (capture for capture in captures if not capture.has_interfaces):
+        owners = [one for one in whole if one.dialect == part.dialect and part.name in ("", one.name)]
+        if len(owners) == 1 and (part.name or owners[0].has_interfaces):
+            owners[0].files += part.files
+            owners[0].text += f"\nnext#\n{part.text}"  # a prompt ends the last section
+            owners[0].documents += part.documents
+        else:
+            whole.append(part)
+    return whole
+
+
+def _parse(capture: _Capture) -> Switch:
+    if capture.dialect == sonic.DIALECT:
+        return sonic.parse(capture.documents)
+    if capture.dialect == cumulus.DIALECT:
+        return cumulus.parse(capture.text, capture.documents)
+    switch = (nxos.parse if capture.dialect == nxos.DIALECT else eos.parse)(running.BLOCK.sub("", capture.text))
+    seen = running.parse(capture.text, [one for one in capture.documents if running.recognises(one)])
+    if not switch.ports and seen:
+        gaps = ("`show interface` tells neither VLANs nor QoS; add `show running-config`",)
+        return dataclasses.replace(switch, ports=list(filter(None, seen.values())), gaps=gaps)
+    ports = [
+        dataclasses.replace(port, mtu_bytes=real.mtu_bytes or port.mtu_bytes, bytes_per_second=real.bytes_per_second)
+        if (real := seen.get(port.name))
+        else port
+        for port in switch.ports
+    ]
+    return dataclasses.replace(switch, ports=ports)

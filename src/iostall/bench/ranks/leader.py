@@ -1,0 +1,309 @@
+"""Rank 0's other half: it gathers the ranks, gives the orders, and holds every rank's part of the recording.
+
+leader ─┬─ copier
+        ├─ rank 0 ─┬─ janitor
+        │          ├─ training
+        │          └─ storage clients
+        └╌ the other ranks, over TCP; or children too, where no launcher started them
+"""
+
+import base64
+import contextlib
+import os
+import resource
+import signal
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from iostall import __version__
+from iostall.bench.ranks.member import Member, describe_rank
+from iostall.bench.ranks.placement import open_door, tune
+from iostall.bench.ranks.post import HEARTBEAT_SECONDS, Interrupts, Setup
+from iostall.errors import IostallError
+from iostall.recorder.copier import Copier
+from iostall.recorder.spool import Spool
+from iostall.recording.reader import Part
+from iostall.recording.writer import PartWriter
+from iostall.system import children
+from iostall.system.channel import Channel, Message, StoppedError, from_fault, readable
+from iostall.system.durable import write_atomically
+from iostall.system.errand import STOP_SIGNALS, Errand, run_errand, unanswered
+from iostall.units import format_duration, format_ranges
+
+
+@dataclass
+class Rank:
+    number: int
+    channel: Channel
+    manifest: Message
+    writer: PartWriter
+    node: int = 0
+    local_rank: int = 0
+    local_ranks: int = 1
+    about: Message = field(default_factory=dict)  # its storage and its links
+    heard: float = field(default_factory=time.monotonic)
+
+    def __str__(self) -> str:
+        return f"rank {self.number} on {self.manifest['host']}"
+
+
+class Crew:
+    """Use it in a ``with`` block. The other ranks wait until that ends, and then exit with ``exit_code``."""
+
+    def __init__(self, setup: Setup, output: Path) -> None:
+        self.setup, self.output = setup, output
+        self.ranks: list[Rank] = []
+        self.exit_code = 0
+        self.deadline: float | None = None
+        self._run = os.urandom(6).hex()
+        self._order = 0
+        self._spoke = 0.0
+        self._finished = False
+        self._copier: Copier | None = None
+        self._check_signals: Callable[[], None] = lambda: None
+
+    def __enter__(self) -> "Crew":
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        try:
+            self._spool = Spool.create(None, {**describe_rank(self.setup), "bench": self._run})
+        except OSError as error:
+            raise IostallError(f"there is no room for the recording in a temporary folder: {error}") from error
+        try:
+            self._gather()
+        except BaseException as error:
+            self.__exit__(None, error)
+            raise
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, *__: object) -> None:
+        self.finish(in_haste=True)
+        if self._copier:
+            self.save()
+        else:
+            self._spool.remove()
+        for rank in self.ranks:
+            rank.channel.send({"exit": getattr(error, "exit_code", 2) if error else self.exit_code})
+            rank.channel.close()
+
+    @property
+    def nodes(self) -> list[list[Rank]]:
+        nodes: dict[int, list[Rank]] = {}
+        for rank in self.ranks:
+            nodes.setdefault(rank.node, []).append(rank)
+        return list(nodes.values())
+
+    def settle_in(self) -> None:
+        """Every rank makes its scratch folder."""
+        answers = self.ask_each(
+            "settle_in",
+            [
+                (
+                    rank,
+                    {
+                        "run": self._run,
+                        "node": rank.node,
+                        "local_rank": rank.local_rank,
+                        "local_ranks": rank.local_ranks,
+                    },
+                )
+                for rank in self.ranks
+            ],
+        )
+        for rank, answer in zip(self.ranks, answers, strict=True):
+            rank.about = answer
+
+    def start_recording(self, refuse: str | None = None) -> None:
+        """Until now nothing has reached the output, so that a refusal leaves nothing behind.
+
+        ``refuse`` names a file that the run will write there, and so must not be there yet.
+        """
+        run_errand(partial(_make_output, self.output, refuse), self.output, self.setup.timeout_seconds)
+        self.note("bench", kind=self.setup.kind, path=self.ranks[0].about["path"], own_command=bool(self.setup.command))
+        recording, self._recording_open = os.pipe()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # for the copier, for good
+        self._copier = Copier(self._spool, self.output, recording, children.warn)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def note(self, record_type: str, /, **fields: object) -> None:
+        self._spool.writer.note(record_type, **fields)
+        self._flush(self._spool.writer)
+
+    def parts(self) -> list[Part]:
+        return [Part(rank.writer.path) for rank in self.ranks]
+
+    def ask(self, order: str, ranks: Iterable[Rank] | None = None, /, **arguments: object) -> list[Message]:
+        return self.ask_each(order, [(rank, arguments) for rank in (self.ranks if ranks is None else ranks)])
+
+    def ask_each(self, order: str, tasks: list[tuple[Rank, Message]]) -> list[Message]:
+        """The ranks' answers. Each rank keeps the time for its own work, so only silence is timed here."""
+        answers = self._send(order, tasks)
+        while len(answers) < len(tasks):
+            self._watch(answers, 0.1)
+        return [answers[rank.number] for rank, _ in tasks]
+
+    def pause(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        while (left := end - time.monotonic()) > 0:
+            self._watch({}, min(0.1, left))
+
+    def finish(self, *, in_haste: bool) -> None:
+        """All load ends, the scratch folders go, and the ranks that still live hand in their last records."""
+        if self._finished:
+            return
+        self._finished = True
+        answers = self._send("finish", [(rank, {"in_haste": in_haste}) for rank in self.ranks])
+        while waiting := [rank for rank in self.ranks if rank.number not in answers and self._is_alive(rank)]:
+            with contextlib.suppress(IostallError):
+                for _ in self._receive(answers, 0.1, waiting):
+                    pass
+        for problem in [answer["left"] for answer in answers.values() if answer][:1]:
+            children.warn(problem)
+
+    def save(self) -> Path:
+        """Where the recording is, which is the spool if the output could not be written. ``parts`` ends with this."""
+        if self._copier and self._recording_open >= 0:
+            os.close(self._recording_open)
+            self._recording_open = -1
+            self._spool.remove_socket()
+            self.output = self._copier.finish().parent
+        return self.output
+
+    def leave_file(self, name: str, text: str) -> None:
+        """Beside the saved recording, or failing that on standard error."""
+
+        def write() -> Message:
+            write_atomically(self.output / name, text.encode())
+            return {}
+
+        try:
+            run_errand(write, self.output, self.setup.timeout_seconds)
+        except StoppedError as error:
+            children.warn(f"cannot write {self.output / name}: {error}. Its text follows")
+            os.write(2, text.encode())
+
+    def _gather(self) -> None:
+        placement, timeout = self.setup.placement, self.setup.timeout_seconds
+        joining = [self._start_local(rank) for rank in range(1 if placement.launched else placement.ranks)]
+        deadline, found = time.monotonic() + self.setup.start_timeout_seconds, self.ranks
+        with (
+            open_door(placement, self.setup.start_timeout_seconds)
+            if placement.launched
+            else contextlib.nullcontext() as door
+        ):
+            self._check_signals = Interrupts().check
+            while len(found) < placement.ranks:
+                self._check_signals()
+                ready = readable([*joining, *filter(None, [door])], 0.1)
+                if door and door.fileno() in ready:
+                    joining.append(Channel(tune(door.accept()[0], timeout)))
+                for channel in [channel for channel in joining if channel.fileno() in ready]:
+                    if (messages := channel.receive()) or not channel.is_open:
+                        joining.remove(channel)
+                        self._admit(channel, messages[0] if messages else {})
+                self._watch({}, 0)
+                if time.monotonic() > deadline:
+                    absent = sorted(set(range(placement.ranks)) - {rank.number for rank in found})
+                    raise StoppedError(
+                        f"rank {format_ranges(absent)} of {placement.ranks} did not join within "
+                        f"{format_duration(self.setup.start_timeout_seconds)} (safety.start_timeout)"
+                    )
+        found.sort(key=lambda rank: rank.number)
+        sizes, seen = Counter(rank.manifest["node"] for rank in found), Counter[str]()
+        numbers = {node: number for number, node in enumerate(sizes)}
+        for rank in found:
+            node = rank.manifest["node"]
+            rank.node, rank.local_rank, rank.local_ranks = numbers[node], seen[node], sizes[node]
+            seen[node] += 1
+
+    def _start_local(self, rank: int) -> Channel:
+        def serve(channel: Channel) -> Message:
+            Member(self.setup, channel, rank, lambda: None).serve()
+            return {}
+
+        channel = Errand("iostall-rank", serve, outlives_parent=True).channel
+        tune(channel.connection, self.setup.timeout_seconds)
+        return channel
+
+    def _admit(self, channel: Channel, hello: Message) -> None:
+        if "fault" in hello:
+            raise from_fault(hello)
+        if "hello" not in hello:  # a port scanner, or a health check
+            channel.close()
+            return
+        number, ours = hello["rank"], (f"{self.setup.kind} {__version__}", self.setup.placement.ranks)
+        if (hello["hello"], hello["ranks"]) != ours:
+            raise IostallError(
+                f"rank {number} runs {hello['hello']} with {hello['ranks']} ranks, and rank 0 {ours[0]} with {ours[1]}"
+            )
+        if any(rank.number == number for rank in self.ranks):
+            raise IostallError(f"two processes say that they are rank {number}; does another job use this MASTER_PORT?")
+        manifest = {**hello["manifest"], "bench": self._run}
+        writer = PartWriter.create(self._spool.folder, manifest) if number else self._spool.writer
+        self.ranks.append(Rank(number, channel, manifest, writer))
+
+    def _send(self, order: str, tasks: list[tuple[Rank, Message]]) -> dict[int, Message]:
+        self._order += 1
+        for rank, arguments in tasks:
+            rank.channel.send({"id": self._order, "order": order, "arguments": arguments})
+        return {}
+
+    def _watch(self, answers: dict[int, Message], seconds: float) -> None:
+        faults = list(self._receive(answers, seconds, self.ranks))
+        self._check_signals()
+        # A dead rank comes first: the others' training fails because of it.
+        for rank in self.ranks:
+            if not self._is_alive(rank):
+                raise (
+                    unanswered(rank, self.setup.timeout_seconds)
+                    if rank.channel.is_open
+                    else StoppedError(f"{rank} has died")
+                )
+        if faults:
+            raise faults[0]
+        if self.deadline and time.monotonic() > self.deadline:
+            raise StoppedError("the time limit was reached (run.time_limit)", "time_limit")
+        if self._copier:
+            self._copier.check()
+
+    def _receive(self, answers: dict[int, Message], seconds: float, ranks: list[Rank]) -> Iterator[IostallError]:
+        if time.monotonic() - self._spoke > HEARTBEAT_SECONDS:
+            self._spoke = time.monotonic()
+            for rank in self.ranks:
+                rank.channel.send({})
+        ready = readable([rank.channel for rank in ranks], seconds)
+        for rank in [rank for rank in ranks if rank.channel.fileno() in ready]:
+            rank.heard = time.monotonic()
+            for message in rank.channel.receive():
+                if message.get("reply") == self._order:
+                    answers[rank.number] = message["result"]
+                if "fault" in message:
+                    yield from_fault(message, f"{rank}: " * (len(self.ranks) > 1))
+                for name, data in message.get("files", {}).items():
+                    rank.writer.put(name, base64.b64decode(data))
+            self._flush(rank.writer)
+
+    def _is_alive(self, rank: Rank) -> bool:
+        recently = time.monotonic() - rank.heard <= self.setup.timeout_seconds
+        return rank.channel.is_open and (recently or bool(readable([rank.channel], 0)))
+
+    def _flush(self, writer: PartWriter) -> None:
+        try:
+            writer.flush()
+        except OSError as error:
+            raise IostallError(f"cannot write the recording to {self._spool.folder}: {error.strerror}") from error
+
+
+def _make_output(output: Path, refuse: str | None) -> Message:
+    if refuse and os.path.lexists(output / refuse):
+        raise IostallError(f"{output / refuse} exists and would be overwritten; give another folder with -o")
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise IostallError(f"cannot make the output folder {output}: {error.strerror}") from None
+    if not os.access(output, os.W_OK | os.X_OK):
+        raise IostallError(f"the output folder {output} is not writable")
+    return {}

@@ -1,0 +1,264 @@
+"""Moves one queue's checkpoints to shared storage. Any call here may hang, and any may be repeated after a crash.
+
+Nodes never talk to each other. Node 0 names the next checkpoint by making its folder, the others find that and
+answer with marker files, and node 0 commits. So all work on the same step, however many each would have skipped.
+"""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from iostall.checkpoint.agent.admission import Admission
+from iostall.checkpoint.agent.copying import Copier
+from iostall.checkpoint.agent.pushing import Push
+from iostall.checkpoint.agent.throttle import NotMyTurnError, Throttle
+from iostall.checkpoint.store import lineage, shared
+from iostall.checkpoint.store.local import FAILED, FLUSH, READY, SKIPPED, LocalCheckpoint, LocalStore
+from iostall.checkpoint.store.manifest import FOLDER, MANIFEST, METADATA, Entry, Manifest, serial_of
+from iostall.errors import DamageError
+from iostall.pacing.policy import Fingerprint
+from iostall.pacing.site import Site
+from iostall.system.durable import sync_folder, write_atomically
+from iostall.units import plural
+
+_ORPHAN_SECONDS = 3600.0
+
+
+@dataclass
+class Progress:
+    """For the threads that report on the flush."""
+
+    activity: str = "idle"
+    throttle: Throttle | None = None
+    last_throttle: Throttle | None = None
+    completed: float = 0.0  # when a file last arrived
+    advanced: float = field(default_factory=time.monotonic)  # when anything last moved, here or on another node
+
+
+class Flusher:
+    def __init__(
+        self,
+        store: LocalStore,
+        site: Site,
+        *,
+        is_hurried: Callable[[], bool],
+        keep_alive: Callable[[], None],
+        on_flushed: Callable[[dict[str, Any]], None],
+    ) -> None:
+        self._store, self._site, self._destination = store, site, site.destination
+        self._is_hurried, self._keep_alive, self._on_flushed = is_hurried, keep_alive, on_flushed
+        self._admission = Admission(store, self._destination, self._moved)
+        self.progress = Progress()
+        self._examined: set[str] = set()
+        self._sizes_seen = 0
+        self._overtaken: dict[str, float] = {}
+
+    def work(self, pending: list[LocalCheckpoint]) -> bool:
+        """One pass over the queue. False if all that is left waits for other nodes."""
+        mount, exists = shared.locate(self._destination, self._store.mount)
+        if exists:
+            self._store.remember_mount(mount)
+        names = shared.names_in(self._destination) if exists else []
+        for checkpoint in pending:
+            try:
+                if checkpoint.manifest.kind == FOLDER:
+                    self._push(checkpoint)
+                    return True
+                if self._is_superseded(checkpoint, names):
+                    checkpoint.mark(SKIPPED)
+                elif checkpoint.name not in names and not self._admission.admits(checkpoint, names if exists else None):
+                    continue
+                elif checkpoint.name in names or checkpoint.claimed_for == FLUSH or self._choose(checkpoint, pending):
+                    if self._advance(checkpoint, names):
+                        return True
+                    if self._store.durable_serial() > checkpoint.serial:
+                        self._outwait(checkpoint)
+                    elif checkpoint.manifest.run == pending[-1].manifest.run:  # an earlier run's nodes may be gone
+                        return False
+            except DamageError as error:
+                self._give_up(checkpoint, str(error))
+                return True
+            except FileNotFoundError:
+                if checkpoint.has(MANIFEST):
+                    raise
+        if pending:
+            self.progress.activity = "waiting for the first node to begin"
+            self._disown_lost(pending[-1], names)
+        for path, request in self._store.removals().items():
+            if exists and ("job" not in request or self._admission.claim_serial(request["job"]) is not None):
+                shared.remove_labelled(self._destination, request["label"], request["after"] + 1)
+            path.unlink()
+        return False
+
+    def _outwait(self, checkpoint: LocalCheckpoint) -> None:
+        """A pinned one of an earlier run, which the present run has overtaken."""
+        if time.monotonic() - self._overtaken.setdefault(checkpoint.name, time.monotonic()) > _ORPHAN_SECONDS:
+            raise DamageError("some of its nodes never flushed their share")
+
+    def _is_superseded(self, checkpoint: LocalCheckpoint, names: list[str]) -> bool:
+        manifest, overtaken = checkpoint.manifest, self._store.durable_serial() > checkpoint.serial
+        if not manifest.pinned:
+            abandoned = checkpoint.name not in names and names and serial_of(names[-1]) > checkpoint.serial
+            return overtaken or bool(abandoned and checkpoint.claimed_for == FLUSH)
+        # Node 0 takes pinned ones in their order, so one that it has passed over was never whole.
+        return overtaken and not (checkpoint.has(READY) if checkpoint.node == 0 else checkpoint.name in names)
+
+    def _choose(self, checkpoint: LocalCheckpoint, pending: list[LocalCheckpoint]) -> bool:
+        """Each pinned one, and of the others only the newest."""
+        ready = [one for one in pending if one.node == 0 and one.has(READY)]
+        return (
+            checkpoint in ready and (checkpoint.manifest.pinned or checkpoint is ready[-1]) and checkpoint.claim(FLUSH)
+        )
+
+    def _advance(self, checkpoint: LocalCheckpoint, names: list[str]) -> bool:
+        manifest, node, folder = checkpoint.manifest, checkpoint.node, self._folder(checkpoint)
+        found = set(os.listdir(folder)) if checkpoint.name in names else set()
+        if METADATA not in found:
+            if node == 0 and shared.INTENT not in found:
+                self._retain(manifest, None)
+                folder.mkdir(exist_ok=True)
+                write_atomically(folder / shared.INTENT, manifest.encode())
+            if failure := next((marker for marker in found if marker.startswith(shared.FAILED)), None):
+                checkpoint.mark(FAILED, (folder / failure).read_text(errors="replace"))
+                return True
+            waited_for = [one for one in _writers(manifest) if f"{shared.DONE}{one}" not in found]
+            if node in waited_for and self._copy_share(checkpoint, found, len(waited_for)):
+                return True
+            if waited_for or node:
+                activity = f"step {manifest.step} waits for {plural(len(waited_for) or 1, 'node')}"
+                self._watch_others(folder, found, activity)
+                return False
+            if not self._admission.may_commit(checkpoint):
+                self._give_up(checkpoint, str(checkpoint.failure))
+                return True
+            self._commit(checkpoint, folder)
+        if node == 0:
+            self._publish(manifest, folder)
+        elif shared.INTENT in found:  # which goes once all is synced
+            return False
+        self._store.mark_durable(checkpoint)
+        return True
+
+    def _copy_share(self, checkpoint: LocalCheckpoint, found: set[str], waited_for: int) -> bool:
+        writers, node = _writers(checkpoint.manifest), checkpoint.node
+        share = checkpoint.manifest.share_of(node)
+        in_turn = writers.index(node) < len(writers) - waited_for + self._site.max_writers
+        left = {name: entry for name, entry in share.items() if name not in found and name != METADATA}
+        is_done = self._copy(checkpoint, self._folder(checkpoint), left, in_turn)
+        if is_done:
+            write_atomically(self._folder(checkpoint) / f"{shared.DONE}{node}", b"")
+        return is_done
+
+    def _commit(self, checkpoint: LocalCheckpoint, folder: Path) -> None:
+        self._check_sizes(checkpoint, folder)
+        write_atomically(folder / MANIFEST, checkpoint.manifest.encode())
+        metadata = (checkpoint.data / METADATA).read_bytes()
+        checkpoint.manifest.check(METADATA, metadata, checkpoint.data)
+        write_atomically(folder / METADATA, metadata)
+
+    def _publish(self, manifest: Manifest, folder: Path) -> None:
+        sync_folder(folder)
+        sync_folder(self._destination)
+        shared.publish(self._destination, manifest)
+        shared.tidy(folder)
+        with contextlib.suppress(PermissionError):
+            self._retain(manifest, manifest.keep)
+
+    def _retain(self, manifest: Manifest, keep: int | None) -> None:
+        claim_serial = self._admission.claim_serial(lineage.job_of(manifest))
+        if claim_serial is not None:
+            shared.retain(self._destination, manifest, keep, claim_serial)
+
+    def _push(self, checkpoint: LocalCheckpoint) -> None:
+        def copy(folder: Path, files: dict[str, Entry]) -> None:
+            self._copy(checkpoint, folder, files, in_turn=True)
+
+        shared.make_folder(self._destination)
+        self._store.remember_mount(shared.locate(self._destination, self._store.mount)[0])
+        Push(checkpoint, self._destination).flush(copy)
+        self._store.mark_durable(checkpoint)
+        checkpoint.drop_data()
+
+    def _copy(self, checkpoint: LocalCheckpoint, folder: Path, files: dict[str, Entry], in_turn: bool) -> bool:
+        if not (in_turn or self._site.client):
+            return False
+        self._site.inspect(_fingerprint(checkpoint.manifest))
+        size_bytes = sum(entry.size_bytes for entry in files.values())
+        throttle = Throttle(self._site, checkpoint, size_bytes, in_turn, self._is_hurried)
+        started, copier = time.monotonic_ns(), Copier(throttle, folder, self._moved)
+        self.progress.throttle, self.progress.activity = throttle, f"flushing step {checkpoint.manifest.step}"
+        try:
+            for name, entry in files.items():
+                copier.copy(checkpoint.data / name, name, entry)
+                self.progress.completed = time.monotonic()
+            for parent in {parent for name in files for parent in Path(name).parents}:
+                sync_folder(folder / parent)
+        except NotMyTurnError:
+            return False
+        finally:
+            self.progress.throttle, self.progress.last_throttle = None, throttle
+            throttle.release()
+        flush = {"step": checkpoint.manifest.step, "bytes": size_bytes, "start_ns": started}
+        self._on_flushed(
+            {**flush, "seconds": (time.monotonic_ns() - started) / 1e9, "seconds_by_mode": throttle.seconds_by_mode}
+        )
+        return True
+
+    def _moved(self) -> None:
+        self._keep_alive()
+        self.progress.advanced = time.monotonic()
+
+    def _watch_others(self, folder: Path, found: set[str], activity: str) -> None:
+        sizes = len(found)
+        for name in found if self._is_hurried() else ():  # whoever drains must know whether waiting has any point
+            with contextlib.suppress(FileNotFoundError):
+                sizes += (folder / name).stat().st_size if name.startswith(f"{shared.OURS}part-") else 0
+        if sizes != self._sizes_seen:
+            self._moved()
+        self.progress.activity, self._sizes_seen = activity, sizes
+
+    def _check_sizes(self, checkpoint: LocalCheckpoint, folder: Path) -> None:
+        for name, entry in checkpoint.manifest.files.items():
+            self._keep_alive()
+            if name != METADATA and (
+                not (folder / name).exists() or (folder / name).stat().st_size != entry.size_bytes
+            ):
+                raise DamageError(f"{folder / name} was flushed, but is missing or has the wrong size")
+
+    def _give_up(self, checkpoint: LocalCheckpoint, reason: str) -> None:
+        folder = self._folder(checkpoint)
+        if checkpoint.manifest.kind == FOLDER:
+            Push(checkpoint, self._destination).discard()
+        elif folder.exists():
+            write_atomically(folder / f"{shared.FAILED}{checkpoint.node}", os.fsencode(reason))
+        with contextlib.suppress(FileNotFoundError):
+            checkpoint.mark(FAILED, reason)
+
+    def _disown_lost(self, newest: LocalCheckpoint, names: list[str]) -> None:
+        """Node 0 would wait for ever for a checkpoint that has vanished from this disk."""
+        for name in set(names) - self._examined:
+            folder = self._destination / name
+            if newest.node and self._store.durable_serial() < serial_of(name) < newest.serial:
+                manifest = shared.manifest_in(folder)
+                if manifest and manifest.run == newest.manifest.run and manifest.share_of(newest.node):
+                    if not {METADATA, f"{shared.DONE}{newest.node}"} & set(os.listdir(folder)):
+                        write_atomically(folder / f"{shared.FAILED}{newest.node}", b"a node has lost its local copy")
+                    self._examined.add(name)
+
+    def _folder(self, checkpoint: LocalCheckpoint) -> Path:
+        return self._destination / checkpoint.name
+
+
+def _fingerprint(manifest: Manifest) -> Fingerprint:
+    bytes_per_node = sum(entry.size_bytes for entry in manifest.files.values()) // manifest.nodes
+    if manifest.kind == FOLDER or manifest.label:  # one node saves it, whatever the job's size
+        return Fingerprint(checkpoint_bytes_per_node=bytes_per_node)
+    return Fingerprint(nodes=manifest.nodes, ranks=len(manifest.ranks), checkpoint_bytes_per_node=bytes_per_node)
+
+
+def _writers(manifest: Manifest) -> list[int]:
+    return sorted({entry.node for entry in manifest.files.values()})

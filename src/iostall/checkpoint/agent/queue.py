@@ -1,0 +1,203 @@
+"""One local folder and its destination. It keeps a flusher going, retries it, and replaces one that is stuck."""
+
+import errno
+import fcntl
+import logging
+import os
+import threading
+import time
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from iostall.checkpoint.agent.flushing import Flusher, Progress
+from iostall.checkpoint.agent.throttle import DEADLINE
+from iostall.checkpoint.store.local import LocalStore
+from iostall.checkpoint.store.shared import MissingMountError, MissingParentError
+from iostall.errors import IostallError
+from iostall.pacing.governor import Step
+from iostall.pacing.site import Site
+from iostall.units import format_duration
+
+log = logging.getLogger("iostall.agent")
+_LASTING = {errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EFBIG}
+_TRIES_UNTIL_LASTING = 3  # a striped file system can report ENOSPC for one target, and take the next file
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.25, 30.0
+_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.02, 1.0
+_SILENT_SECONDS, _STUCK_SECONDS, _MOST_STUCK = 5.0, 60.0, 4
+
+
+class _ReplacedError(Exception):
+    pass
+
+
+class Queue:
+    def __init__(self, root: Path) -> None:
+        self.store = LocalStore(root)
+        self.site = Site(self.store.settings())
+        self.clients: dict[object, bool] = {}  # in the order of their coming, and whether each is in a hurry
+        self._speaker: object = None  # ranks step together, so the governor listens to one
+        self.is_draining = self.has_work = False
+        self._wake, self._lock = threading.Event(), os.open(root, os.O_RDONLY)
+        self._workers: list[threading.Thread] = []
+        self._progress, self._touched = Progress(), time.monotonic()
+        self._problem: tuple[str, bool, float] | None = None  # its text, whether it will last, and when it was seen
+        self._flushes: deque[dict[str, Any]] = deque(maxlen=16)
+        self._newest, self._told = "", set[str]()
+        self._start_worker()
+
+    @property
+    def stalled_seconds(self) -> float:
+        return time.monotonic() - self._progress.advanced if self.has_work else 0.0
+
+    def is_in_place(self) -> bool:
+        """False once its folder has been removed, even if another has been made there since."""
+        try:
+            return os.path.samestat(os.fstat(self._lock), os.stat(self.store.root))
+        except OSError:
+            return False
+
+    def is_hurried(self) -> bool:
+        return self.is_draining or any(list(self.clients.values()))
+
+    def hear(self, client: object, steps: list[list[Any]], hurry: bool) -> dict[str, Any]:
+        if (settings := self.store.settings()) != self.site.settings:
+            self.site = Site(settings)
+            self._start_worker()
+        began_to_hurry, self.clients[client] = hurry and not self.clients.get(client), hurry
+        newest = max(os.listdir(self.store.root), key=lambda name: (name.startswith("step-"), name[-13:]))
+        if began_to_hurry or newest != self._newest or not self._problem:
+            self._wake.set()
+        self._newest, self._speaker = newest, self._speaker or (client if steps else None)
+        speaks = client is (self._speaker or next(iter(self.clients)))
+        status = self.status()
+        for step in steps * speaks:
+            self.site.governor.observe(Step(*step), self.has_work and not status["problem"])
+        return {**status, "flushes": [self._flushes.popleft() for _ in range(len(self._flushes) * speaks)]}
+
+    def forget(self, client: object) -> None:
+        self.clients.pop(client, None)
+        if client is self._speaker:
+            self._speaker = None
+            self.site.reset_governor()
+
+    def status(self) -> dict[str, Any]:
+        governor, throttle, now = self.site.governor, self._progress.throttle, time.monotonic()
+        problem, is_lasting, seen = self._problem or (None, False, now)
+        if seen < self._progress.completed:
+            problem, is_lasting = None, False
+        if self.has_work and now - self._touched > _SILENT_SECONDS:
+            problem = f"{self.site.destination} has not answered for {format_duration(now - self._touched)}"
+        latest = throttle or self._progress.last_throttle
+        warnings = [latest.warning] if latest and latest.warning else []
+        if latest and DEADLINE in latest.seconds_by_mode:
+            warnings.append("the recovery objective is at risk, so the deadline overrides the governor")
+        return {
+            "activity": self._progress.activity if self.has_work else "idle",
+            "governor": governor.state,
+            "governor_reason": governor.reason,
+            "has_trainer": self._speaker is not None,
+            "mode": throttle and throttle.pace.mode,
+            "left_bytes": throttle and throttle.left_bytes,
+            "warnings": warnings,
+            "problem": problem,
+            "is_lasting": is_lasting,
+            "problem_seen": seen,
+            "stalled_seconds": self.stalled_seconds,
+        }
+
+    def supervise(self) -> None:
+        """A write to NFS or Lustre cannot be cancelled, so a stuck thread is left behind and another tries afresh."""
+        self._workers[:-1] = [worker for worker in self._workers[:-1] if worker.is_alive()]
+        if (
+            self.has_work
+            and time.monotonic() - self._touched > _STUCK_SECONDS * len(self._workers)
+            and len(self._workers) < _MOST_STUCK
+        ):
+            self._start_worker()
+        self._log_news()
+
+    def _log_news(self) -> None:
+        status = self.status()
+        reason = status["governor_reason"] and f"governor: {status['governor']}, since {status['governor_reason']}"
+        news = set(filter(None, [reason, *status["warnings"], self._problem and self._problem[0]]))
+        for line in news - self._told:
+            log.warning("%s: %s", self.site.destination, line)
+        self._told = news
+
+    def close(self) -> None:
+        self._workers = []
+        self._wake.set()
+        os.close(self._lock)
+
+    def _start_worker(self) -> None:
+        self._touched = time.monotonic()
+        self._workers.append(threading.Thread(target=self._work, name="flush", daemon=True))
+        self._workers[-1].start()
+
+    def _keep_alive(self) -> None:
+        if self._workers[-1:] != [threading.current_thread()]:
+            raise _ReplacedError
+        self._touched = time.monotonic()
+
+    def _on_flushed(self, flush: dict[str, Any]) -> None:
+        self._flushes.append({**flush, "governor": self.site.governor.state})
+        self._log_news()
+        log.info("%s: flushed step %d in %s", self.site.destination, flush["step"], format_duration(flush["seconds"]))
+
+    def _work(self) -> None:
+        calls = {"is_hurried": self.is_hurried, "keep_alive": self._keep_alive, "on_flushed": self._on_flushed}
+        flusher, failures = Flusher(self.store, self.site, **calls), 0  # type: ignore[arg-type]
+        self._progress = flusher.progress
+        while True:
+            try:
+                self._keep_alive()
+                self._wake.clear()
+                pause, failures = self._pass(flusher), 0
+                self._keep_alive()
+                self._problem = None
+            except _ReplacedError:
+                return
+            except Exception as error:
+                if self._workers[-1:] != [threading.current_thread()]:
+                    return
+                failures += 1
+                lasting = _will_last(error, self.store) and failures >= _TRIES_UNTIL_LASTING
+                self._problem = (self._describe(error), lasting, time.monotonic())
+                pause = min(
+                    _FIRST_RETRY_SECONDS * 2 ** min(failures - 1, 10),
+                    1 if self.is_hurried() else _LONGEST_RETRY_SECONDS,
+                )
+            self._touched = time.monotonic() + pause
+            self._wake.wait(pause)
+
+    def _pass(self, flusher: Flusher) -> float:
+        """The pause before the next."""
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:  # the agent of another container serves this folder
+            return _LONGEST_POLL_SECONDS
+        pending = self.store.pending()
+        if not self.has_work:
+            flusher.progress.advanced = time.monotonic()
+        self.has_work = bool(pending or self.store.removals())
+        if not self.has_work:
+            return _LONGEST_POLL_SECONDS
+        if flusher.work(pending):
+            return 0
+        # All nodes poll one directory, so the more there are, the less often.
+        nodes = max((checkpoint.manifest.nodes for checkpoint in pending), default=1)
+        time.sleep(min(max(_POLL_SECONDS, nodes / 200, self.stalled_seconds / 10), _LONGEST_POLL_SECONDS))
+        return 0
+
+    def _describe(self, error: Exception) -> str:
+        if isinstance(error, OSError):
+            return f"cannot write to {self.site.destination}: {error.strerror}"
+        return str(error) if isinstance(error, IostallError) else f"the flush failed: {error!r}"
+
+
+def _will_last(error: Exception, store: LocalStore) -> bool:
+    """Unlike an outage, which training outlives on its local disks."""
+    if isinstance(error, MissingMountError):
+        return store.mount is None or isinstance(error, MissingParentError)
+    return error.errno in _LASTING if isinstance(error, OSError) else True

@@ -1,0 +1,111 @@
+"""The agent's process: its socket, its queues and its end."""
+
+import contextlib
+import json
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from iostall.checkpoint.agent import registry
+from iostall.checkpoint.agent.queue import Queue, log
+from iostall.errors import IostallError
+from iostall.pacing import contact
+
+_IDLE_SECONDS, _HOPELESS_SECONDS, _HOPELESS_WHEN_TOLD_SECONDS = 10.0, 3600.0, 30.0
+_LAST_LOOK_SECONDS = 1.5  # longer than a queue's poll, so that a dying trainer's last checkpoint is seen
+
+
+def serve(on_demand: bool) -> None:
+    """One that was started on demand leaves its parent, and ends when it has nothing to do."""
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        listener.bind(contact.address())
+    except OSError:
+        if on_demand:
+            return
+        raise IostallError("this user's agent is running already; `iostall checkpoint status` shows it") from None
+    listener.listen(256)
+    if on_demand and os.fork():
+        os._exit(0)
+    logging.basicConfig(format="%(asctime)s iostall agent: %(message)s", level=logging.INFO)
+    log.info("started as process %d", os.getpid())
+    sys.setswitchinterval(0.001)  # gaps are timed to the millisecond
+    _Agent(on_demand).run(listener)
+    os._exit(0)  # a thread may be stuck on a mount
+
+
+class _Agent:
+    def __init__(self, on_demand: bool) -> None:
+        self._on_demand, self._is_ending = on_demand, False
+        self._queues: dict[Path, Queue] = {}
+        self._lock = threading.Lock()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._on_signal)
+        for number in (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):  # a scheduler's warning, meant for the job
+            signal.signal(number, signal.SIG_IGN)
+
+    def run(self, listener: socket.socket) -> None:
+        for root in registry.registered():
+            with contextlib.suppress(OSError, IostallError):
+                self._queues[root] = Queue(root)
+        listener.settimeout(0.25)
+        needed = time.monotonic() + 1  # the queues have not been read yet
+        while time.monotonic() - needed < self._linger_seconds():
+            with contextlib.suppress(TimeoutError):
+                threading.Thread(target=self._answer, args=(listener.accept()[0],), daemon=True).start()
+                needed = time.monotonic()
+            with self._lock:
+                needed = time.monotonic() if self._supervise() else needed
+
+    def _linger_seconds(self) -> float:
+        if self._is_ending:
+            return _LAST_LOOK_SECONDS
+        return _IDLE_SECONDS if self._on_demand else float("inf")
+
+    def _supervise(self) -> bool:
+        """Whether anything still needs the agent."""
+        for root, queue in list(self._queues.items()):
+            queue.is_draining = self._is_ending
+            queue.supervise()
+            if not queue.is_in_place():
+                self._queues.pop(root).close()
+        patience = _HOPELESS_WHEN_TOLD_SECONDS if self._is_ending else _HOPELESS_SECONDS
+        return any(q.clients or (q.has_work and q.stalled_seconds < patience) for q in self._queues.values())
+
+    def _on_signal(self, *_: object) -> None:
+        """The first flushes what is queued at full priority. The second does not wait for that."""
+        if self._is_ending:
+            os._exit(1)
+        self._is_ending = True
+
+    def _answer(self, connection: socket.socket) -> None:
+        heard: set[Queue] = set()
+        with connection, connection.makefile("rb") as lines, contextlib.suppress(OSError, ValueError):
+            for line in lines if contact.is_own(connection) else ():
+                connection.sendall(json.dumps(self._reply(json.loads(line), connection, heard)).encode() + b"\n")
+        with self._lock:
+            for queue in heard:
+                queue.forget(connection)
+
+    def _reply(self, question: dict[str, Any], client: object, heard: set[Queue]) -> dict[str, Any]:
+        with self._lock:
+            if "root" not in question:
+                return {"pid": os.getpid(), "queues": {str(root): one.status() for root, one in self._queues.items()}}
+            try:
+                if (root := Path(question["root"])) not in self._queues:
+                    self._queues[root] = Queue(root)
+                    registry.register(root)
+                heard.add(self._queues[root])
+                return self._queues[root].hear(client, question["steps"], question["hurry"])
+            except (OSError, IostallError) as error:
+                return {
+                    "problem": f"the agent cannot serve {root}: {error}",
+                    "is_lasting": True,
+                    "problem_seen": time.monotonic(),
+                }

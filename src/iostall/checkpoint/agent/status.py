@@ -1,0 +1,85 @@
+"""What this node has queued. Field names are the keys of `checkpoint status --json`, and so are public."""
+
+import contextlib
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from iostall.checkpoint.agent.registry import registered
+from iostall.checkpoint.store.local import STALE, LocalStore
+from iostall.checkpoint.store.manifest import step_of
+from iostall.errors import IostallError
+from iostall.pacing.contact import Contact
+
+
+@dataclass(frozen=True)
+class Queued:
+    step: int
+    pinned: bool
+    size_bytes: int  # of this node's share
+    age_seconds: float
+
+
+@dataclass(frozen=True)
+class Destination:
+    destination: str
+    local: str
+    queue: list[Queued]
+    durable_step: int | None
+    durable_age_seconds: float | None  # since it was saved
+    governor: str | None
+    governor_reason: str | None
+    activity: str | None
+    mode: str | None
+    left_bytes: int | None
+    problems: list[str]
+
+
+@dataclass(frozen=True)
+class Status:
+    agent_pid: int | None
+    destinations: list[Destination]
+    unreadable: list[str]  # why, for each queue that cannot be read
+
+
+def read_status() -> Status:
+    """It starts no agent, and touches no shared storage."""
+    live: dict[str, Any] = {"queues": {}}
+    with contextlib.suppress(OSError), contextlib.closing(Contact()) as contact:
+        live = contact.ask()
+    destinations = []
+    unreadable = []
+    for root in sorted({*registered(), *map(Path, live["queues"])}):
+        try:
+            destinations.append(_destination(LocalStore(root), live["queues"].get(str(root), {})))
+        except FileNotFoundError:
+            continue
+        except (OSError, IostallError) as error:
+            unreadable.append(f"the queue in {root} cannot be read: {error}")
+    return Status(live.get("pid"), destinations, unreadable)
+
+
+def _destination(store: LocalStore, live: dict[str, Any]) -> Destination:
+    durable, now = store.durable(), time.time()
+    if durable and store.checkpoint(durable.name).has(STALE):  # a load has found it deleted since
+        durable = None
+    queue = [
+        Queued(
+            one.manifest.step,
+            one.manifest.pinned,
+            sum(entry.size_bytes for entry in one.manifest.share_of(one.node).values()),
+            now - one.saved_unix_seconds,
+        )
+        for one in store.pending()
+    ]
+    failures = [f"step {step_of(one.name)}: {failure}" for one in store.sealed() if (failure := one.failure)]
+    return Destination(
+        destination=store.settings().destination,
+        local=str(store.root),
+        queue=queue,
+        durable_step=step_of(durable.name) if durable else None,
+        durable_age_seconds=now - durable.saved_unix_seconds if durable else None,
+        problems=[*filter(None, [live.get("problem")]), *failures, *live.get("warnings", [])],
+        **{key: live.get(key) for key in ("governor", "governor_reason", "activity", "mode", "left_bytes")},
+    )

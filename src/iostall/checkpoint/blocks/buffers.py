@@ -1,0 +1,149 @@
+"""Host memory that holds the exact bytes of checkpoint files, and the threads that move them."""
+
+import contextlib
+import mmap
+import os
+import queue
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from iostall.checkpoint.store import digest
+from iostall.checkpoint.store.manifest import Entry
+from iostall.errors import DamageError
+from iostall.inject.immortal import make_immortal
+from iostall.system.durable import open_direct, write_fully
+
+_REGISTER_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU
+# A forked child does not get the blocks' pages, and may reuse their addresses. So it must never unmap one.
+_mappings: dict[int, mmap.mmap] = {}
+make_immortal(_mappings)
+
+
+class Threads:
+    """Unlike a ThreadPoolExecutor's, these still work while the interpreter exits, and never hold it up."""
+
+    def __init__(self, count: int) -> None:
+        self._count, self._jobs = count, queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]()
+        for _ in range(count):
+            threading.Thread(target=self._work, name="iostall-checkpoint", daemon=True).start()
+
+    def submit(self, work: Callable[[], Any]) -> Future[Any]:
+        self._jobs.put((future := Future[Any](), work))
+        return future
+
+    def map(self, work: Callable[[Any], Any], arguments: list[Any]) -> list[Any]:
+        """Even after an error, it returns only once all have ended."""
+        futures = [self.submit(lambda one=one: work(one)) for one in arguments]  # type: ignore[misc]
+        for future in futures:
+            future.exception()
+        return [future.result() for future in futures]
+
+    def close(self) -> None:
+        for _ in range(self._count):
+            self._jobs.put(None)
+
+    def _work(self) -> None:
+        for future, work in iter(self._jobs.get, None):
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+            del future, work
+
+
+class Block:
+    """One file."""
+
+    def __init__(self, size_bytes: int, descriptor: int = -1) -> None:
+        """With the descriptor of a file in memory, other processes can map the same block."""
+        memory = mmap.mmap(descriptor, size_bytes, mmap.MAP_PRIVATE if descriptor < 0 else mmap.MAP_SHARED)
+        memory.madvise(mmap.MADV_DONTFORK)  # or each new loader worker would make the next save copy every page twice
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        _mappings[id(memory)] = memory
+        weakref.finalize(self, _let_unmap, id(memory), os.getpid())
+        self.bytes = memoryview(memory)
+        with torch.inference_mode(False):  # or it could be written only inside that mode
+            self.tensor = torch.frombuffer(memory, dtype=torch.uint8)
+        self._is_pinned = False
+        self._was_refused = False
+
+    def __len__(self) -> int:
+        return len(self.bytes)
+
+    def pin(self, gpu: Any) -> bool:
+        """In place, since PyTorch's own pinned allocator would round the size up to a power of two.
+
+        False if the driver refuses. Copies to the block are then slower, and still right.
+        """
+        if not self._is_pinned and not self._was_refused:
+            # CUDA remembers a failure for the thread that had it, and the job's next kernel launch would raise it.
+            thread = threading.Thread(target=self._register, args=(gpu,), name="iostall-pin")
+            thread.start()
+            thread.join()
+            self._was_refused = not self._is_pinned
+        return self._is_pinned
+
+    def _register(self, gpu: Any) -> None:
+        torch.cuda.set_device(gpu)  # or this thread would make a context on the first GPU
+        status = torch.cuda.cudart().cudaHostRegister(self.tensor.data_ptr(), len(self), _REGISTER_PORTABLE)
+        self._is_pinned = int(status) == 0
+
+    def release(self) -> None:
+        if self._is_pinned:
+            torch.cuda.cudart().cudaHostUnregister(self.tensor.data_ptr())
+            self._is_pinned = False
+
+    def digest(self, threads: Threads) -> str:
+        return digest.combined(threads.map(lambda start: digest.of_piece(self._piece(start)), self._starts()))
+
+    def write(self, path: Path, threads: Threads) -> None:
+        descriptor = open_direct(path, os.O_WRONLY | os.O_CREAT, 0o666)
+        try:
+            os.posix_fallocate(descriptor, 0, len(self))  # direct writes that extend a file take turns
+            threads.map(lambda start: write_fully(descriptor, self._piece(start), start), self._starts())
+            os.fdatasync(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def read(self, path: Path, entry: Entry, threads: Threads, timeout_seconds: float) -> None:
+        def read_piece(start: int) -> bytes:
+            done, piece = 0, self._piece(start)
+            while done < len(piece) and (size := os.preadv(descriptor, [piece[done:]], start + done)):
+                done += size
+            return digest.of_piece(piece[:done])
+
+        descriptor = threads.submit(lambda: os.open(path, os.O_RDONLY)).result(timeout_seconds)
+        pieces = [threads.submit(lambda start=start: read_piece(start)) for start in self._starts()]  # type: ignore[misc]
+        for piece in pieces:  # after a timeout, the descriptor stays with the threads that are stuck
+            piece.exception(timeout_seconds)
+        threads.submit(lambda: os.close(descriptor))
+        if digest.combined(piece.result() for piece in pieces) != entry.digest:
+            raise DamageError(f"{path} is cut short or has the wrong checksum")
+
+    def _starts(self) -> list[int]:
+        return list(range(0, len(self), digest.PIECE_BYTES))
+
+    def _piece(self, start: int) -> memoryview:
+        return self.bytes[start : start + digest.PIECE_BYTES]
+
+
+def _let_unmap(key: int, owner_pid: int) -> None:
+    if os.getpid() == owner_pid:
+        del _mappings[key]
+
+
+def refit(blocks: list[Block], sizes: list[int]) -> list[Block]:
+    """Those that fit are used again. The list given is emptied first, so that the memory is never held twice."""
+    spare = blocks[:]
+    blocks.clear()
+    kept = [next((spare.pop(n) for n, block in enumerate(spare) if len(block) == size), None) for size in sizes]
+    while spare:
+        spare.pop().release()
+    return [Block(size) if block is None else block for block, size in zip(kept, sizes, strict=True)]

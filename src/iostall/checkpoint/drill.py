@@ -1,0 +1,198 @@
+"""Rehearses saving and restoring on a site, with data of its own. Field names are the keys of its JSON."""
+
+import contextlib
+import os
+import shutil
+import signal
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint import CheckpointException
+
+from iostall.checkpoint.agent.status import read_status
+from iostall.checkpoint.checkpointer import Checkpointer
+from iostall.checkpoint.peers import Peers
+from iostall.checkpoint.restore.resharding import load_alone
+from iostall.checkpoint.store.survey import survey
+from iostall.checkpoint.store.verify import verify
+from iostall.errors import CheckpointError, IostallError
+from iostall.pacing.contact import state_folder
+
+_TENSORS = 16
+
+
+@dataclass(frozen=True)
+class Exercise:
+    name: str
+    passed: bool
+    seconds: float
+    problem: str | None
+
+
+@dataclass(frozen=True)
+class Drill:
+    passed: bool
+    ranks: int
+    size_bytes: int
+    exercises: list[Exercise]
+
+
+def run_drill(
+    shared: Path,
+    local: Path,
+    size_bytes: int,
+    options: dict[str, Any],
+    progress: Callable[[str], None],
+    agent: str | None = None,
+) -> Drill:
+    """Under a launcher, on all ranks. It kills its agent, so that gets a new name unless ``agent`` gives one."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+        dist.init_process_group("gloo")
+    peers = Peers(options["timeout"])
+    token = peers.gather(os.urandom(6).hex())[0]
+    os.environ["IOSTALL_AGENT"] = agent or f"drill{token}"
+    shared, exercises = shared.absolute(), []
+    found = peers.gather(survey(shared, None, options["timeout"]))
+    if not all(one.mount for one in found):
+        raise IostallError(next((one.problem for one in found if one.problem), f"{shared} does not exist"))
+    peers.together(lambda: _check_space(shared, local, size_bytes))
+    scratch, own = shared / f"iostall-drill-{token}", local / f"iostall-drill-{token}"
+    peers.together(lambda: scratch.mkdir(0o700, exist_ok=True))
+    rehearsal = _Rehearsal(scratch / "run", own, size_bytes, options, peers)
+    try:
+        for name, exercise in rehearsal.exercises():
+            progress(name)
+            started, problem = time.monotonic(), None
+            try:
+                exercise()
+            except CheckpointError as error:
+                problem = str(error)
+            exercises.append(Exercise(name, not problem, time.monotonic() - started, problem))
+            if problem:
+                break
+    finally:
+        rehearsal.close()
+        _kill_agent()
+        shutil.rmtree(own, ignore_errors=True)
+        if agent_folder := state_folder():
+            shutil.rmtree(agent_folder, ignore_errors=True)
+        if not peers.rank and survey(shared, None, 10).mount:
+            shutil.rmtree(scratch, ignore_errors=True)
+    return Drill(all(one.passed for one in exercises), peers.size, size_bytes, exercises)
+
+
+class _Rehearsal:
+    def __init__(self, destination: Path, local: Path, size_bytes: int, options: dict[str, Any], peers: Peers) -> None:
+        self._destination, self._local, self._options, self._peers = destination, local, options, peers
+        self._elements = max(1, size_bytes // 4 // _TENSORS)
+        self._checkpointer = Checkpointer(destination, local, **options)
+        self._paths: dict[int, Path] = {}
+
+    def exercises(self) -> Iterator[tuple[str, Callable[[], None]]]:
+        yield "save to the local disks", lambda: self._save(1)
+        yield "flush to shared storage", self._drain
+        yield "verify the bytes there", lambda: self._on_first(self._verify)
+        yield "read it with stock dcp.load", lambda: self._on_first(self._stock_load)
+        yield "kill the agent during a flush", self._kill_during_flush
+        yield "restore with shared storage gone", self._without_shared
+        yield "restore with the local disks wiped", self._without_local
+        yield "fall back from a flipped byte", self._after_damage
+
+    def close(self) -> None:
+        self._checkpointer.close()
+
+    def _state(self, step: int) -> dict[str, Any]:
+        generator = torch.Generator().manual_seed(step)
+        weights = {
+            str(n): torch.randint(1 << 30, (self._elements,), dtype=torch.int32, generator=generator)
+            for n in range(_TENSORS)
+        }
+        return {"weights": weights, "own": f"step {step} of rank {self._peers.rank}"}
+
+    def _save(self, step: int) -> None:
+        saved = self._checkpointer.save(step, self._state(step))
+        saved.wait("local")
+        self._paths[step] = saved.path
+
+    def _drain(self) -> None:
+        self._checkpointer.drain(self._options["timeout"])
+
+    def _verify(self) -> None:
+        for one in verify(self._destination).checkpoints:
+            if one.problems:
+                raise CheckpointError(one.problems[0])
+
+    def _stock_load(self) -> None:
+        """Only the weights: DCP cannot read a value that differs between the ranks."""
+        weights = self._state(0)["weights"]
+        try:
+            load_alone({"weights": weights}, self._paths[1])
+        except CheckpointException as error:  # it is no Exception, so the other ranks would not hear of it
+            cause, _ = error.failures[0]
+            raise CheckpointError(f"dcp.load failed: {cause}") from None
+        self._compare({**self._state(1), "weights": weights}, 1)
+
+    def _kill_during_flush(self) -> None:
+        self._save(2)
+        time.sleep(0.1)
+        _kill_agent()
+        self._drain()
+
+    def _without_shared(self) -> None:
+        hidden = self._destination.with_name("hidden")
+        self._on_first(lambda: os.rename(self._destination, hidden))
+        self._on_first(self._destination.touch)  # it must be unreadable, since an absent folder is a removed run
+        self._restore(2)
+        self._on_first(self._destination.unlink)
+        self._on_first(lambda: os.rename(hidden, self._destination))
+
+    def _without_local(self) -> None:
+        self._checkpointer.close()
+        self._peers.together(lambda: shutil.rmtree(self._local, ignore_errors=True))
+        self._checkpointer = Checkpointer(self._destination, self._local, **self._options)
+        self._restore(2)
+
+    def _after_damage(self) -> None:
+        def flip() -> None:
+            with open(self._paths[2] / "__0_0.distcp", "r+b") as file:
+                byte = file.read(1)[0]
+                file.seek(0)
+                file.write(bytes([byte ^ 1]))
+
+        self._on_first(flip)
+        self._restore(1)
+
+    def _restore(self, expected: int) -> None:
+        state = self._state(0)
+        if (step := self._checkpointer.load(state)) != expected:
+            raise CheckpointError(f"step {step} was restored, and not step {expected}")
+        self._peers.together(lambda: self._compare(state, expected))
+
+    def _compare(self, state: dict[str, Any], step: int) -> None:
+        expected = self._state(step)
+        if state["own"] != expected["own"] or not all(
+            map(torch.equal, state["weights"].values(), expected["weights"].values())
+        ):
+            raise CheckpointError(f"what was restored differs from step {step}")
+
+    def _on_first(self, work: Callable[[], None]) -> None:
+        self._peers.on(self._peers.rank == 0, work)
+
+
+def _check_space(shared: Path, local: Path, size_bytes: int) -> None:
+    local.mkdir(parents=True, exist_ok=True)
+    for folder in (shared, local):
+        usage = shutil.disk_usage(folder)
+        if usage.total and usage.free < 3 * size_bytes:
+            raise CheckpointError(f"{folder} has too little room for three times --size")
+
+
+def _kill_agent() -> None:
+    with contextlib.suppress(ProcessLookupError):
+        if pid := read_status().agent_pid:
+            os.kill(pid, signal.SIGKILL)

@@ -1,0 +1,1 @@
+"""The plug-ins by which DCP and Lightning save through a Checkpointer."""

@@ -1,0 +1,1 @@
+"""A save: the copy in memory, the write to the local disk, and the wait for shared storage."""

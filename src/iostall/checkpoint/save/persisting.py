@@ -1,0 +1,131 @@
+"""From the ranks' snapshots to a checkpoint on every node's disk. It runs in the background, on all ranks in step."""
+
+import contextlib
+import os
+from collections import Counter
+
+from iostall.checkpoint.blocks import differences
+from iostall.checkpoint.blocks.buffers import Block, Threads
+from iostall.checkpoint.blocks.differences import Content
+from iostall.checkpoint.blocks.layout import Layout
+from iostall.checkpoint.blocks.metadata import build_metadata
+from iostall.checkpoint.blocks.replicas import Holder
+from iostall.checkpoint.peers import Peers
+from iostall.checkpoint.save.snapshot import Snapshot
+from iostall.checkpoint.store import digest, local_retention
+from iostall.checkpoint.store.local import READY, LocalCheckpoint, LocalStore
+from iostall.checkpoint.store.manifest import METADATA, Entry, Manifest, Order
+from iostall.errors import CheckpointError
+from iostall.system.durable import write_atomically
+
+
+class Persister:
+    def __init__(self, store: LocalStore, peers: Peers, threads: Threads) -> None:
+        self._store, self._peers, self._threads = store, peers, threads
+        hellos = peers.together(lambda: (store.node_id, os.urandom(6).hex()))
+        numbers = {node: number for number, node in enumerate(dict.fromkeys(node for node, _ in hellos))}
+        self.node_of, self._run = [numbers[node] for node, _ in hellos], hellos[0][1]
+        self.nodes, self._node = len(numbers), self.node_of[peers.rank]
+        self.leads_node = self.node_of.index(self._node) == peers.rank
+        self.base: str | None = None  # the last one that was saved or restored, which stays until the next is whole
+        self._layout: Layout | None = None
+        self._indices: list[bytes] = []
+        self._metadata = b""
+        self._metadata_source: object = None  # the ranks' files and the differing keys, from which it was built
+
+    def persist(self, order: Order, snapshot: Snapshot) -> None:
+        peers = self._peers
+        checkpoint = self._store.checkpoint(order.name)
+        layout = snapshot.layout
+        assert layout
+        is_new = layout is not self._layout
+        self._layout = None
+        try:
+            reports = peers.together(lambda: (is_new, self._describe_blocks(snapshot)))
+            if any(new for new, _ in reports):
+                self._indices = peers.collect(layout.index)
+                self._metadata_source = None
+            self._layout = layout
+            contents = _resolve_replicas([blocks for _, blocks in reports])
+            per_rank = differences.find(peers, layout, snapshot.blocks, contents)
+            files, ranks, writers = self._assign(contents)
+            files[METADATA], kept = peers.from_rank(0, lambda: self._decide(ranks, per_rank))
+            manifest = Manifest(**vars(order), run=self._run, nodes=self.nodes, files=files, ranks=ranks)
+            peers.on(self.leads_node, lambda: local_retention.make_room(self._store, checkpoint, kept, self._node))
+            own = {
+                name: block
+                for name, block in zip(ranks[peers.rank], snapshot.blocks, strict=True)
+                if block and writers[name] == peers.rank
+            }
+            peers.together(lambda: self._write(checkpoint, own))
+            peers.on(self.leads_node, lambda: checkpoint.seal(manifest))
+        except CheckpointError:
+            if self.leads_node:
+                with contextlib.suppress(OSError):
+                    checkpoint.remove()
+            raise
+        self.base = order.name
+        peers.on(peers.rank == 0, lambda: checkpoint.mark(READY))
+
+    def _describe_blocks(self, snapshot: Snapshot) -> list[Content | Holder]:
+        assert snapshot.layout
+        described: list[Content | Holder] = []
+        for block, holder, form in zip(snapshot.blocks, snapshot.holders, snapshot.layout.block_forms, strict=True):
+            described.append(Content(block.digest(self._threads), len(block), form, True) if block else holder)
+        return described
+
+    def _assign(self, contents: list[list[Content]]) -> tuple[dict[str, Entry], list[list[str]], dict[str, int]]:
+        """Each distinct file is flushed by one node, and kept on the disk of every node that holds it."""
+        names: dict[str, str] = {}
+        sizes: dict[str, int] = {}
+        holders: dict[str, list[int]] = {}
+        for rank, blocks in enumerate(contents):
+            for number, content in enumerate(blocks):
+                names.setdefault(content.digest, f"__{rank}_{number}.distcp")
+                sizes[content.digest] = content.size_bytes
+                if content.is_in_memory:
+                    holders.setdefault(content.digest, []).append(rank)
+        files = {}
+        writers = {}
+        bytes_to_flush = Counter[int]()  # by node
+        bytes_to_write = Counter[int]()  # by rank
+        for checksum in sorted(names, key=lambda checksum: (len(holders[checksum]), -sizes[checksum])):
+            node = min((self.node_of[rank] for rank in holders[checksum]), key=bytes_to_flush.__getitem__)
+            files[names[checksum]] = Entry(sizes[checksum], checksum, node)
+            bytes_to_flush[node] += sizes[checksum]
+            if near := [rank for rank in holders[checksum] if self.node_of[rank] == self._node]:
+                writer = min(near, key=bytes_to_write.__getitem__)
+                writers[names[checksum]] = writer
+                bytes_to_write[writer] += sizes[checksum]
+        return files, [[names[content.digest] for content in blocks] for blocks in contents], writers
+
+    def _decide(self, ranks: list[list[str]], per_rank: set[str]) -> tuple[Entry, set[str]]:
+        """Rank 0 chooses for all nodes which earlier checkpoints stay, so none drops what node 0 may yet name."""
+        if self._metadata_source != (ranks, per_rank):
+            self._metadata = build_metadata(self._indices, ranks, per_rank)
+            self._metadata_source = (ranks, per_rank)
+        kept = local_retention.choose_kept(self._store, self.base)
+        return Entry(len(self._metadata), digest.of_bytes(self._metadata), 0), kept
+
+    def _write(self, checkpoint: LocalCheckpoint, blocks: dict[str, Block]) -> None:
+        try:
+            for name, block in blocks.items():
+                block.write(checkpoint.data / name, self._threads)
+            if not self._peers.rank:
+                write_atomically(checkpoint.data / METADATA, self._metadata)
+        except OSError as error:
+            raise CheckpointError(f"cannot write to {checkpoint.data}: {error.strerror}") from error
+
+
+def _resolve_replicas(described: list[list[Content | Holder]]) -> list[list[Content]]:
+    """A block that another rank of the node holds has that rank's content."""
+    contents: list[list[Content]] = []
+    for blocks in described:
+        contents.append([])
+        for block in blocks:
+            if isinstance(block, Holder):
+                held = described[block.rank][block.block]
+                assert isinstance(held, Content)
+                block = held._replace(is_in_memory=False)
+            contents[-1].append(block)
+    return contents

@@ -1,0 +1,44 @@
+"""Reduces URLs and mount sources to the parts that say where something is, without those that grant access."""
+
+import re
+
+from iostall.formats.redact import HIDDEN
+
+_URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]{0,30}://)(?P<authority>[^/?#]*)(?P<rest>.*)", re.S)
+_HOST_AND_PORT = re.compile(r"(?:[\w.-]*|\[[0-9A-Fa-f:.]+\])(?::\d{1,5})?")
+_PLAIN_SOURCE = re.compile(r"[\w./:,\[\]{}%+#$~\\ -]*")  # a device, server:/export, //server/share, a bucket
+_CEPH_SOURCE = re.compile(r"(?:[\w.-]+@)?[0-9a-f-]*\.[\w.-]+=/[\w./-]*")  # user@fsid.name=/path
+
+AMBIGUOUS_URL = "has an @ after a /, ? or #; in a password, write those characters as %40, %2F, %3F and %23"
+
+
+def is_ambiguous(url: str) -> bool:
+    """Whether a password may hold a slash. A parser would then take the start of the password for the server."""
+    match = _URL.search(url)
+    return bool(match and "@" in match["rest"])
+
+
+def redact_url(text: str) -> str:
+    """The scheme, the host and the port of the URL in a text. A webhook's secret is its path, so that is hidden."""
+    match = _URL.search(text)
+    if not match:
+        return text
+    host = match["authority"].rpartition("@")[2]
+    if is_ambiguous(text) or not _HOST_AND_PORT.fullmatch(host):
+        return match["scheme"] + HIDDEN
+    if match["rest"].strip("/"):
+        return f"{match['scheme']}{host}/{HIDDEN}"
+    return match["scheme"] + host
+
+
+def redact_mount_source(source: str) -> str:
+    """Without its user and password. A FUSE file system may show a whole URL, or its settings, as its source."""
+    if "://" in source:
+        return redact_url(source)
+    place = source.rpartition("@")[2]
+    if _PLAIN_SOURCE.fullmatch(place) and not re.search("[=?]", source):
+        return place
+    if _CEPH_SOURCE.fullmatch(source):
+        return place
+    start = re.match(r":?[\w.-]+[,:/]", source)
+    return start[0] + HIDDEN if start and "@" not in source else HIDDEN

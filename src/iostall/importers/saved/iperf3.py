@@ -1,0 +1,66 @@
+"""iperf3, with -J or without (iperf_api.c).
+
+    [  5]   0.00-1.00   sec   112 MBytes   941 Mbits/sec    0    560 KBytes
+
+Only the JSON has the time. Its rates are in bits.
+"""
+
+import re
+
+from iostall.errors import FormatError
+from iostall.importers.saved.cells import documents, number, scaled
+from iostall.importers.saved.readings import Readings
+from iostall.units import format_rate
+
+_ROW = re.compile(
+    r"^\[ *(\d+|SUM)\](?:\[[TR]X-[CS]\])? +([\d.]+)-([\d.]+) +sec +\S+ \w?Bytes +([\d.]+) ([KMGT]?)(bits|Bytes)/sec"
+    r"(?: +(\d+)(?= ))?(.*)",
+    re.M,
+)
+
+
+def read_json(text: str, out: Readings) -> None:
+    for run in documents(text, out.notes):
+        if run.get("error") and not run.get("intervals"):
+            raise FormatError(f"iperf3 failed: {run['error']}")
+        if run.get("error"):
+            out.note(f"iperf3 stopped early: {run['error']}")
+        start = run["start"].get("timestamp", {}).get("timesecs")
+        out.host = [*str(run["start"].get("system_info", "")).split(), "", ""][1]
+        labels = {"peer": str(peer["host"])} if (peer := run["start"].get("connecting_to")) else {}
+        elapsed = 0.0  # the intervals' own times begin again after those that are omitted
+        for interval in (entry["sum"] for entry in run.get("intervals", []) if "sum" in entry):
+            elapsed += (seconds := interval["seconds"])
+            if seconds > 0 and not interval.get("omitted"):
+                out.at(start + elapsed if start else None, seconds)
+                out.add("level", "iperf3_bytes_per_second", interval["bits_per_second"] / 8, labels)
+                out.add(
+                    "level", "iperf3_retransmits_per_second", scaled(interval.get("retransmits"), 1 / seconds), labels
+                )
+        end, details = run.get("end", {}), dict(labels)
+        for side, totals in (("sent", end.get("sum_sent", end.get("sum"))), ("received", end.get("sum_received"))):
+            if totals:
+                out.add("result", f"iperf3_{side}_bytes_per_second", totals["bits_per_second"] / 8, labels)
+                details[side] = format_rate(totals["bits_per_second"] / 8)
+        out.add("result", "iperf3_retransmits", end.get("sum_sent", {}).get("retransmits"), labels)
+        out.add("result", "iperf3_lost_fraction", scaled(end.get("sum", {}).get("lost_percent"), 0.01), labels)
+        out.event("benchmark", "iperf3", start, elapsed, details)
+
+
+def read_text(text: str, out: Readings) -> None:
+    rows = _ROW.findall(text)
+    rows = [row for row in rows if row[0] == "SUM"] or rows
+    start, elapsed = out.now, 0.0
+    for _, begin, end, figure, prefix, unit, retransmits, rest in rows:
+        power = " KMGT".index(prefix or " ")
+        rate = scaled(number(figure), 1000**power / 8 if unit == "bits" else 1024**power)
+        seconds = (number(end) or 0) - (number(begin) or 0)
+        if side := re.search(r"sender|receiver", rest):
+            out.add("result", f"iperf3_{'sent' if side[0] == 'sender' else 'received'}_bytes_per_second", rate, {})
+            out.add("result", "iperf3_retransmits", number(retransmits) if "Retr" in text else None, {})
+        elif seconds > 0:
+            elapsed += seconds
+            if "omitted" not in rest:
+                out.at(start + elapsed if start else None, seconds)
+                out.add("level", "iperf3_bytes_per_second", rate, {})
+    out.event("benchmark", "iperf3", start, elapsed, {})

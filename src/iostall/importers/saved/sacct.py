@@ -1,0 +1,97 @@
+"""Slurm's `sacct`, in columns, with -p or -P, or with --json (sacct(1)).
+
+    JobID|JobName|User|State|Start|End|NodeList|MaxDiskWrite
+    4711|pretrain|kim|COMPLETED|2026-03-01T14:00:00|2026-03-01T15:10:00|gpu[01-64]|
+
+Times are local. Only a job's steps have its I/O, and a job that still runs has no end.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from iostall.errors import FormatError
+from iostall.importers.saved.cells import documents, number, ruled_columns, scaled
+from iostall.importers.saved.readings import Readings
+
+_DETAILS = {"user": "user", "account": "account", "partition": "partition", "state": "state"} | {
+    "nodelist": "nodes",
+    "nnodes": "node_count",
+    "allocnodes": "node_count",
+}
+_SIZES = {f"{most}disk{way}": f"sacct_{most}_disk_{way}_bytes" for most in ("max", "ave") for way in ("read", "write")}
+
+_Row = dict[str, str]
+
+
+def read(text: str, out: Readings) -> None:
+    _add_jobs(list(_rows(text)), out)
+
+
+def read_json(text: str, out: Readings) -> None:
+    _add_jobs([_json_row(job) for document in documents(text, out.notes) for job in document["jobs"]], out)
+
+
+def _rows(text: str) -> Iterator[_Row]:
+    lines = text.splitlines()
+    first = next((index for index, line in enumerate(lines) if re.search(r"\bJobID", line, re.I)), len(lines))
+    title, rule, *_ = [*lines[first:], "", ""]
+    if re.fullmatch(r"[- ]+", rule):
+        table = [[line[column] for column in ruled_columns(rule)] for line in (title, *lines[first + 2 :])]
+    else:
+        table = [line.split(max("|,;\t", key=title.count)) for line in lines[first:]]
+    header = [cell.strip(' "').lower() for cell in table[0]] if table else []
+    if "start" not in header and not {"end", "elapsed"} <= set(header):
+        raise FormatError("it has no Start column; run sacct -P -o JobID,JobName,User,State,Start,End,Elapsed,NodeList")
+    for cells in table[1:]:
+        if len(cells) == len(header):
+            yield dict(zip(header, (cell.strip(' "') for cell in cells), strict=True))
+
+
+def _json_row(job: dict[str, Any]) -> _Row:
+    state, time = job.get("state", {}).get("current", ""), job["time"]
+    fields = {"jobid": job["job_id"], "jobname": job.get("name"), "nodelist": job.get("nodes")}
+    fields |= {"start": time["start"], "end": time.get("end"), "elapsedraw": time.get("elapsed")}
+    fields |= {name: job.get(name) for name in ("user", "account", "partition")}
+    fields["state"] = " ".join(state) if isinstance(state, list) else state
+    return {name: str(value) for name, value in fields.items() if value}
+
+
+def _add_jobs(rows: list[_Row], out: Readings) -> None:
+    out.host = ""  # the prompt's host is a login node
+    ids = [row.get("jobid") or row.get("jobidraw", "") for row in rows]
+    listed = set(ids)
+    for job_id, row in zip(ids, rows, strict=True):
+        job, _, step = job_id.partition(".")
+        for column, name in _SIZES.items():
+            out.add("result", name, _size(row.get(column, "")), {"job": job})
+        if step and job in listed:
+            continue
+        start, end = (_moment(row.get(column, ""), out) for column in ("start", "end"))
+        seconds = end - start if start and end else _elapsed(row)
+        if start and not end and not seconds:
+            out.note("a job that still runs has no length without the column Elapsed")
+        if start is None and end and "start" not in row:
+            start = end - seconds
+        if start is not None and seconds >= 0:
+            details = {"id": job_id} | {name: row[column] for column, name in _DETAILS.items() if row.get(column)}
+            out.event("job", f"{job_id} {row.get('jobname', '')}".strip(), start, seconds, details)
+            out.add("result", "sacct_elapsed_seconds", seconds, {"job": job_id})
+
+
+def _moment(cell: str, out: Readings) -> float | None:
+    moment = out.clock.moment(cell)
+    if moment is None and cell not in ("", "Unknown", "None", "Start", "End"):
+        raise FormatError(f"{cell!r} is not a whole date and time; run sacct with -P and without SLURM_TIME_FORMAT")
+    return moment
+
+
+def _elapsed(row: _Row) -> float:
+    if match := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", row.get("elapsed", "")):
+        return sum(int(field or 0) * unit for field, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
+    return number(row.get("elapsedraw")) or 0
+
+
+def _size(cell: str) -> float | None:
+    power = "KMGTP".find(cell[-1:]) + 1 if cell else 0
+    return scaled(number(cell[:-1] if power else cell), 1024**power)

@@ -1,0 +1,83 @@
+"""`sar`, and the same figures from `sadf -d`.
+
+    09:00:01 AM       DEV       tps  rd_sec/s  wr_sec/s     await     %util
+    09:10:01 AM    dev8-0      0.35      0.53      1.71     20.24      0.20
+
+Only the banner has the date. A header has the time at which its first row's interval began.
+"""
+
+import re
+from dataclasses import dataclass
+from datetime import timedelta
+
+from iostall.errors import FormatError
+from iostall.importers.saved import sysstat
+from iostall.importers.saved.cells import number
+from iostall.importers.saved.clock import TIME, time_of_day
+from iostall.importers.saved.readings import Readings
+
+_LINE = re.compile(rf"\s*({TIME})(?: (UTC|[A-Z]{{2,3}}T)(?= ))?\s+(\S.*)")
+_LABELS = {"CPU": "cpu", "IFACE": "interface", "FILESYSTEM": "filesystem", "MOUNTPOINT": "mount"} | {
+    name: name.lower() for name in ("TTY", "INTR", "FCHOST", "FAN", "TEMP", "IN", "BUS", "BAT", "DEVICE")
+}
+_DAY = timedelta(days=1)
+
+
+@dataclass
+class _Activity:
+    """Each one runs through the file's times on its own."""
+
+    time: timedelta  # since the banner's midnight
+    end: float
+    seconds: float = 0.0
+
+
+def read(text: str, out: Readings) -> None:
+    day = None
+    header: tuple[str, ...] = ()
+    activities: dict[tuple[str, ...], _Activity] = {}
+    for line in text.splitlines():
+        if (banner := sysstat.BANNER.match(line.lstrip())) and banner["date"]:
+            out.host, day, header = banner["host"], out.clock.day(banner["date"]), ()
+            activities.clear()
+        if not (match := _LINE.match(line)) or "RESTART" in line:
+            continue
+        if day is None:
+            raise FormatError("sar's first line, which has the date, is missing or in a form that is not known")
+        cells = match[3].split()
+        is_header = not any(cell[0].isdecimal() for cell in cells)
+        header = tuple(cells) if is_header else header
+        if len(cells) != len(header):
+            continue
+        time = time_of_day(match[1])
+        activity = activities.get(header)
+        while activity and time < activity.time - timedelta(hours=2):  # less may be the end of summer time
+            time += _DAY
+        if activity is None or time != activity.time:
+            end = out.clock.on(day, time, match[2] or "")
+            activity = activities[header] = _Activity(time, end, max(0, end - activity.end) if activity else 0)
+        if not is_header:
+            out.at(activity.end, activity.seconds)
+            _add_row(out, dict(zip(header, cells, strict=True)))
+
+
+def read_sadf(text: str, out: Readings) -> None:
+    header: list[str] = []
+    for line in text.splitlines():
+        cells = line.strip().removeprefix("# ").split(";")
+        if cells[:2] == ["hostname", "interval"]:
+            header = cells
+        elif len(cells) == len(header) > 3 and (seconds := number(cells[1]) or 0) > 0:
+            out.host = cells[0]
+            out.at(out.clock.moment(cells[2]), seconds)
+            _add_row(out, dict(zip(header[3:], cells[3:], strict=True)))
+
+
+def _add_row(out: Readings, row: dict[str, str]) -> None:
+    labels = sysstat.disk_labels(row.pop("DEV")) if "DEV" in row else {}
+    labels |= {label: row.pop(column) for column, label in _LABELS.items() if column in row}
+    if not labels.get("cpu", "0").isdecimal():  # all, in any language, or -1
+        del labels["cpu"]
+    if "atmptf/s" in row and "retrans/s" in row:  # the NFS client has a column of the same name
+        row["retrseg/s"] = row.pop("retrans/s")
+    sysstat.add_row(out, "level", row, labels)

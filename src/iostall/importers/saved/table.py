@@ -1,0 +1,185 @@
+"""A CSV file with a column of times, as dashboards and storage servers export it.
+
+    time,host,target,target_queue_requests,p99 [ms]
+    2026-03-01T14:00:00Z,filer1,vol0,12,0.8
+
+Each column of numbers is a series, and each column of text is a label. So is a column of whole numbers that tells
+the rows of one time apart. Columns that end in _total are counters.
+"""
+
+import contextlib
+import csv
+import re
+from collections import Counter
+
+from iostall.errors import FormatError, IostallError
+from iostall.importers.saved.cells import number, scaled
+from iostall.importers.saved.clock import is_moment
+from iostall.importers.saved.readings import Readings
+from iostall.units import parse_duration, parse_rate, parse_size, plural
+
+_SEPARATORS = "\t;|,"
+_TITLE_LINES = 30
+_WIDEST_STEP = 16  # between the numbers of things, on average
+_HOSTS = ("host", "hostname", "node", "switch", "server")
+_LABELS = (*_HOSTS, "device", "interface", "port", "priority", "gpu", "target", "mount", "rank", "id", "index")
+_METRICS = ("metric", "name", "__name__", "_field")  # beside a column of values, these name the series
+_BASE_UNITS = {"B/s": parse_rate, "s": parse_duration, "B": parse_size}
+_NO_VALUE = re.compile(r"|-+|\[?n/?a\]?|#n/a|nan|null|none|nil|undefined|\?|#\w+/?0?[!?]", re.I)
+_FIGURE = re.compile(r"([-+]?(?:\d[\d.,' \u202f]*)?[.,]?\d(?:[eE][-+]?\d+)?) ?(%|[A-Za-zµ/]{1,6})?")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 and 1.234 may be either
+
+
+def recognises(text: str) -> bool:
+    return _layout(text.split("\n", _TITLE_LINES)[:_TITLE_LINES]) is not None
+
+
+def read(text: str, out: Readings) -> None:
+    lines = text.split("\n")
+    separator, first, times = _layout(lines[:_TITLE_LINES]) or (",", 0, slice(0, 1))
+    header, *rows = _rows(lines[first:], separator)
+    dated = _dated(header, rows, times, out)
+    names = {at: name for at, name in enumerate(header) if name and at not in range(times.start, times.stop)}
+    if len(set(names.values())) < len(names):
+        raise FormatError("two of its columns have the same name")
+    columns = {name: [row[at] for _, row in dated] for at, name in names.items()}
+    moments = [moment for moment, _ in dated]
+    numeric = {name: found for name, cells in columns.items() if (found := _matches(name, cells)) is not None}
+    for name in _numbering(moments, columns, list(numeric)):
+        del numeric[name]
+    has_comma = _has_decimal_comma([match[1] for found in numeric.values() for match in found.values()], separator)
+    figures = [
+        _figures(name, columns.pop(name), found, "." if has_comma else ",", out) for name, found in numeric.items()
+    ]
+    _add_rows(moments, columns, figures, out)
+
+
+def _add_rows(
+    moments: list[float], texts: dict[str, list[str]], figures: list[tuple[str, list[float | None]]], out: Readings
+) -> None:
+    host = out.host
+    for index, moment in enumerate(moments):
+        labels = {name.lower(): cells[index] for name, cells in texts.items() if cells[index]}
+        out.host = next((labels.pop(name) for name in _HOSTS if name in labels), host)
+        out.at(moment)
+        for title, values in figures:
+            is_unnamed = title.lower() in ("value", "_value")
+            name = next((labels.pop(label) for label in _METRICS if is_unnamed and label in labels), title)
+            out.add("counter" if name.endswith("_total") else "level", name, values[index], labels)
+    out.host = host
+
+
+def _numbering(moments: list[float], columns: dict[str, list[str]], numeric: list[str]) -> list[str]:
+    """The columns that number things, such as queues or OSTs: the same few numbers come at each time."""
+    rows: list[object] = list(zip(moments, *(cells for n, cells in columns.items() if n not in numeric), strict=True))
+    found: list[str] = []
+    for name in numeric:
+        most, cells = max(Counter(rows).values(), default=1), columns[name]
+        if most == 1 or len(found) == len(numeric) - 1:  # one must be left to be the value
+            break
+        split: list[object] = list(zip(rows, cells, strict=True))
+        if _are_numbers_of_things(set(cells), most) and len(set(split)) >= 1.5 * len(set(rows)):
+            rows = split
+            found.append(name)
+    return found
+
+
+def _are_numbers_of_things(cells: set[str], most: int) -> bool:
+    """They lie close together, unlike a measure that happens to stand still."""
+    if len(cells) > most or not all(map(str.isdecimal, cells)):
+        return False
+    return max(map(int, cells)) - min(map(int, cells)) < _WIDEST_STEP * len(cells)
+
+
+def _dated(header: list[str], rows: list[list[str]], times: slice, out: Readings) -> list[tuple[float, list[str]]]:
+    dated, others = [], []
+    for row in rows:
+        fits = len(row) >= len(header) and not any(row[len(header) :])
+        if fits and (moment := out.clock.moment(" ".join(row[times]))):
+            dated.append((moment, row))
+        elif any(row) and row != header:
+            others.append(row)
+    if others:
+        example = ",".join(others[0])[:60]
+        out.note(f"left out for lack of a time or of the header's cells: {plural(len(others), 'row')} like {example!r}")
+    return dated
+
+
+def _rows(lines: list[str], separator: str) -> list[list[str]]:
+    try:
+        return [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=separator, skipinitialspace=True)]
+    except csv.Error as error:
+        raise FormatError(f"it is not valid CSV: {error}") from None
+
+
+def _layout(lines: list[str]) -> tuple[str, int, slice] | None:
+    """The separator, the header's line and the columns of the time, which may be one for the date and one more."""
+    lines = [line[:100_000] for line in lines]
+    for separator in _SEPARATORS:
+        header: tuple[int, list[str]] | None = None
+        for index, line in enumerate(lines):
+            row = [*_rows([line], separator), []][0]
+            places = (slice(at, at + width) for width in (1, 2) for at in range(min(len(row), 12) - width + 1))
+            found = [place for place in places if is_moment(" ".join(row[place]))]
+            if header and found and len(row) > 1:
+                return separator, header[0], _likeliest(found, header[1], row)
+            if not found and sum(map(bool, row)) >= max(2, sum(map(bool, header[1])) if header else 0):
+                header = (index, row)
+    return None
+
+
+def _likeliest(places: list[slice], header: list[str], row: list[str]) -> slice:
+    """A count of bytes may look like seconds since 1970, so a column that is named or written as a time comes first."""
+    named = (place for place in places if re.search("time|date|^ts$", " ".join(header[place]), re.I))
+    written = (place for place in places if number(" ".join(row[place])) is None)
+    return [*named, *written, *places][0]
+
+
+def _matches(name: str, cells: list[str]) -> dict[str, re.Match[str]] | None:
+    """Each cell that is a figure, perhaps with a unit. None for a column of text."""
+    given = [cell for cell in cells if not _NO_VALUE.fullmatch(cell)]
+    matches = {cell: match for cell in given if (match := _FIGURE.fullmatch(cell.replace("\u2212", "-")))}
+    return None if name.lower() in _LABELS or 2 * sum(cell in matches for cell in given) < len(given) else matches
+
+
+def _has_decimal_comma(figures: list[str], separator: str) -> bool:
+    """One file has one habit, so any figure that can be read in only one way settles it."""
+    for figure in figures:
+        if "," in figure and "." in figure:
+            return figure.rindex(",") > figure.rindex(".")
+        if figure.count(",") > 1 or figure.count(".") > 1:
+            return "." in figure
+        if ("," in figure or "." in figure) and not _GROUPED.fullmatch(figure):
+            return "," in figure
+    either = next((figure for figure in figures if "," in figure), None)
+    if either and separator != ";":
+        raise FormatError(
+            f"{either} is ambiguous: it is {either.replace(',', '')} or {either.replace(',', '.')}; "
+            "export the numbers without commas"
+        )
+    return bool(either)
+
+
+def _figures(
+    name: str, cells: list[str], matches: dict[str, re.Match[str]], grouping: str, out: Readings
+) -> tuple[str, list[float | None]]:
+    """The name, with the cells' unit if they have one, and the values."""
+    units = {match[2] for match in matches.values()} - {None}
+    thousands = re.compile(rf"[' \u202f]|(?<=\d)[{grouping}](?=\d{{3}}(?!\d))")
+    values = {cell: number(thousands.sub("", match[1])) for cell, match in matches.items()}
+    if odd := [cell for cell in cells if values.get(cell) is None and not _NO_VALUE.fullmatch(cell)]:
+        out.note(f"column {name!r} has cells that are not numbers, such as {odd[0]!r}; they are gaps")
+    if len(units) > 1:
+        base, scales = _common_unit(name, units)
+        values = {cell: scaled(value, scales.get(matches[cell][2], 1)) for cell, value in values.items()}
+        units = {base}
+    unit = f" [{units.pop()}]" if units else ""
+    return name.removesuffix(unit) + unit, [values.get(cell) for cell in cells]
+
+
+def _common_unit(name: str, units: set[str]) -> tuple[str, dict[str, float]]:
+    """Grafana exports cells as it shows them: 900 MB/s, then 1.2 GB/s."""
+    for base, parse in _BASE_UNITS.items():
+        with contextlib.suppress(IostallError):
+            return base, {unit: parse(f"1 {unit}") for unit in units}
+    raise FormatError(f"column {name!r} mixes the units {' and '.join(sorted(units))}; export unformatted values")

@@ -1,0 +1,58 @@
+"""What surrounds a tool's output in a saved terminal: prompts, the output of `date`, and a last line cut short."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from iostall.importers.saved.clock import Clock, is_moment
+
+_PROMPT = re.compile(
+    r"^(?:\$ )?(?:\([\w.-]+\) )?(?:"
+    r"\[?[\w.-]{1,64}@(?P<host>[\w.-]{1,255})(?:[: ][^\n$#%>]{0,200})?[$#%>]"  # user@host:~$ and [user@host ~]$
+    r"|(?P<switch>[A-Za-z][\w.-]{0,64})(?:\([\w-]+\))?[#>](?= ?sh| *$| ?exit| ?term)"
+    r"|PS [A-Z]:[^>\n]*>|(?:ba)?sh-[\d.]+[$#]|\$(?= |$)"
+    r") ?(?P<command>.*)$",
+    re.M,
+)
+_NEAR_CHARACTERS = 1 << 20
+_STAMP = re.compile(r"^[-=#*\[ ]{0,40}(?:(?i:date|time|timestamp)[:=] ?)?(\w[^\n]{8,44}\w)[-=#*\] ]{0,40}$", re.M)
+
+
+@dataclass(frozen=True)
+class Section:
+    """The output of one command."""
+
+    host: str
+    command: str
+    text: str
+
+
+def sections(text: str) -> Iterator[Section]:
+    host, command, start = "", "", 0
+    # A long file with no prompt near either end is one command's, and need not be searched.
+    is_session = _PROMPT.search(text, 0, _NEAR_CHARACTERS) or _PROMPT.search(text, max(0, len(text) - _NEAR_CHARACTERS))
+    for prompt in _PROMPT.finditer(text) if is_session else ():
+        yield Section(host, command, text[start : prompt.start()])
+        host, command, start = prompt["host"] or prompt["switch"] or host, prompt["command"].strip(), prompt.end() + 1
+    yield Section(host, command, text[start:])
+
+
+def dated_pieces(text: str, clock: Clock) -> Iterator[tuple[float | None, str]]:
+    """Split at the lines that hold only a date and time, as a loop of `date` and a command leaves them."""
+    moment, start = None, 0
+    for stamp in _STAMP.finditer(text):
+        if (":" in stamp[1] or stamp[1][0].isdecimal()) and is_moment(stamp[1]):
+            yield moment, text[start : stamp.start()]
+            moment, start = clock.moment(stamp[1]), stamp.end() + 1
+    yield moment, text[start:]
+
+
+def is_cut_short(text: str) -> bool:
+    """Whether the last line is a table's row whose last number has fewer decimals than that of a row above it."""
+    *above, last = text[-4096:].split("\n")
+    cut = re.search(r" \d+[.,]?(\d*)$", last)
+    if not cut or ", " in last or len(last.split()) < 4:
+        return False
+    alike = (line for line in reversed(above) if len(line.split()) == len(last.split()))
+    whole = next(filter(None, (re.search(r" \d+[.,](\d+) *$", line) for line in alike)), None)
+    return bool(whole and len(cut[1]) < len(whole[1]))

@@ -1,0 +1,116 @@
+"""Every Python that a traced job starts imports this file, because its folder leads PYTHONPATH.
+
+It does as little as it can: the tracer is loaded only once the job imports PyTorch, safetensors or h5py,
+or calls iostall. Any Python 3 must be able to parse it, so the annotations are strings.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_PACKAGE = os.path.dirname(os.path.dirname(_HERE))
+_ROOTS = ("torch", "torchdata", "safetensors", "h5py")
+# By the variable that asks for it: the module that has its Hooks.
+_FEATURES = {
+    "_IOSTALL_SOCKET": "trace.hooks",
+    "_IOSTALL_STAGE": "stage.hooks.install",
+    "_IOSTALL_ISOLATE": "isolate.hooks.install",
+}
+_SETTINGS = {name: os.environ[name] for name in _FEATURES if name in os.environ}
+
+
+def _spec(name: "str") -> "Any":
+    from importlib.util import spec_from_file_location
+
+    return spec_from_file_location(name, os.path.join(_PACKAGE, "__init__.py"))
+
+
+class _Boot:
+    """An import finder that calls the hooks of each feature as a module of interest to it finishes loading."""
+
+    def __init__(self) -> None:
+        self._loaded: dict[str, Any] = {}
+
+    def hooks(self) -> "Any":
+        """The tracer's entry point, or None."""
+        return self.feature("_IOSTALL_SOCKET")
+
+    def feature(self, variable: "str") -> "Any":
+        """None if it is not asked for, or broken. A private name keeps it apart from the job's own iostall."""
+        if variable not in self._loaded:
+            self._loaded[variable] = None
+            try:
+                from importlib import import_module
+                from importlib.util import module_from_spec
+
+                setting = _SETTINGS[variable]
+                if "_iostall" not in sys.modules:
+                    spec = _spec("_iostall")
+                    sys.modules["_iostall"] = module_from_spec(spec)
+                    spec.loader.exec_module(sys.modules["_iostall"])
+                self._loaded[variable] = import_module("_iostall." + _FEATURES[variable]).Hooks(setting)
+            except Exception:
+                pass  # the report says that no Python process was traced, or that nothing was staged
+        return self._loaded[variable]
+
+    def find_spec(self, name: "str", path: "Any" = None, target: "Any" = None) -> "Any":
+        if name == "iostall":  # for a job in another environment, such as with pipx
+            return self._delegate(name, path, target) or _spec(name)
+        if name.partition(".")[0] not in _ROOTS:
+            return None
+        features = [hooks for hooks in map(self.feature, _SETTINGS) if hooks and hooks.wants(name)]
+        spec = self._delegate(name, path, target) if features else None
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Loader(spec.loader, features)
+        return spec
+
+    def _delegate(self, name: "str", path: "Any", target: "Any") -> "Any":
+        finders: Any = list(sys.meta_path)
+        for finder in finders[finders.index(self) + 1 :] if self in finders else ():
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec is not None:
+                return spec
+        return None
+
+
+class _Loader:
+    def __init__(self, loader: "Any", features: "Any") -> None:
+        self._loader = loader
+        self._features = features
+
+    def __getattr__(self, name: "str") -> "Any":
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
+    def exec_module(self, module: "Any") -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        for hooks in self._features:
+            hooks.imported(module)
+
+
+def _start() -> None:
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
+    if _SETTINGS and sys.version_info[:2] >= (3, 8):
+        boot: Any = _Boot()
+        sys.meta_path.insert(0, boot)
+        vars(sys)["_iostall_hooks"] = boot.hooks
+        for variable in ("_IOSTALL_STAGE", "_IOSTALL_ISOLATE"):  # these must see every file that is opened
+            if variable in _SETTINGS:
+                boot.feature(variable)
+    # Run the sitecustomize that this one hides, such as Debian's, and leave it in this one's place.
+    ours = sys.modules.pop("sitecustomize")
+    try:
+        import sitecustomize  # type: ignore[import-not-found, unused-ignore]  # noqa: F401
+    except ImportError as error:
+        if error.name != "sitecustomize":
+            raise
+    finally:
+        sys.modules.setdefault("sitecustomize", ours)
+
+
+if __name__ == "sitecustomize":
+    _start()

@@ -1,0 +1,98 @@
+"""How to reach this user's agent on this node, and how to start it."""
+
+import contextlib
+import json
+import os
+import re
+import socket
+import stat
+import struct
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from iostall.errors import CheckpointError
+from iostall.system.programs import environment_for_iostall
+
+_START_SECONDS, _ANSWER_SECONDS = 30.0, 10.0
+
+
+def agent_name() -> str:
+    """A container has other mounts than its host, and so an agent of its own."""
+    label = re.sub(r"\W", "_", os.environ.get("IOSTALL_AGENT", ""), flags=re.A)[:40]
+    return f"{os.stat('/proc/self/ns/mnt').st_ino}{'-' * bool(label)}{label}"
+
+
+def address() -> str:
+    """Abstract, so that it dies with its process and binding it is the lock."""
+    return f"\0iostall-agent-{os.geteuid()}-{agent_name()}"
+
+
+def state_folder() -> Path | None:
+    """For the agent's log and its list of queues. Not the home folder, which may hang."""
+    for parent in ("/var/tmp", "/tmp"):
+        own = Path(parent) / f"iostall-{os.geteuid()}"
+        with contextlib.suppress(OSError):
+            own.mkdir(0o700, exist_ok=True)
+            found = own.lstat()
+            if found.st_uid == os.geteuid() and found.st_mode == stat.S_IFDIR | 0o700:
+                (own / agent_name()).mkdir(exist_ok=True)
+                return own / agent_name()
+    return None
+
+
+def is_own(connection: socket.socket) -> bool:
+    _, user, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return bool(user == os.geteuid())
+
+
+class Contact:
+    """One line of JSON for each question, and one for its answer."""
+
+    def __init__(self) -> None:
+        """Raises OSError if no agent runs."""
+        self._socket = socket.socket(socket.AF_UNIX)
+        try:
+            self._socket.settimeout(_ANSWER_SECONDS)
+            self._socket.connect(address())
+            if not is_own(self._socket):
+                raise CheckpointError("another user holds the agent's address; set IOSTALL_AGENT to any other name")
+        except BaseException:
+            self._socket.close()
+            raise
+
+    @classmethod
+    def starting_one(cls) -> "Contact":
+        with contextlib.suppress(OSError):
+            return cls()
+        folder = state_folder()
+        with open(folder / "agent.log" if folder else os.devnull, "ab") as log:
+            subprocess.run(
+                [sys.executable, "-m", "iostall", "agent", "--on-demand"],
+                env=environment_for_iostall(),
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        deadline = time.monotonic() + _START_SECONDS
+        while time.monotonic() < deadline:
+            with contextlib.suppress(OSError):
+                return cls()
+            time.sleep(0.05)
+        raise CheckpointError(f"the agent did not start; `iostall agent` shows why, and so does {log.name}")
+
+    def ask(self, **question: object) -> dict[str, Any]:
+        self._socket.sendall(json.dumps(question).encode() + b"\n", socket.MSG_NOSIGNAL)
+        answer = b""
+        while not answer.endswith(b"\n"):
+            if not (data := self._socket.recv(1 << 16)):
+                raise ConnectionError("the agent has gone")
+            answer += data
+        return dict(json.loads(answer))
+
+    def close(self) -> None:
+        self._socket.close()

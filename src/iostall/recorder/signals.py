@@ -1,0 +1,87 @@
+"""Passes signals on to the job, each exactly once.
+
+The job shares iostall's process group. What is sent to the group (Ctrl-C, killpg) or to every process
+(Slurm, systemd) has reached it already, and a second SIGINT would cut its clean-up short. What is sent to
+iostall alone (Kubernetes, a plain kill) must be passed on. The kernel does not say which it was, so a
+witness is kept: an idle process in the same group, with the signals blocked, in which they stay pending.
+"""
+
+import contextlib
+import os
+import re
+import resource
+import signal
+import time
+from typing import NoReturn
+
+from iostall.system.procfs import read_optional
+
+RELAYED = frozenset(
+    {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+    | {signal.SIGALRM, signal.SIGXCPU, signal.SIGURG, signal.SIGPWR, signal.SIGABRT}
+    | set(range(signal.SIGRTMIN, signal.SIGRTMAX + 1))
+)
+_SI_KERNEL = 0x80
+_SWEEP_SECONDS = 0.05  # for a sender that goes through the processes one by one
+
+
+class Relay:
+    """The caller keeps RELAYED blocked, and takes them with sigwaitinfo."""
+
+    def __init__(self) -> None:
+        self.witness = self._pipe = 0
+        self._witnessed: set[int] = set()
+        self._start_witness()
+
+    def pass_on(self, info: signal.struct_siginfo, job: int) -> None:
+        if info.si_signo not in self._witnessed:
+            if info.si_code != _SI_KERNEL:
+                time.sleep(_SWEEP_SECONDS)
+            self._question_witness()
+        if info.si_signo in self._witnessed and _in_our_group(job):
+            self._witnessed.remove(info.si_signo)
+        else:
+            self._witnessed.discard(info.si_signo)
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(job, info.si_signo)
+
+    def close(self) -> None:
+        if self.witness:
+            os.close(self._pipe)  # it ends at the end of its input
+            self.witness = 0
+
+    def _question_witness(self) -> None:
+        found = re.search(r"^ShdPnd:\s*(\w+)", read_optional(f"/proc/{self.witness}/status"), re.M)
+        pending = {number for number in RELAYED if found and int(found[1], 16) >> (number - 1) & 1}
+        if pending:  # and they would stay so for ever
+            self._witnessed |= pending
+            self.close()
+            self._start_witness()
+
+    def _start_witness(self) -> None:
+        """Another program, not a fork, or `pkill iostall` would look like a signal to everyone."""
+        source, self._pipe = os.pipe()
+        actions = [(os.POSIX_SPAWN_DUP2, source, 0), (os.POSIX_SPAWN_DUP2, source, 1), (os.POSIX_SPAWN_DUP2, source, 2)]
+        try:
+            self.witness = os.posix_spawn("/bin/cat", ["cat"], {}, file_actions=actions)
+        except OSError:
+            os.close(self._pipe)  # then every signal is passed on
+        os.close(source)
+
+
+def exit_like(code: int) -> NoReturn:
+    """End as the job ended. A negative code is the signal that killed it."""
+    if code < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # or iostall's core would replace the job's
+        if -code != signal.SIGKILL:
+            signal.signal(-code, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {-code})
+        os.kill(os.getpid(), -code)
+    os._exit(code if code >= 0 else 128 - code)  # a container's first process survives its own signals
+
+
+def _in_our_group(pid: int) -> bool:
+    try:
+        return os.getpgid(pid) == os.getpgrp()
+    except ProcessLookupError:
+        return True

@@ -1,0 +1,155 @@
+"""`iostall run` itself: the small process that stands for the job towards the shell or the scheduler.
+
+    supervisor ─┬─ recorder ── job
+                ├─ copier
+                └─ signal witness
+
+Where ptrace is restricted to ancestors, the recorder must be the job's parent. If it dies, the job falls
+to the supervisor, a subreaper, which still passes on its signals and its exit status.
+"""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from iostall import inject
+from iostall.recorder.copier import Copier
+from iostall.recorder.manifest import describe_run
+from iostall.recorder.recorder import Recorder
+from iostall.recorder.signals import RELAYED, Relay
+from iostall.recorder.spool import Spool
+from iostall.recorder.staging import Staging
+from iostall.stage.settings import Settings as StageSettings
+from iostall.system import children
+from iostall.system.children import CannotStartError, warn
+from iostall.system.procfs import read_optional
+from iostall.trace.ring import SOCKET_VARIABLE
+
+_AWAITED = RELAYED | {signal.SIGCHLD}
+_RECORDER_GRACE_SECONDS = 5.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    command: list[str]
+    output: Path
+    spool: Path | None = None
+    hung_seconds: float = 5.0
+    stage: StageSettings | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    exit_code: int  # negative for a signal
+    part: Path | None  # in the output, or in the spool if it could not be copied
+
+
+def run_job(settings: RunSettings) -> Outcome:
+    """Call it from a process that has one thread. It leaves the relayed signals blocked."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # were it ignored, the job's status would be lost
+    children.become_subreaper()
+    children.reserve_streams()
+    children.undo_locale_coercion()
+    with contextlib.closing(Staging(settings.stage)) as staging:
+        return _supervise(settings, staging, mask)
+
+
+def _supervise(settings: RunSettings, staging: Staging, mask: set[int]) -> Outcome:
+    try:
+        spool = Spool.create(settings.spool, describe_run(settings.command, os.environ))
+    except OSError as error:
+        warn(f"the job runs unrecorded, because there is no room to spool: {error}")
+        environment = _hooked_environment(staging.variables) if staging.variables else dict(os.environ)
+        return Outcome(_wait(children.spawn_job(settings.command, environment, mask), 0, lambda: None), None)
+
+    recording, recorder_alive = os.pipe()
+    warn_once = children.WarnOnce()
+    try:
+        recorder, job = _start_recorder(settings, spool, staging, mask, warn_once)
+    except CannotStartError:
+        spool.remove()
+        raise
+    finally:
+        os.close(recorder_alive)
+    copier = Copier(spool, settings.output, recording, warn_once)
+    exit_code = _wait(job, recorder, copier.check)
+    spool.remove_socket()
+    return Outcome(exit_code, copier.finish())
+
+
+def _start_recorder(
+    settings: RunSettings, spool: Spool, staging: Staging, mask: set[int], warn_once: Callable[[str], None]
+) -> tuple[int, int]:
+    """The process ids of the recorder and of the job."""
+    answer, tell = os.pipe()
+    supervisor = os.getpid()
+
+    def work() -> None:
+        children.become_subreaper()
+        try:
+            recorder = Recorder(spool, settings.hung_seconds, staging.start_recording(spool))
+            environment = {**traced_environment(spool.socket), **staging.variables}
+            try:
+                job = children.spawn_job(settings.command, environment, mask)
+            except CannotStartError as error:
+                os.write(tell, b"%d" % -error.number)
+                return
+            os.write(tell, b"%d" % job)
+            children.let_go_of((0, 1))
+            recorder.record(job, supervisor)
+        except Exception as error:
+            warn_once(
+                f"recording has stopped, and the job goes on: {error if isinstance(error, OSError) else repr(error)}"
+            )
+
+    recorder = children.fork("iostall-record", work)
+    os.close(tell)
+    job = int(os.read(answer, 32) or 0)
+    os.close(answer)
+    if job < 0:
+        raise CannotStartError(settings.command[0], -job)
+    return recorder, job or children.spawn_job(settings.command, dict(os.environ), mask)
+
+
+def traced_environment(socket: Path) -> dict[str, str]:
+    return _hooked_environment({SOCKET_VARIABLE: str(socket)})
+
+
+def _hooked_environment(variables: dict[str, str]) -> dict[str, str]:
+    boot = str(Path(inject.__file__).parent / "boot")
+    path = os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")]))
+    return {**os.environ, "PYTHONPATH": path, **variables}
+
+
+def _wait(job: int, recorder: int, check: Callable[[], None]) -> int:
+    """The job's exit code. The recorder never reaps the job, so it arrives here when the recorder ends."""
+    relay, ended_at = Relay(), None
+    while True:
+        info = signal.sigtimedwait(_AWAITED, 1.0)
+        if info and info.si_signo != signal.SIGCHLD:
+            relay.pass_on(info, job)
+        while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+            pid, code = reaped[0], os.waitstatus_to_exitcode(reaped[1])
+            if pid == job:
+                relay.close()
+                if recorder:  # its exit is what handed the job over, so it is as good as gone
+                    _report_death(os.waitstatus_to_exitcode(os.waitpid(recorder, 0)[1]))
+                return code
+            if pid == recorder:
+                recorder = 0
+                _report_death(code)
+        check()
+        if recorder and ") Z " in read_optional(f"/proc/{job}/stat"):
+            ended_at = ended_at or time.monotonic()
+            if time.monotonic() - ended_at > _RECORDER_GRACE_SECONDS:  # stopped, or stuck on the spool's disk
+                os.kill(recorder, signal.SIGKILL)
+
+
+def _report_death(code: int) -> None:
+    if code < 0:
+        warn(f"the recorder was killed by signal {-code}; the job goes on unrecorded")

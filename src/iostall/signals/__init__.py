@@ -1,0 +1,1 @@
+"""Counters as named series over time, whether they were recorded live or imported."""

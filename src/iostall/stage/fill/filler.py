@@ -1,0 +1,162 @@
+"""The process beside a staged job: it prefetches, finishes whole copies, serves peers, and removes what has expired.
+
+Whatever becomes of it, the job goes on reading: through the cache, or past it.
+"""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from iostall.pacing.governor import Step
+from iostall.stage.board import Board
+from iostall.stage.fill.copying import Copier
+from iostall.stage.fill.pace import FillPace
+from iostall.stage.fill.window import MOST, Window
+from iostall.stage.job import FILLER_VARIABLE, Job
+from iostall.stage.peers.server import serve
+
+_POLL_SECONDS, _TOUCH_SECONDS, _SPEAKER_SECONDS = 0.1, 30.0, 30.0
+_LOADED_SECONDS = 0.5
+_MOST_AHEAD = 16384  # the oldest go, since the job has passed them
+_ABANDONED_MILLISECONDS = 24 * 3600 * 1000
+
+
+class _Queue:
+    def __init__(self, threads: int, work: Callable[..., object], longest: int | None = None) -> None:
+        self.items: deque[tuple[Any, ...]] = deque(maxlen=longest)
+        self._work, self._changed = work, threading.Condition()
+        for _ in range(threads):
+            threading.Thread(target=self._serve, daemon=True).start()
+
+    def put(self, items: list[tuple[Any, ...]]) -> None:
+        with self._changed:
+            self.items.extend(items)
+            self._changed.notify(len(items))
+
+    def _serve(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self.items)
+                item = self.items.popleft()
+            with contextlib.suppress(OSError, ValueError):  # the job then reads it itself
+                self._work(*item)
+
+
+class _Filler:
+    def __init__(self, job: Job) -> None:
+        self._job, window = job, Window(job.board, yields=True)
+        self._copiers = {
+            dataset: Copier(dataset, FillPace(job, dataset.names.prefix, lambda: True), window)
+            for dataset in job.reader.datasets
+        }
+        self._ahead, self._whole = _Queue(MOST, self._read_ahead, _MOST_AHEAD), _Queue(1, self._copy_whole)
+        self._asked_whole: set[str] = set()
+        self._is_copying = self._has_trimmed = False
+        self._speaker, self._spoke = 0, 0.0
+
+    def run(self) -> None:
+        job, rest, touched = self._job, b"", time.monotonic()
+        if job.settings.listen:
+            threading.Thread(target=serve, args=(job.settings.listen, self._for_peer), daemon=True).start()
+        pipe = select.poll()
+        pipe.register(job.board.pipe, select.POLLIN)
+        while not job.board.is_over():
+            if pipe.poll(1000 * _POLL_SECONDS):
+                *lines, rest = (rest + os.read(job.board.pipe, 1 << 20)).split(b"\n")
+                for kind, *terms in map(json.loads, lines):
+                    getattr(self, f"_on_{kind}")(*terms)
+            for copier in self._copiers.values():
+                if not (self._is_copying or self._ahead.items):
+                    copier.pace.rest()
+                if time.monotonic() - touched > _TOUCH_SECONDS:
+                    with contextlib.suppress(OSError):
+                        copier.dataset.shelf.touch()
+            touched = time.monotonic() if time.monotonic() - touched > _TOUCH_SECONDS else touched
+
+    def _on_ahead(self, folder: str, reads: list[list[Any]]) -> None:
+        self._ahead.put([(os.path.join(folder, path), start, length) for path, start, length in reads])
+
+    def _on_whole(self, path: str) -> None:
+        if path not in self._asked_whole:
+            self._asked_whole.add(path)
+            self._whole.put([(path,)])
+
+    def _on_full(self) -> None:
+        if not self._has_trimmed:
+            self._has_trimmed = True
+            threading.Thread(target=self._trim, daemon=True).start()
+
+    def _on_steps(self, pid: int, steps: list[list[Any]]) -> None:
+        """Ranks step together, so the governor listens to one."""
+        now = time.monotonic()
+        if pid != self._speaker and now - self._spoke < _SPEAKER_SECONDS:
+            return
+        self._speaker, self._spoke = pid, now
+        for copier in self._copiers.values():
+            is_loaded = now - copier.pace.admitted < _LOADED_SECONDS
+            for seconds, collective_seconds, wait_seconds in steps:
+                excused = 0 if self._is_copying else wait_seconds  # prefetch cures that wait, and does not cause it
+                step = Step(max(seconds - excused, 1e-6), collective_seconds, wait_seconds - excused)
+                copier.pace.site.governor.observe(step, is_loaded)
+
+    def _read_ahead(self, path: str, start: int, length: int) -> None:
+        if place := self._job.reader.locate(path):
+            self._copiers[place[0]].ahead(place[1], start, length)
+
+    def _copy_whole(self, path: str) -> None:
+        self._is_copying = True
+        try:
+            if place := self._job.reader.locate(path):
+                self._copiers[place[0]].whole(place[1], only_share=False)
+        finally:
+            self._is_copying = False
+            self._asked_whole.discard(path)
+
+    def _for_peer(self, path: str, *request: Any) -> bytes | None:
+        """Only by its plain name in the source, so that nothing outside is even looked at."""
+        for dataset, copier in self._copiers.items():
+            name = path.removeprefix(dataset.names.prefix)
+            is_plain = name != path and not {"", ".", ".."} & set(name.split("/"))
+            if is_plain and dataset.names.is_wanted(name):
+                with contextlib.suppress(OSError):
+                    return copier.for_peer(name, *request)
+        return None
+
+    def _trim(self) -> None:
+        """What no job has read for a day makes way, or a dataset that drifts would keep its past for ever."""
+        oldest = self._job.generation - _ABANDONED_MILLISECONDS
+        for dataset in self._copiers:
+            with contextlib.suppress(OSError):
+                if not self._job.cache.is_in_use(dataset.shelf, oldest):
+                    dataset.shelf.drop_unchecked_since(oldest)
+
+
+def main() -> None:
+    handle, tally = json.loads(os.environ[FILLER_VARIABLE])
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda *_: None)  # a scheduler sends them to all, and the job's end is still to be seen
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name:
+        name.write("iostall-fill")
+    try:
+        job = Job.join(handle, Board(tally))
+        try:
+            _Filler(job).run()
+        finally:
+            while not job.board.is_over():
+                time.sleep(_POLL_SECONDS)
+    finally:
+        # A new program, since a thread may be stuck on the source, and the peers' port must close.
+        os.execv(sys.executable, [sys.executable, "-m", "iostall.stage.fill.expiry", *Job.cache_in(handle)])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,140 @@
+"""When, and how fast, a node may read a source in the background."""
+
+import contextlib
+import math
+import os
+import threading
+import time
+from collections.abc import Callable
+
+from iostall.errors import IostallError
+from iostall.pacing.contact import Contact
+from iostall.pacing.governor import NORMAL, REQUALIFY, STOP
+from iostall.pacing.pacer import Pacer
+from iostall.pacing.settings import settings_for
+from iostall.pacing.site import CAUTIOUS, Site
+from iostall.pacing.slots import ServerAwayError, Slot
+from iostall.stage import board
+from iostall.stage.job import Job
+from iostall.stage.store.locks import BusyError, Lock
+
+_HELD_SECONDS, _ASKING_SECONDS, _AWAY_SECONDS = 0.02, 0.5, 2.0
+_HUNGRY_SECONDS = 2.0  # after the job has waited for the source, what it reads next counts as its own reads
+_YIELDING_SECONDS = 0.25  # and for this long, nothing else is read
+
+
+class FillPace:
+    """Threads share it. ``is_training`` says whether a job on this node must not be disturbed."""
+
+    def __init__(self, job: Job, source: str, is_training: Callable[[], bool], most_rate: float = math.inf) -> None:
+        self._job, self._is_training, self._most_rate = job, is_training, most_rate
+        self.site = site = Site(settings_for(source, job.settings.policy, None))
+        self._slot: Slot | None = None
+        self._is_inspected = False
+        # Without a coordinator the nodes cannot take turns, so each takes its share of the whole.
+        self._sharers = site.max_writers if site.client else _nodes(job, site)
+        self._pacer, self._gate = Pacer(None), threading.Lock()
+        self._turn: Lock | None = None
+        self._asked = self._away_until = self.admitted = -math.inf
+        self._is_flushing = self._agent_has_steps = self._agent_says_stop = False
+        self.held_by: str | None = None
+
+    def admit(self, size_bytes: int, is_next: bool = False) -> None:
+        """Returns when the piece may be read. ``is_next`` is for what the sampler is about to ask for."""
+        due, booked_rate = None, 0.0
+        while True:
+            with self._gate:
+                rate = min(self._choose(is_next), self._most_rate)
+                if rate and (due is None or rate > 2 * booked_rate):
+                    self._pacer = self._pacer if due is None else Pacer(None)
+                    self._pacer.set_rate(booked_rate := rate)
+                    due = time.monotonic() + self._pacer.delay_seconds(size_bytes)
+                left_seconds = due - time.monotonic() if rate and due else _HELD_SECONDS
+                if left_seconds <= 0:
+                    self.admitted = time.monotonic()
+                    return
+            time.sleep(min(left_seconds, _HELD_SECONDS))
+
+    def owe(self, size_bytes: int) -> None:
+        """For what was read beyond the size that was admitted."""
+        self._pacer.delay_seconds(max(0, size_bytes))
+
+    def rest(self) -> None:
+        """It never waits."""
+        if self._gate.acquire(blocking=False):
+            try:
+                self._let_go()
+            finally:
+                self._gate.release()
+
+    def _choose(self, is_next: bool) -> float:
+        site, governor = self.site, self.site.governor
+        if not self._is_inspected:  # only now, since it may hang
+            site.inspect()
+            self._slot = site.client and Slot(
+                site.client, site.storage, f"fill-{self._job.generation}", site.max_writers
+            )
+            self._is_inspected = True
+        waited_ago = (time.monotonic_ns() - self._job.board.words[board.JOB_WAITED_NS]) / 1e9
+        if is_next and waited_ago < _HUNGRY_SECONDS and governor.state in (NORMAL, REQUALIFY):
+            return site.ceiling(self._sharers)
+        self._ask_agent()
+        is_training = self._agent_has_steps or self._is_training()
+        self.held_by = self._reason_to_hold(is_training, not is_next and waited_ago < _YIELDING_SECONDS)
+        if self.held_by:
+            self._let_go()
+            return 0.0
+        self.held_by = self._take_turn()
+        if self.held_by:
+            return 0.0
+        continuous, free = site.rates(self._sharers)
+        if time.monotonic() < self._away_until:
+            return continuous * CAUTIOUS
+        return min(free, continuous * governor.scale) if is_training else site.ceiling(self._sharers)
+
+    def _reason_to_hold(self, is_training: bool, job_is_reading: bool) -> str | None:
+        if job_is_reading:
+            return "the job's own reads"
+        if self._is_flushing:
+            return "a checkpoint's flush"
+        if self._agent_says_stop or self.site.governor.state == STOP:
+            return "the governor"
+        return "the policy, which allows no reads beside training" if is_training and not self.site.may_read else None
+
+    def _take_turn(self) -> str | None:
+        """What it waits for, if it does."""
+        now = time.monotonic()
+        if self._turn is None:
+            try:
+                self._turn = self._job.cache.turn_to_fill()
+            except BusyError:
+                return "another fill on this node"
+        if self._slot and now >= self._away_until:
+            try:
+                return None if self._slot.hold().granted else "a slot from the coordinator"
+            except ServerAwayError:
+                self._away_until = now + _AWAY_SECONDS
+        return None
+
+    def _let_go(self) -> None:
+        if self._turn:
+            self._turn.release()
+            self._turn = None
+            if self._slot:
+                self._slot.release()
+
+    def _ask_agent(self) -> None:
+        if time.monotonic() - self._asked > _ASKING_SECONDS:
+            queues = []
+            with contextlib.suppress(OSError, ValueError, IostallError), contextlib.closing(Contact()) as contact:
+                queues = list(contact.ask()["queues"].values())
+            self._asked = time.monotonic()
+            self._is_flushing = any(queue["mode"] for queue in queues)
+            self._agent_has_steps = any(queue.get("has_trainer") for queue in queues)
+            self._agent_says_stop = any(queue["governor"] == STOP for queue in queues)
+
+
+def _nodes(job: Job, site: Site) -> int:
+    slurm, world, local = (os.environ.get(n, "") for n in ("SLURM_JOB_NUM_NODES", "WORLD_SIZE", "LOCAL_WORLD_SIZE"))
+    by_ranks = int(world) // max(1, int(local)) if world.isdecimal() and local.isdecimal() else 0
+    return len(job.settings.peers) or (int(slurm) if slurm.isdecimal() else by_ranks) or site.measured_nodes or 1

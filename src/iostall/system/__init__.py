@@ -1,0 +1,1 @@
+"""Files, processes and links of the operating system, with nothing of training in them."""

@@ -1,0 +1,99 @@
+"""Work in a forked child. Whatever touches storage is one, because a request to a hung mount may never return."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable
+
+from iostall.system import children
+from iostall.system.channel import Channel, Message, StoppedError, as_fault, from_fault
+from iostall.units import format_duration
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_PR_SET_PDEATHSIG = 1
+_libc = ctypes.CDLL(None)
+_unreaped: set[int] = set()
+
+
+class Errand:
+    """It holds none of the parent's descriptors and gets none of the terminal's signals."""
+
+    def __init__(self, name: str, work: Callable[[Channel], Message], *, outlives_parent: bool = False) -> None:
+        ours, theirs = socket.socketpair()
+        parent = os.getpid()
+
+        def run() -> None:
+            os.setsid()
+            for number in STOP_SIGNALS:
+                signal.signal(number, lambda *_: None)  # not SIG_IGN, which programs started from here would inherit
+            if not outlives_parent:
+                die_with_parent()
+                if os.getppid() != parent:
+                    return
+            children.let_go_of((0, 1, 2))
+            children.close_all_but(theirs.fileno())
+            channel = Channel(theirs)
+            try:
+                channel.send({"result": work(channel)})
+            except Exception as error:
+                channel.send(as_fault(error))
+
+        self.name, self.pid = name, children.fork(name, run)
+        theirs.close()
+        self.channel = Channel(ours)
+        self.result: Message | None = None
+
+    def is_done(self, timeout_seconds: float = 0) -> bool:
+        """Raises what the work raised."""
+        if self.result is None:
+            for message in self.channel.receive(timeout_seconds):
+                if "fault" in message:
+                    self.kill()
+                    raise from_fault(message)
+                self.result = message["result"]
+            if self.result is not None:
+                self._let_go()
+            elif not self.channel.is_open:
+                self._let_go()
+                raise StoppedError(f"the process {self.name} was killed")
+        return self.result is not None
+
+    def kill(self) -> None:
+        if self.result is None and self.channel.is_open:
+            for kill in (os.killpg, os.kill):  # it may not have its group yet
+                with contextlib.suppress(ProcessLookupError):
+                    kill(self.pid, signal.SIGKILL)
+            self._let_go()
+
+    def _let_go(self) -> None:
+        """Never waits, since even a killed process can stay stuck in the kernel."""
+        self.channel.close()
+        _unreaped.add(self.pid)
+        for pid in list(_unreaped):
+            with contextlib.suppress(ChildProcessError):
+                if not os.waitpid(pid, os.WNOHANG)[0]:
+                    continue
+            _unreaped.discard(pid)
+
+
+def die_with_parent() -> None:
+    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def unanswered(what: object, seconds: float) -> StoppedError:
+    return StoppedError(f"{what} has not answered for {format_duration(seconds)}")
+
+
+def run_errand(work: Callable[[], Message], what: object, timeout_seconds: float) -> Message:
+    """For a process that has nothing else to watch meanwhile."""
+    errand, deadline = Errand("iostall-errand", lambda _: work()), time.monotonic() + timeout_seconds
+    try:
+        while not errand.is_done(0.1):
+            if time.monotonic() > deadline:
+                raise unanswered(what, timeout_seconds)
+    finally:
+        errand.kill()
+    return errand.result or {}
