@@ -46,13 +46,13 @@ def compare(folder, name, state, large):
     import torch.distributed.checkpoint as dcp
 
     import iostall
-    from iostall.pacing.contact import Contact
+    from iostall.pacing.agent_client import AgentClient
 
     warnings.simplefilter("ignore")
     folder = Path(tempfile.mkdtemp(dir=folder))
     checkpointer, times = iostall.Checkpointer(folder / "run", folder / "local", keep=1), defaultdict(list)
     buffers = {key: one.clone() for key, one in state.items()}
-    Contact.starting_one().close()
+    AgentClient.starting_one().close()
 
     def timed(what, work):
         start, result = time.perf_counter(), work()

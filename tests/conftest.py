@@ -9,7 +9,7 @@ import pytest
 from hypothesis import settings
 
 import lab as lab_package
-from iostall.pacing.contact import state_folder
+from iostall.pacing.agent_client import state_folder
 from tests.services import RedisServer, kill_agent
 
 pytest.register_assert_rewrite("tests.running")

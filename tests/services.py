@@ -8,13 +8,13 @@ import subprocess
 import tempfile
 import time
 
-from iostall.pacing.contact import Contact
+from iostall.pacing.agent_client import AgentClient
 
 
 def kill_agent():
     """The one that IOSTALL_AGENT names, which is the caller's own."""
     assert os.environ["IOSTALL_AGENT"]
-    with contextlib.suppress(OSError), contextlib.closing(Contact()) as contact:
+    with contextlib.suppress(OSError), contextlib.closing(AgentClient()) as contact:
         os.kill(contact.ask()["pid"], signal.SIGKILL)
 
 

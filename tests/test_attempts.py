@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from iostall.bench.like import derive_workload
+from iostall.bench.workload import derive_workload
 from iostall.diagnose.diagnosis import diagnose
 from iostall.errors import IostallError
 from iostall.recording.attempts import group_attempts

@@ -24,7 +24,7 @@ from iostall.checkpoint.agent import copying, queue
 from iostall.checkpoint.blocks import framing
 from iostall.checkpoint.store import shared
 from iostall.checkpoint.store.push import queue_folder
-from iostall.pacing.contact import address, state_folder
+from iostall.pacing.agent_client import address, state_folder
 from tests import checkpointing
 from tests.checkpointing import SLOW, restored, state_of, steps_in
 from tests.running import iostall as command

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from iostall.bench.matrix.conductor import Pace
 from iostall.bench.matrix.evaluation import Evaluation
 from iostall.bench.matrix.measures import bus_factor
 from iostall.bench.matrix.stages import Stages
+from iostall.bench.matrix.trial_runner import Pace
 from iostall.bench.matrix.tuning import Tuner
 from iostall.bench.recorded import Recorded
 from tests.running import iostall, report

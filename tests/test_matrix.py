@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from iostall.bench.load.client import Client, Terms
+from iostall.bench.load.client import Client, ClientLimits
 from iostall.bench.load.layout import divide
 from iostall.bench.load.writing import Writer
 from iostall.bench.ranks.placement import find_placement
@@ -249,7 +249,7 @@ def test_written_data_can_be_neither_compressed_nor_deduplicated():
     limits = dict.fromkeys(["seconds", "bytes_per_second", "requests_per_second", "abort_seconds"])
     silent = type("Silent", (), {"receive": lambda _: []})()
     (extents,), writer = divide([1 << 20], 1, 8192), Writer("data", 8192, direct=False)
-    Client(silent, Terms(start_ns=0, timeout_seconds=60, **limits)).run(
+    Client(silent, ClientLimits(start_ns=0, timeout_seconds=60, **limits)).run(
         [lambda lane: writer.write(extents, lane)], 8192
     )
     data = Path("data/0/0").read_bytes()

@@ -8,7 +8,7 @@ import pytest
 
 from iostall.collect.host import reader
 from iostall.collect.host.sampler import host_sources
-from iostall.pacing import wire
+from iostall.pacing import traffic as wire
 
 LINK = 50e9
 PORTS = [f"mlx5_{number}/1" for number in range(8)]
@@ -49,7 +49,7 @@ class Node:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(wire, "time", self)
             patch.setattr(wire, "KernelFile", self.open)
-            self.wire = wire.Wire([{"name": name, "bytes_per_second": LINK} for name in links], Path("sys"))
+            self.wire = wire.TrafficMonitor([{"name": name, "bytes_per_second": LINK} for name in links], Path("sys"))
             self.wire.gaps(0.2)
             for thread in threading.enumerate():
                 if thread.name == "wire":

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from iostall.analysis.arrays import Floats, Indices, Intervals, Mask, running_total, share, summed
-from iostall.analysis.reasons import Losses, Reason, Why, reason_for
 from iostall.analysis.timeline import Timeline
+from iostall.analysis.wait_kinds import Losses, Reason, WaitKind, reason_for
 from iostall.recording.schema import Flag, Kind, State
 
 _ISSUE_SECONDS = 30e-6  # at most, to submit one read, sleep and wake again
@@ -35,15 +35,15 @@ def split_waits(timeline: Timeline) -> Losses:
     if len(timeline.fetches):
         rest, unexplained = _split_by_fetches(timeline, parts, has_workers, restarts, starting, at_edge)
     else:
-        parts.add(Reason(Why.STARTUP), waits.seconds * at_edge)
+        parts.add(Reason(WaitKind.STARTUP), waits.seconds * at_edge)
         rest, unexplained, has_workers = waits.seconds * ~at_edge, ~at_edge, np.zeros(len(waits), bool)
 
     gc = np.minimum(waits.gc, rest)
     scale = share(rest - gc, waits.seconds - np.minimum(waits.gc, waits.cpu))
     run_queue, blocked = waits.run_queue * scale, waits.blocked * scale * unexplained
-    parts.add(Reason(Why.GC), gc)
-    parts.add(Reason(Why.LOADER_RUN_QUEUE), run_queue)
-    parts.add(Reason(Why.LOADER_CPU), np.maximum(rest - gc - run_queue - blocked, 0))
+    parts.add(Reason(WaitKind.GC), gc)
+    parts.add(Reason(WaitKind.LOADER_RUN_QUEUE), run_queue)
+    parts.add(Reason(WaitKind.LOADER_CPU), np.maximum(rest - gc - run_queue - blocked, 0))
     # A wait with workers sits on their pipe, which says nothing: only their fetches do.
     for chosen, activities in (
         (has_workers, (Kind.FETCH,)),
@@ -73,7 +73,7 @@ def _split_by_fetches(
     setting_up = np.maximum(off_storage - np.median(timeline.fetches.seconds), 0) * match.fresh
     for reason, seconds in by_fetches.items():
         parts.add(reason, seconds if reason.mount else seconds * (1 - share(setting_up, off_storage)))
-    parts.add(Reason(Why.STARTUP), startup + setting_up)
+    parts.add(Reason(WaitKind.STARTUP), startup + setting_up)
     return rest, ~(match.fetched | handover)
 
 
@@ -109,10 +109,10 @@ def _take_handover(
     handover = has_workers & (match.fetched | under_way | (waits.seconds < _LONGEST_HANDOVER_SECONDS))
 
     queued = np.minimum(rest, waits.run_queue) * handover  # the loop's own thread was ready to go on
-    parts.add(Reason(Why.COMPUTE_RUN_QUEUE), queued)
+    parts.add(Reason(WaitKind.COMPUTE_RUN_QUEUE), queued)
     rest = rest - queued
     usual = np.minimum(np.maximum(rest - waits.gc, 0), _USUAL_HANDOVER_SECONDS) * handover
-    parts.add(Reason(Why.HANDOVER), usual)
+    parts.add(Reason(WaitKind.HANDOVER), usual)
 
     # Beyond the work of both its ends, it waits for the GIL, which the worker's next fetch holds in a page
     # fault or in a library that does not release it.
@@ -133,7 +133,7 @@ def _by_fetches(timeline: Timeline, first: Indices, last: Indices, covered: Floa
 
     weight = during_wait(fetches.seconds)
     scale, gc = share(covered, weight), np.minimum(fetches.gc, fetches.cpu)
-    parts.add(Reason(Why.GC), during_wait(gc) * scale)
+    parts.add(Reason(WaitKind.GC), during_wait(gc) * scale)
     # The whole fetch counts, not just its end: reading and then decoding would otherwise look like decoding.
     end = timeline.waits.start + covered
     length = np.maximum(covered, share(weight, during_wait(np.ones(len(fetches)))))
@@ -146,8 +146,8 @@ def _by_fetches(timeline: Timeline, first: Indices, last: Indices, covered: Floa
         extra = seconds * markup * (blocker.state == State.READ)
         parts.add(reason_for(blocker), seconds + extra)
         cpu = np.maximum(cpu - extra, 0)
-    parts.add(Reason(Why.LOADER_CPU), cpu)
-    parts.add(Reason(Why.LOADER_RUN_QUEUE), during_wait(fetches.run_queue) * scale)
+    parts.add(Reason(WaitKind.LOADER_CPU), cpu)
+    parts.add(Reason(WaitKind.LOADER_RUN_QUEUE), during_wait(fetches.run_queue) * scale)
     return parts
 
 

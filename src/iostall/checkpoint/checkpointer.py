@@ -139,7 +139,7 @@ class Checkpointer:
         refuses to resume that job. Where the ranks that saved differed, each rank gets its own state, or that of
         ``from_rank``.
         """
-        from iostall.checkpoint.restore.loading import Wish
+        from iostall.checkpoint.restore.loading import RestoreRequest
 
         if not isinstance(state, MutableMapping):
             raise CheckpointError(
@@ -149,7 +149,7 @@ class Checkpointer:
             step = _whole("step", step)
         if from_rank is not None:
             from_rank = _whole("from_rank", from_rank)
-        return self._engine.load(Wish(state=state, step=step, from_rank=from_rank))
+        return self._engine.load(RestoreRequest(state=state, step=step, from_rank=from_rank))
 
     def drain(self, timeout: float = 600) -> None:
         """Returns once the newest checkpoint and all pinned ones are durable on shared storage, or raises."""

@@ -21,7 +21,7 @@ from iostall.checkpoint.restore.resharding import load_alone
 from iostall.checkpoint.store.survey import survey
 from iostall.checkpoint.store.verify import verify
 from iostall.errors import CheckpointError, IostallError
-from iostall.pacing.contact import state_folder
+from iostall.pacing.agent_client import state_folder
 
 _TENSORS = 16
 

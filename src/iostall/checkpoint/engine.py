@@ -17,17 +17,17 @@ from typing import Any
 from iostall.checkpoint.blocks.buffers import Threads
 from iostall.checkpoint.ownership import Ownership
 from iostall.checkpoint.peers import Peers
-from iostall.checkpoint.restore.loading import Wish
+from iostall.checkpoint.restore.loading import RestoreRequest
 from iostall.checkpoint.restore.restoring import Restorer
 from iostall.checkpoint.save.delivery import Delivery
 from iostall.checkpoint.save.persisting import Persister
 from iostall.checkpoint.save.snapshot import Snapshot
 from iostall.checkpoint.state.flatten import FlatState
-from iostall.checkpoint.store.link import Link
+from iostall.checkpoint.store.agent_session import AgentSession
 from iostall.checkpoint.store.local import LocalStore
 from iostall.checkpoint.store.manifest import DCP, STATE, Order, new_name, serial_of, step_of
 from iostall.errors import CheckpointError
-from iostall.inject.pulse import Listener, pulse
+from iostall.inject.steps import StepSubscriber, pulse
 from iostall.inject.variables import ISOLATION_VARIABLE
 from iostall.pacing.settings import Settings
 from iostall.trace import api
@@ -58,8 +58,8 @@ class Engine:
         self.open_writers: weakref.WeakSet[object] = weakref.WeakSet()  # that DCP has yet to call
         self._snapshot, self._threads, self._background = Snapshot(), Threads(_THREADS), Threads(1)
         self._started_ns = time.monotonic_ns()
-        self._listener = Listener()
-        self.link = Link(store, self._listener.take, self._record_flush)
+        self._listener = StepSubscriber()
+        self.link = AgentSession(store, self._listener.take, self._record_flush)
         self._groups: dict[str, Peers] = {}
         self._persisters: dict[bool, Persister] = {}
         self._serial = max((one.serial for one in store.folders()), default=0)
@@ -151,7 +151,7 @@ class Engine:
             raise CheckpointError(f"{failure} (step {step} is being saved nevertheless)")
         return order.name, writing
 
-    def load(self, wish: Wish) -> int | None:
+    def load(self, wish: RestoreRequest) -> int | None:
         self._await_writers()
         peers = self.peers()
         # isolate stops its runs before they save, so they may load beside the live job that they examine.

@@ -13,23 +13,23 @@ from iostall.cli.outputs import say_written
 from iostall.errors import IostallError
 
 if TYPE_CHECKING:
-    from iostall.bench.ranks.leader import Crew
-    from iostall.bench.ranks.post import Setup
+    from iostall.bench.ranks.context import Setup
+    from iostall.bench.ranks.leader import RankGroup
 
 # Not Path, because Typer would stat it, and it may lie on a mount that hangs.
 Directory = Annotated[str, typer.Argument(metavar="DIR", help="A folder on the storage to test.")]
 
 
 @contextlib.contextmanager
-def leading(setup: "Setup", output: str | None, html: str | None) -> Iterator["Crew"]:
+def leading(setup: "Setup", output: str | None, html: str | None) -> Iterator["RankGroup"]:
     """Only rank 0 enters the block, and the others serve it. All of them then exit with the crew's code.
 
     So results are printed inside it: a launcher ends all ranks as soon as one exits with an error.
     """
-    from iostall.bench.ranks.leader import Crew
+    from iostall.bench.ranks.leader import RankGroup
     from iostall.bench.ranks.member import follow
     from iostall.render.output_file import page_file
-    from iostall.system.errand import run_errand
+    from iostall.system.child_task import run_errand
 
     if setup.placement.rank:
         raise typer.Exit(follow(setup))
@@ -40,18 +40,18 @@ def leading(setup: "Setup", output: str | None, html: str | None) -> Iterator["C
             page_file(path).check()
         return {}
 
-    with Crew(setup, folder) as crew:
+    with RankGroup(setup, folder) as crew:
         if html is not None:
             run_errand(lambda: check_page(Path(html)), html, setup.timeout_seconds)
         yield crew
     raise typer.Exit(crew.exit_code)
 
 
-def leave_page(crew: "Crew", html: str, render: Callable[[], str]) -> None:
+def leave_page(crew: "RankGroup", html: str, render: Callable[[], str]) -> None:
     """It is an errand, since the storage may hang. A page that cannot be written does not change the exit code."""
     from iostall.render.output_file import page_file
+    from iostall.system.child_task import run_errand
     from iostall.system.children import warn
-    from iostall.system.errand import run_errand
 
     file = page_file(Path(html))
     try:

@@ -37,18 +37,18 @@ def push(
     It prints where the copy will be. LOCAL may be removed as soon as that is printed. A folder that is still being
     written is refused, and so is a DEST that holds a different checkpoint.
     """
-    from iostall.checkpoint.store.link import Link
+    from iostall.checkpoint.store.agent_session import AgentSession
     from iostall.checkpoint.store.local import REPORTED
     from iostall.checkpoint.store.push import queue_folder
-    from iostall.pacing.contact import Contact
+    from iostall.pacing.agent_client import AgentClient
 
     seconds = parse_duration(timeout)
     store, checkpoint, target = queue_folder(local, destination, policy, coordinator)
-    with contextlib.closing(Contact.starting_one()) as contact:
+    with contextlib.closing(AgentClient.starting_one()) as contact:
         contact.ask(root=str(store.root), steps=[], hurry=False)
     print(target, flush=True)
     if wait:
-        with contextlib.closing(Link(store)) as link:
+        with contextlib.closing(AgentSession(store)) as link:
             try:
                 link.await_durable(checkpoint.name, True, seconds)
             finally:

@@ -71,8 +71,8 @@ def matrix(
     from iostall.bench.config import build_config
     from iostall.bench.matrix.rehearsal import rehearse
     from iostall.bench.matrix.run import POLICY_FILE, Request, run_matrix
+    from iostall.bench.ranks.context import Setup
     from iostall.bench.ranks.placement import count_nodes, find_placement
-    from iostall.bench.ranks.post import Setup
     from iostall.formats.settings import as_text
     from iostall.pacing.policy import find_policy
     from iostall.render.matrix import show_matrix, show_rehearsal
@@ -130,7 +130,7 @@ def _layers(
     quick: bool, tune: bool, presets: list[str], like: str | None, file: str | None
 ) -> list[tuple[str, "Table"]]:
     from iostall.bench import config
-    from iostall.bench.like import derive_workload
+    from iostall.bench.workload import derive_workload
     from iostall.formats.settings import read_file
     from iostall.system.children import warn
 

@@ -106,7 +106,7 @@ def plan(
 
 
 def _recorded(directory: str, with_cluster: bool) -> "Table":
-    from iostall.bench.like import derive_workload
+    from iostall.bench.workload import derive_workload
 
     likeness = derive_workload(Path(directory))
     table: Table = {"checkpoint": likeness.table["checkpoint"]}

@@ -53,8 +53,8 @@ def probe(
     started = time.monotonic()
     from iostall.bench.config import DEPTH, REQUEST_SIZE, TIMEOUT, Safety
     from iostall.bench.probe.run import JOB_FILE, Sweep, job_like, run_probe
+    from iostall.bench.ranks.context import Setup
     from iostall.bench.ranks.placement import find_placement
-    from iostall.bench.ranks.post import Setup
     from iostall.formats.settings import DURATION, SIZE, list_of
     from iostall.render.probe import show_probe
     from iostall.system.children import say

@@ -97,7 +97,7 @@ def status(folder: _Folder = None, json: _Json = False) -> None:
     from iostall.render.as_json import as_json
     from iostall.render.staging import show_holdings
     from iostall.render.terminal import make_console
-    from iostall.stage.holdings import read_holdings
+    from iostall.stage.status import read_holdings
 
     holdings = read_holdings(folder)
     print(as_json(holdings)) if json else show_holdings(make_console(stderr=False), holdings)
@@ -109,7 +109,7 @@ def clear(
     folder: _Folder = None,
 ) -> None:
     """Remove this node's copies. The exit code is 1 if a running job still uses some."""
-    from iostall.stage import holdings
+    from iostall.stage import status as holdings
     from iostall.system.children import say
 
     removed, kept = holdings.clear(folder, sources or ())

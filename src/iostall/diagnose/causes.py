@@ -33,7 +33,7 @@ class Cause(Enum):
 
 
 @dataclass(frozen=True)
-class Charge:
+class RankLoss:
     """What a rule returns: the seconds in each of a rank's steps that one cause took, and why it thinks so."""
 
     cause: Cause

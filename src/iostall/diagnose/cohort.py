@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from iostall.analysis.arrays import Floats, Indices, Intervals, Mask, share, summed
-from iostall.analysis.ledger import Ledger
-from iostall.analysis.reasons import Why
-from iostall.diagnose.causes import Cause, Charge
+from iostall.analysis.step_breakdown import StepBreakdown
+from iostall.analysis.wait_kinds import WaitKind
+from iostall.diagnose.causes import Cause, RankLoss
 from iostall.diagnose.report import RankSummary
 from iostall.diagnose.rules import fabric
 from iostall.recording.schema import Kind
@@ -18,7 +18,7 @@ _SPIKE_FACTOR, _SPIKE_SECONDS = 5, 0.1
 
 
 @dataclass
-class Account:
+class JobLoss:
     """One cause on one mount, for the whole job."""
 
     cause: Cause
@@ -42,7 +42,7 @@ class Series:
     lost: Floats
     collective: Floats  # its steady part
     handover: Floats
-    accounts: list[Account]
+    accounts: list[JobLoss]
 
 
 class _ByStep(dict[object, Floats]):
@@ -71,7 +71,7 @@ class Cohort:
         self.ranks: list[RankSummary] = []
         self.world_size = 0
         self._steps = _ByStep()
-        self._accounts: dict[tuple[Cause, str | None], Account] = {}
+        self._accounts: dict[tuple[Cause, str | None], JobLoss] = {}
         self._worst: dict[tuple[Cause, str | None], float] = {}
         self._sharing: list[fabric.Sharing] = []
         self._per_step: dict[int, tuple[float, float, float]] = {}  # by rank: compute, collective, CPU
@@ -81,7 +81,7 @@ class Cohort:
     def synchronous(self) -> bool:
         return self._synchronous and len(self.ranks) > 1
 
-    def add(self, ledger: Ledger, charges: list[Charge], sharing: fabric.Sharing | None) -> None:
+    def add(self, ledger: StepBreakdown, charges: list[RankLoss], sharing: fabric.Sharing | None) -> None:
         timeline, numbers, steps = ledger.timeline, ledger.timeline.numbers, self._steps
         unseen = steps.padded("ranks", numbers)[numbers] == 0
         lost = summed((charge.seconds for charge in charges), len(numbers))
@@ -92,7 +92,7 @@ class Cohort:
             ("end", np.add, ledger.steps.end * unseen),
             ("seconds", np.add, ledger.seconds),
             ("items", np.add, ledger.items),
-            ("handover", np.add, ledger.lost(Why.HANDOVER)),
+            ("handover", np.add, ledger.lost(WaitKind.HANDOVER)),
             ("held", np.add, lost + ledger.collective),
             ("is_step", np.maximum, timeline.is_step),
             ("wait", np.maximum, ledger.wait),
@@ -146,16 +146,16 @@ class Cohort:
         steps, handover = Intervals(column("start"), column("end")), column("handover") / ranks
         return Series(steps, seconds, is_step, column("wait"), column("items"), lost, collective, handover, accounts)
 
-    def _book(self, ledger: Ledger, charge: Charge) -> None:
+    def _book(self, ledger: StepBreakdown, charge: RankLoss) -> None:
         key, total = (charge.cause, charge.mount), float(charge.seconds.sum())
-        account = self._accounts.setdefault(key, Account(charge.cause, charge.mount, np.empty(0), [], ""))
+        account = self._accounts.setdefault(key, JobLoss(charge.cause, charge.mount, np.empty(0), [], ""))
         if total > self._worst.get(key, -1):
             self._worst[key], account.evidence, account.remedy = total, charge.evidence, charge.remedy
         account.by_rank[ledger.rank] = account.by_rank.get(ledger.rank, 0) + total
         self._steps.fold((key, "most"), np.maximum, ledger.timeline.numbers, charge.seconds)
         self._steps.fold((key, "sum"), np.add, ledger.timeline.numbers, charge.seconds)
 
-    def _fabric(self, collective: Floats, shared: Mask, quiet: Mask, is_step: Mask) -> Account | None:
+    def _fabric(self, collective: Floats, shared: Mask, quiet: Mask, is_step: Mask) -> JobLoss | None:
         if not (shared & is_step).any() or len(self.ranks) < self.world_size:  # an unseen rank may just be late
             return None
         unhindered = max(
@@ -166,9 +166,9 @@ class Cohort:
             return None
         sharing = sorted(self._sharing, key=lambda sharing: -sharing.shared.sum())
         evidence, hosts = [found[1], sharing[0].evidence], [one.host for one in sharing]
-        return Account(Cause.FABRIC_CONTENTION, sharing[0].mount, found[0], evidence, fabric.REMEDY, hosts=hosts)
+        return JobLoss(Cause.FABRIC_CONTENTION, sharing[0].mount, found[0], evidence, fabric.REMEDY, hosts=hosts)
 
-    def _slow_collectives(self, collective: Floats, seconds: Floats, batches: Floats) -> Account | None:
+    def _slow_collectives(self, collective: Floats, seconds: Floats, batches: Floats) -> JobLoss | None:
         usual = float(np.median(collective))
         slow = collective > max(_SPIKE_FACTOR * usual, usual + _SPIKE_SECONDS, float(np.median(seconds)))
         slow &= batches <= np.median(batches)
@@ -182,9 +182,9 @@ class Cohort:
             "Record every rank, since a missing one may be the late one. If none is, have the network's "
             "counters checked."
         )
-        return Account(Cause.UNKNOWN, None, (collective - usual) * slow, [evidence], remedy)
+        return JobLoss(Cause.UNKNOWN, None, (collective - usual) * slow, [evidence], remedy)
 
-    def _straggler(self, is_step: Mask) -> Account | None:
+    def _straggler(self, is_step: Mask) -> JobLoss | None:
         """One that computes for longer, and that the others are seen to wait for."""
         if not self.synchronous:
             return None
@@ -205,10 +205,10 @@ class Cohort:
             "slowness follows the host, check its GPU's clocks or exclude it, which costs a restart."
         )
         hosts = list(dict.fromkeys(summary.host for summary in self.ranks if summary.rank in slow))
-        return Account(Cause.STRAGGLER, None, np.where(is_step, excess, 0.0), evidence, remedy, slow, hosts)
+        return JobLoss(Cause.STRAGGLER, None, np.where(is_step, excess, 0.0), evidence, remedy, slow, hosts)
 
 
-def _summary(ledger: Ledger, lost: float, compute: float) -> RankSummary:
+def _summary(ledger: StepBreakdown, lost: float, compute: float) -> RankSummary:
     timeline = ledger.timeline
     named, flushes = timeline.own(Kind.SPAN), timeline.anywhere(Kind.FLUSH)
     by_label = np.bincount(named.label, named.seconds * timeline.per_step(named).inside)

@@ -13,7 +13,7 @@ from iostall.analysis.arrays import Curve, ratio
 from iostall.diagnose import gaps, profiled, staging
 from iostall.diagnose.attempts import with_other_attempts
 from iostall.diagnose.causes import Cause
-from iostall.diagnose.cohort import Account, Series
+from iostall.diagnose.cohort import JobLoss, Series
 from iostall.diagnose.evidence import Evidence
 from iostall.diagnose.imports import Imports
 from iostall.diagnose.joining import concatenate, merge_ranks
@@ -54,7 +54,7 @@ class _Losses:
 
     series: Series | None
     findings: list[Finding]
-    accounts: list[tuple[Account, Curve]]  # each with when its time was lost
+    accounts: list[tuple[JobLoss, Curve]]  # each with when its time was lost
 
 
 def diagnose(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from iostall.analysis.arrays import Curve, ratio
 from iostall.analysis.overlap import Overlap, overlap
 from iostall.diagnose.causes import Cause
-from iostall.diagnose.cohort import Account
+from iostall.diagnose.cohort import JobLoss
 from iostall.diagnose.report import Finding, Note
 from iostall.diagnose.stalls import Key, Stall
 from iostall.diagnose.symptoms.symptom import Symptom, Where
@@ -77,7 +77,7 @@ class Evidence:
     def add_loss(self, key: Key, seconds: float) -> None:
         self._lost_seconds[key] += seconds
 
-    def explain(self, account: Account, lost: Curve) -> Account:
+    def explain(self, account: JobLoss, lost: Curve) -> JobLoss:
         """``lost`` is when the job as a whole lost the account's time."""
         clues = self._gather(account, lost)
         by_check: dict[str, list[_Clue]] = defaultdict(list)
@@ -113,7 +113,7 @@ class Evidence:
             notes.append(Note(code, hosts, text, self._remedy(worst)))
         return notes
 
-    def _gather(self, account: Account, lost: Curve) -> list[_Clue]:
+    def _gather(self, account: JobLoss, lost: Curve) -> list[_Clue]:
         key = (account.cause, account.mount)
         if key in self._lost_seconds and (account.by_rank or account.hosts):
             if (stall := self._worst.get(key)) is None:  # too brief to have been placed
@@ -125,7 +125,7 @@ class Evidence:
             clues = _clues(local, stall, local=True)
         return clues + _clues(self._elsewhere, stall, local=False)
 
-    def _decides(self, group: list[_Clue], account: Account) -> bool:
+    def _decides(self, group: list[_Clue], account: JobLoss) -> bool:
         if not group[0].overrules(account.cause):
             return False
         if account.cause is Cause.STRAGGLER:  # if the quick ranks' GPUs are throttled too, that is not what slows it

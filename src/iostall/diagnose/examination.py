@@ -6,7 +6,7 @@ import numpy as np
 
 from iostall.analysis.arrays import Curve, Floats, Intervals
 from iostall.analysis.timeline import Timeline
-from iostall.diagnose.causes import Cause, Charge
+from iostall.diagnose.causes import Cause, RankLoss
 from iostall.diagnose.evidence import Evidence
 from iostall.diagnose.node import Node
 from iostall.diagnose.routes import find_route
@@ -28,7 +28,7 @@ class Examination:
         self._by_step: dict[Key, list[tuple[Timeline, Floats]]] = defaultdict(list)
         self._stepless: dict[Key, Curve] = {}
 
-    def add_rank(self, timeline: Timeline, charges: list[Charge]) -> None:
+    def add_rank(self, timeline: Timeline, charges: list[RankLoss]) -> None:
         for charge in charges:
             key, seconds = (charge.cause, charge.mount), float(charge.seconds.sum())
             self._evidence.add_loss(key, seconds)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from iostall.analysis.ledger import Ledger
+from iostall.analysis.step_breakdown import StepBreakdown
 from iostall.analysis.timeline import FEWEST_STEPS
 from iostall.diagnose.causes import Cause
 from iostall.diagnose.report import Finding, MountSummary
@@ -79,7 +79,7 @@ def of_counters(
     return gaps
 
 
-def of_rank(ledger: Ledger) -> list[str]:
+def of_rank(ledger: StepBreakdown) -> list[str]:
     timeline, gaps = ledger.timeline, []
     if timeline.counted_by == "batches":
         gaps.append("no optimizer step or iostall.step() was seen, so each batch counts as a step")

@@ -6,7 +6,7 @@ import numpy as np
 
 from iostall.analysis.arrays import Curve, Intervals, ratio
 from iostall.diagnose.causes import Cause
-from iostall.diagnose.cohort import Account, Series
+from iostall.diagnose.cohort import JobLoss, Series
 from iostall.signals.signal import Mark
 from iostall.units import format_share, plural
 
@@ -39,7 +39,7 @@ def _series(host: str, spans: list[Mark]) -> tuple[Series, Curve] | None:
         f"in the profiler's {plural(len(steps), 'step')} the loop waited for its DataLoader for "
         f"{format_share(ratio(wait.sum(), steps.seconds.sum()))} of the time"
     )
-    account = Account(Cause.UNKNOWN, None, wait, [evidence], _REMEDY, hosts=[host] if host else [])
+    account = JobLoss(Cause.UNKNOWN, None, wait, [evidence], _REMEDY, hosts=[host] if host else [])
     return Series(steps, steps.seconds, none == 0, wait, none, wait, none, none, [account]), waiting
 
 

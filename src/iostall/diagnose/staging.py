@@ -5,10 +5,10 @@ import shlex
 from dataclasses import dataclass
 
 from iostall.analysis.arrays import ratio
-from iostall.analysis.ledger import Ledger
-from iostall.analysis.reasons import Why
+from iostall.analysis.step_breakdown import StepBreakdown
 from iostall.analysis.timeline import Timeline
-from iostall.diagnose.causes import Cause, Charge
+from iostall.analysis.wait_kinds import WaitKind
+from iostall.diagnose.causes import Cause, RankLoss
 from iostall.diagnose.node import Node
 from iostall.diagnose.report import Staging
 from iostall.diagnose.rules.paths import path_state, stalled_steps
@@ -16,7 +16,7 @@ from iostall.recording.reader import Part, Record
 from iostall.recording.schema import Flag, Kind
 from iostall.units import format_duration, format_share, format_size, plural
 
-_WAITS = (Why.SLEEP, Why.SOCKET)  # how a wait for a fill, or for a peer, looks from outside
+_WAITS = (WaitKind.SLEEP, WaitKind.SOCKET)  # how a wait for a fill, or for a peer, looks from outside
 _LEAST_BYPASSED, _LEAST_BYPASSED_BYTES = 0.1, 1e6  # a loader also reads pipes, and its own code
 _NOTABLE_CHECK_SECONDS = 0.1
 
@@ -106,7 +106,7 @@ def summarize(uses: list[Use]) -> Staging | None:
     )
 
 
-def take_fill_waits(ledger: Ledger, node: Node, use: Use | None) -> list[Charge]:
+def take_fill_waits(ledger: StepBreakdown, node: Node, use: Use | None) -> list[RankLoss]:
     """A worker that waits for another's fill sleeps, but it is the source that it waits for."""
     lost = ledger.lost(*_WAITS)
     if not use or not lost.any() or use.record["waited_ns"] / 1e9 < lost.sum() / 2:
@@ -122,11 +122,11 @@ def take_fill_waits(ledger: Ledger, node: Node, use: Use | None) -> list[Charge]
     ]
     cause = Cause.BANDWIDTH if path and path.full else Cause.LATENCY
     remedy = f"The cache was still filling: {_improve(use, sources[0] if sources else 'SOURCE')}."
-    return [Charge(cause, lost, evidence + (path.evidence if path else []), remedy, mount)]
+    return [RankLoss(cause, lost, evidence + (path.evidence if path else []), remedy, mount)]
 
 
 def advice(
-    ledger: Ledger, mount: str, use: Use | None, *, is_full: bool, is_mapped: bool, is_crowded: bool = False
+    ledger: StepBreakdown, mount: str, use: Use | None, *, is_full: bool, is_mapped: bool, is_crowded: bool = False
 ) -> str:
     """The clause of a remedy that concerns a local copy of what is read from a remote mount.
 

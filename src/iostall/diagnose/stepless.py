@@ -6,7 +6,7 @@ import numpy as np
 
 from iostall.analysis.arrays import Curve, Floats, Intervals, ratio, summed
 from iostall.diagnose.causes import Cause
-from iostall.diagnose.cohort import Account
+from iostall.diagnose.cohort import JobLoss
 from iostall.diagnose.node import TICKS_PER_SECOND, Node
 from iostall.diagnose.report import MountSummary
 from iostall.diagnose.rules.paths import path_state
@@ -26,7 +26,7 @@ _WORKER_NAME, _OWN_PREFIX = "pt_data_worker", "iostall-"
 class Held:
     """An account by slices of time, since there are no steps."""
 
-    account: Account
+    account: JobLoss
     slices: Intervals
 
     @property
@@ -73,7 +73,7 @@ class Stepless:
         read = {p: max(p.total("rchar", self._period), p.total("read_bytes", self._period)) for p in processes}
         return [process for process in processes if read[process] > _READER * max(read.values())]
 
-    def _on_mount(self, mount: MountSummary, blocked: Floats) -> Account | None:
+    def _on_mount(self, mount: MountSummary, blocked: Floats) -> JobLoss | None:
         """Without steps nothing says what a wait cost, so a mount is named only if it held a thread for long."""
         slices = self._slices
         blocked = np.minimum(blocked, slices.seconds)
@@ -98,9 +98,9 @@ class Stepless:
             cause = Cause.BANDWIDTH
         else:
             cause = Cause.METADATA if operation == "metadata" else Cause.LATENCY
-        return Account(cause, mount.mount, blocked, [evidence, *path.evidence], remedy, hosts=[self._node.host])
+        return JobLoss(cause, mount.mount, blocked, [evidence, *path.evidence], remedy, hosts=[self._node.host])
 
-    def _on_cpu(self, blocked_threads: float) -> Account | None:
+    def _on_cpu(self, blocked_threads: float) -> JobLoss | None:
         """Workers that never rest are what the loop waits for. Queueing for a CPU is not seen, but a full host is."""
         if not self._has_workers:
             return None
@@ -118,7 +118,7 @@ class Stepless:
         )
         remedy = f"{more}, or decode and resize ahead of time (costs disk space). Faster storage will not help."
         seconds = np.minimum(self._cpu / each, self._slices.seconds)
-        return Account(Cause.LOADER_CPU, None, seconds, evidence, remedy, hosts=[self._node.host])
+        return JobLoss(Cause.LOADER_CPU, None, seconds, evidence, remedy, hosts=[self._node.host])
 
     def _workers(self) -> str:
         return plural(max(1, round(self._at_once)), "worker")

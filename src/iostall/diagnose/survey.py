@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from iostall.analysis.arrays import Floats, Indices, Intervals
-from iostall.analysis.ledger import Ledger
+from iostall.analysis.step_breakdown import StepBreakdown
 from iostall.analysis.timeline import Timeline
 from iostall.diagnose import gaps, staging
-from iostall.diagnose.causes import Charge
+from iostall.diagnose.causes import RankLoss
 from iostall.diagnose.cohort import Cohort
 from iostall.diagnose.evidence import Evidence
 from iostall.diagnose.examination import Examination
@@ -91,7 +91,7 @@ class Survey:
             found_offset = self._align(timeline, generation)
             if not len(timeline.steps):
                 continue
-            ledger, cohort = Ledger(timeline, rank), self.cohorts[generation]
+            ledger, cohort = StepBreakdown(timeline, rank), self.cohorts[generation]
             charges = _charges(ledger, node, throttled, uses.get(timeline.part.path))
             examination.add_rank(timeline, charges)
             in_lockstep = bool(ledger.collective.any())
@@ -168,7 +168,7 @@ class Survey:
         ]
 
 
-def _charges(ledger: Ledger, node: Node, throttled: list[Symptom], use: staging.Use | None) -> list[Charge]:
+def _charges(ledger: StepBreakdown, node: Node, throttled: list[Symptom], use: staging.Use | None) -> list[RankLoss]:
     charges = [
         *hangs.take_hangs(ledger),
         *staging.take_fill_waits(ledger, node, use),

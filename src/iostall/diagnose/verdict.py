@@ -9,7 +9,7 @@ from iostall.analysis.arrays import Floats, ratio
 from iostall.analysis.period import find_period
 from iostall.diagnose import gaps
 from iostall.diagnose.causes import Cause
-from iostall.diagnose.cohort import Account, Series
+from iostall.diagnose.cohort import JobLoss, Series
 from iostall.diagnose.report import Finding, Hang, RankSummary, Verdict
 from iostall.diagnose.rules import hangs
 from iostall.diagnose.stepless import Held
@@ -54,7 +54,7 @@ def give_verdict(
 
 def step_findings(series: Series, ranks: list[RankSummary]) -> list[Finding]:
     host_of = {rank.rank: rank.host for rank in ranks}
-    by_cause: dict[Cause, list[Account]] = defaultdict(list)
+    by_cause: dict[Cause, list[JobLoss]] = defaultdict(list)
     for account in sorted(series.accounts, key=lambda account: -account.seconds.sum()):
         by_cause[account.cause].append(account)
     findings = []

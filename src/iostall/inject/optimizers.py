@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _TAKEOVER_STEPS = 8
 
 
-class Leader:
+class PrimaryOptimizer:
     """With several optimizers (a GAN, one wrapping another, one per parameter) only the leader's steps count."""
 
     def __init__(self, on_change: Callable[[Any], None]) -> None:

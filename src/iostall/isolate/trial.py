@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from iostall.inject.variables import ISOLATION_VARIABLE
+from iostall.isolate.hooks.events import BATCHES, FOLDER, LOG, REPLAYED, STOP, IsolationEvents
 from iostall.isolate.hooks.install import ENOUGH
-from iostall.isolate.hooks.news import BATCHES, FOLDER, LOG, REPLAYED, STOP, News
 from iostall.recorder.spool import make_socket_folder
 from iostall.recorder.supervisor import RunSettings, run_job
 from iostall.stage.settings import Settings
@@ -51,7 +51,7 @@ def run_trial(trial: Trial, log: Path) -> Ending:
     try:
         for name in ("news", "job"):
             (scratch / name).mkdir()
-        news = News(str(scratch / "news"))
+        news = IsolationEvents(str(scratch / "news"))
         for path in trial.own_logs:
             news.tell(LOG, path)
         supervisor = children.fork("iostall-trial", lambda: _run(trial, scratch, log))
@@ -87,7 +87,7 @@ def _run(trial: Trial, scratch: Path, log: Path) -> None:
     os._exit(code if code >= 0 else 128 - code)
 
 
-def _await_stop(supervisor: int, news: News, timeout_seconds: float) -> str | None:
+def _await_stop(supervisor: int, news: IsolationEvents, timeout_seconds: float) -> str | None:
     """None if the job ended by itself."""
     deadline = time.monotonic() + timeout_seconds
     while not os.waitid(os.P_PID, supervisor, os.WEXITED | os.WNOHANG | os.WNOWAIT):

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from iostall.recorder.spool import Spool
-from iostall.stage.board import USUAL_NS_PER_MB, Board
+from iostall.stage.counters import USUAL_NS_PER_MB, SharedCounters
 from iostall.stage.job import VARIABLE, Job
 from iostall.stage.settings import Settings
 from iostall.system.children import warn
@@ -22,11 +22,11 @@ class Staging:
         self.variables: dict[str, str] = {}
         self._sources = list(settings.sources) if settings else []
         self._is_immutable = settings is not None and (settings.is_immutable or settings.is_unchecked)
-        self._board: Board | None = None
+        self._board: SharedCounters | None = None
         self._job: Job | None = None
         self._problem: str | None = None
         try:
-            self._board = Board()
+            self._board = SharedCounters()
             if settings:
                 self._job = Job.begin(settings, self._board)
                 self.variables[VARIABLE] = self._job.handle()

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from iostall.render.terminal import Rows, labelled, show_rows, text
-from iostall.stage.holdings import Holding, Holdings
+from iostall.stage.status import CacheStatus, Holding
 from iostall.units import format_duration, format_moment, format_rate, format_size, plural
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _LINE_SECONDS = 10.0
 
 
-def show_holdings(console: Console, holdings: Holdings) -> None:
+def show_holdings(console: Console, holdings: CacheStatus) -> None:
     if not holdings.datasets:
         console.print(text(f"Nothing is staged in {holdings.local} on {holdings.host}."))
         return

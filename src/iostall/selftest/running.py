@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from iostall import __version__
-from iostall.bench.ranks.janitor import Janitor
+from iostall.bench.ranks.cleanup import CleanupProcess
 from iostall.bench.ranks.placement import Placement
 from iostall.selftest import assigning
 from iostall.selftest.catalogue import START, Check
@@ -32,7 +32,7 @@ from iostall.selftest.result import (
 )
 from iostall.selftest.scratch import scratch_folders
 from iostall.system.channel import StoppedError
-from iostall.system.errand import Errand
+from iostall.system.child_task import ChildTask
 from iostall.system.procfs import read_optional
 from iostall.units import format_duration, format_ranges, plural
 
@@ -46,7 +46,7 @@ def run_selftest(
     checks: list[Check], directory: Path | None, ranks: Ranks, placement: Placement, progress: Callable[[str], None]
 ) -> Selftest:
     """All ranks call it, and all get the same checks back."""
-    janitor = Janitor()
+    janitor = CleanupProcess()
     with scratch_folders(directory, ranks, placement, janitor) as cluster:
         runner = _Runner(ranks, cluster, janitor)
         results = []
@@ -66,7 +66,7 @@ def run_selftest(
 
 
 class _Runner:
-    def __init__(self, ranks: Ranks, cluster: Cluster, janitor: Janitor) -> None:
+    def __init__(self, ranks: Ranks, cluster: Cluster, janitor: CleanupProcess) -> None:
         self._ranks = ranks
         self._cluster = cluster
         self._janitor = janitor
@@ -117,7 +117,7 @@ class _Runner:
 
     def _isolated(self, run: Callable[[Context], Any], context: Context, seconds: float) -> list[Any]:
         """The status, and the detail or what ``run`` returned."""
-        errand = Errand("iostall-check", lambda _: {"outcome": _attempt(run, context)})
+        errand = ChildTask("iostall-check", lambda _: {"outcome": _attempt(run, context)})
         self._janitor.will_end([errand.pid])
         deadline = time.monotonic() + seconds
         try:

@@ -7,21 +7,23 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from iostall.bench.ranks.janitor import Janitor
+from iostall.bench.ranks.cleanup import CleanupProcess
 from iostall.bench.ranks.placement import Placement
 from iostall.errors import IostallError
-from iostall.pacing.contact import state_folder
+from iostall.pacing.agent_client import state_folder
 from iostall.selftest.cluster import Cluster, interface_with, node_id
 from iostall.selftest.ranks import Ranks
 from iostall.system.channel import Message, StoppedError
+from iostall.system.child_task import run_errand
 from iostall.system.children import warn
-from iostall.system.errand import run_errand
 
 _MOUNT_SECONDS = 10.0
 
 
 @contextlib.contextmanager
-def scratch_folders(directory: Path | None, ranks: Ranks, placement: Placement, janitor: Janitor) -> Iterator[Cluster]:
+def scratch_folders(
+    directory: Path | None, ranks: Ranks, placement: Placement, janitor: CleanupProcess
+) -> Iterator[Cluster]:
     name = ranks.from_first(f"iostall-selftest-{os.urandom(6).hex()}")
     # Not /tmp if it can be helped, which is often in memory.
     local = Path("/var/tmp" if os.access("/var/tmp", os.W_OK) else tempfile.gettempdir()) / name
@@ -91,7 +93,7 @@ def _kill_background_processes(name: str) -> None:
                 os.kill(int(path.parent.name), signal.SIGKILL)
 
 
-def _sweep(janitor: Janitor, cluster: Cluster) -> None:
+def _sweep(janitor: CleanupProcess, cluster: Cluster) -> None:
     janitor.sweep()
     try:
         if not janitor.has_swept(_MOUNT_SECONDS):

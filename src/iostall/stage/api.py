@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import BinaryIO, cast
 
 from ..trace.ring import SOCKET_VARIABLE
-from .board import Board
+from .counters import SharedCounters
 from .job import Job
 from .settings import Settings, check_settings
 
@@ -143,8 +143,8 @@ class Stage:
         return from_here if is_inside else os.path.join(self._source, path)
 
 
-def _tally_of_run() -> Board | None:
+def _tally_of_run() -> SharedCounters | None:
     """Under `iostall run`, the counts go into its recording."""
     with contextlib.suppress(OSError, KeyError, ValueError):
-        return Board(json.loads(os.readlink(f"{os.environ[SOCKET_VARIABLE]}.board")))
+        return SharedCounters(json.loads(os.readlink(f"{os.environ[SOCKET_VARIABLE]}.board")))
     return None

@@ -10,16 +10,16 @@ import os
 import time
 from typing import TYPE_CHECKING
 
-from . import board as counters
+from . import counters
 from .found import Found
 from .names import Names
 from .source_file import SourceFile
 from .store.locks import BusyError, Lock
 from .store.records import BLOCKS, SEEN, WHOLE, WRITTEN, Record, key_of, suffix_of
-from .store.shelf import charge_for, has_copy
+from .store.source_cache import charge_for, has_copy
 
 if TYPE_CHECKING:
-    from .board import Board
+    from .counters import SharedCounters
     from .peers.client import Peers
     from .settings import Settings
     from .store.cache import Cache
@@ -36,8 +36,8 @@ class Dataset:
         settings: Settings,
         generation: int,
         cache: Cache,
-        board: Board,
-        tally: Board,
+        board: SharedCounters,
+        tally: SharedCounters,
         peers: Peers | None,
     ) -> None:
         self.names = names

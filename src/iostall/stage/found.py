@@ -6,11 +6,11 @@ import os
 import posix  # the job's os.open may be ours
 
 from ..system.memory_file import memory_file
-from . import board as counters
+from . import counters
 from .source_file import SourceFile
 from .store.blocks import Copy
 from .store.records import WHOLE, Record
-from .store.shelf import has_copy
+from .store.source_cache import has_copy
 
 
 class Found:

@@ -8,8 +8,8 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from . import board as counters
-from .board import Board
+from . import counters
+from .counters import SharedCounters
 from .dataset import Dataset
 from .names import Names
 from .reader import Reader
@@ -27,7 +27,9 @@ _RESERVED_CHECKPOINTS = 3  # one being written, one being flushed, and one to re
 
 
 class Job:
-    def __init__(self, settings: Settings, generation: int, board: Board, tally: Board | None = None) -> None:
+    def __init__(
+        self, settings: Settings, generation: int, board: SharedCounters, tally: SharedCounters | None = None
+    ) -> None:
         """``tally`` takes the counts, where they are wanted elsewhere than on the job's own board."""
         self.settings, self.generation, self.board, self.tally = settings, generation, board, tally or board
         self.cache = Cache(settings.local, settings.size_bytes or 0, settings.reserve_bytes or 0)
@@ -44,7 +46,7 @@ class Job:
         self._pid = os.getpid()
 
     @classmethod
-    def begin(cls, settings: Settings, board: Board | None = None, tally: Board | None = None) -> Job:
+    def begin(cls, settings: Settings, board: SharedCounters | None = None, tally: SharedCounters | None = None) -> Job:
         """Raises OSError if the cache cannot be used."""
         checkpoint_bytes = _checkpoint_bytes(settings.policy)
         cache = Cache(settings.local)
@@ -57,7 +59,9 @@ class Job:
             reserve_bytes=reserve if settings.reserve_bytes is None else settings.reserve_bytes,
             mounts=mounts_of(settings.sources),
         )
-        job = cls(settings, _EARLIEST if settings.is_unchecked else cache.next_generation(), board or Board(), tally)
+        job = cls(
+            settings, _EARLIEST if settings.is_unchecked else cache.next_generation(), board or SharedCounters(), tally
+        )
         job.cache.shrink([dataset.shelf for dataset in job.reader.datasets])
         try:
             for source in settings.sources:
@@ -70,10 +74,10 @@ class Job:
         return job
 
     @classmethod
-    def join(cls, handle: str, tally: Board | None = None) -> Job:
+    def join(cls, handle: str, tally: SharedCounters | None = None) -> Job:
         """Raises OSError if that job has ended, or runs on another node."""
         settings, generation, node, address = json.loads(handle)
-        if node != boot_id() or (board := Board(address)).is_over():
+        if node != boot_id() or (board := SharedCounters(address)).is_over():
             raise FileNotFoundError("the job has ended")
         return cls(Settings(*settings), generation, board, tally)
 

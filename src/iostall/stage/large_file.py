@@ -15,8 +15,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from ..inject.faults import pass_on_if_from_signal
-from . import board as counters
-from . import ranges
+from . import counters, ranges
 from .dataset import Dataset
 from .found import Found
 from .store.locks import BusyError

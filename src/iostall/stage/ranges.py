@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Iterator
 
-from . import board as counters
+from . import counters
 from .dataset import PATIENCE_SECONDS, Dataset
 from .found import Found
 from .store.blocks import BLOCK_BYTES, Claim, blocks_in

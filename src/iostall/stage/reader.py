@@ -11,8 +11,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ..inject.faults import pass_on_if_from_signal
-from . import board as counters
-from . import large_file
+from . import counters, large_file
 from .dataset import SMALL_BYTES, Dataset
 from .found import Found
 from .settings import Settings

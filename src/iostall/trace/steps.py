@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from ..inject.optimizers import Leader
+from ..inject.optimizers import PrimaryOptimizer
 from ..inject.wrap import Compiler
 from .cuda import DeviceTimer
 from .tracer import Tracer
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 class StepCounter:
     def __init__(self, tracer: Tracer) -> None:
-        self._tracer, self._leader = tracer, Leader(self._find_device)
+        self._tracer, self._leader = tracer, PrimaryOptimizer(self._find_device)
 
     def __call__(self, optimizer: Any, *_: Any) -> None:
         if not Compiler.is_compiling() and self._leader.counts(optimizer) and not self._tracer.manual_steps:

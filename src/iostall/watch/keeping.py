@@ -13,8 +13,8 @@ from iostall.recording.attempts import Attempt
 from iostall.recording.reader import Part
 from iostall.recording.writer import PartWriter
 from iostall.system.channel import Message, StoppedError
+from iostall.system.child_task import run_errand
 from iostall.system.children import warn
-from iostall.system.errand import run_errand
 from iostall.watch.watcher import Files
 
 _OUTPUT_SECONDS = 3.0

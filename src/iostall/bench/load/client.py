@@ -26,7 +26,7 @@ def aligned(size_bytes: float) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Terms:
+class ClientLimits:
     """The limits of one client."""
 
     start_ns: int  # of the trial
@@ -98,7 +98,7 @@ class Lane:
 
 
 class Client:
-    def __init__(self, channel: Channel, terms: Terms) -> None:
+    def __init__(self, channel: Channel, terms: ClientLimits) -> None:
         self.terms, self._channel = terms, channel
         self.pacer = Pacer(terms.bytes_per_second, terms.requests_per_second)
         self.stopping = threading.Event()

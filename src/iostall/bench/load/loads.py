@@ -9,17 +9,17 @@ from functools import partial
 
 from iostall.bench.config import Checkpoint, Dataset, Metadata
 from iostall.bench.load import scratch
-from iostall.bench.load.client import Client, Lane, Terms, aligned
+from iostall.bench.load.client import Client, ClientLimits, Lane, aligned
 from iostall.bench.load.layout import Extent, divide, draw_sizes, even_sizes
 from iostall.bench.load.reading import Reader
 from iostall.bench.load.writing import Writer, churn_small_files
-from iostall.bench.ranks.post import Post
+from iostall.bench.ranks.context import RankContext
 from iostall.errors import IostallError
 from iostall.formats import settings
 from iostall.recording import schema
 from iostall.recording.schema import Operation
 from iostall.system.channel import Channel, Message
-from iostall.system.errand import Errand
+from iostall.system.child_task import ChildTask
 from iostall.units import format_duration, format_size, plural
 
 _PREPARING_CLIENTS, _PREPARING_DEPTH, _PREPARING_REQUEST_BYTES = 2, 4, 1 << 20
@@ -29,12 +29,12 @@ Bodies = list[Callable[[Lane], None]]
 class Loads:
     """``limits`` are this rank's ``seconds``, ``bytes_per_second``, ``requests_per_second`` and ``abort_seconds``."""
 
-    def __init__(self, post: Post) -> None:
+    def __init__(self, post: RankContext) -> None:
         self._post = post
         self.folder = post.setup.directory
         self.file_sizes: list[int] = []
         self._direct = False
-        self._running: list[tuple[int, list[Errand]]] = []
+        self._running: list[tuple[int, list[ChildTask]]] = []
         self._checkpoints = 0
         self._litter: list[str] = []
         post.writer.declare("load", schema.LOAD)
@@ -167,13 +167,13 @@ class Loads:
         request_bytes: int,
         limits: Message,
         more: Callable[[], Message] = dict,
-    ) -> list[Errand]:
+    ) -> list[ChildTask]:
         def work(own: Bodies, channel: Channel) -> Message:
             rates = {
                 key: limits[key] and limits[key] * len(own) / len(bodies)
                 for key in ("bytes_per_second", "requests_per_second")
             }
-            terms = Terms(
+            terms = ClientLimits(
                 start_ns=self._post.trial_start_ns,
                 timeout_seconds=self._post.setup.timeout_seconds,
                 **{**limits, **rates},
@@ -185,7 +185,7 @@ class Loads:
             for client in range(min(clients, len(bodies)))
         ]
 
-    def _wait(self, errands: list[Errand]) -> list[Message]:
+    def _wait(self, errands: list[ChildTask]) -> list[Message]:
         self._post.wait(lambda: all(errand.result is not None for errand in errands))
         return [errand.result or {} for errand in errands]
 

@@ -9,9 +9,9 @@ from iostall.bench.load import scratch
 from iostall.bench.matrix.phases import PHASES, with_baselines
 from iostall.bench.matrix.run import Request
 from iostall.bench.matrix.sizing import fixed_bytes_per_node, needs, per_node, small_files_bytes
-from iostall.bench.ranks.post import Setup
+from iostall.bench.ranks.context import Setup
 from iostall.formats import settings
-from iostall.system.errand import run_errand
+from iostall.system.child_task import run_errand
 from iostall.system.topology import describe_topology
 
 _VISIT_TRIALS, _STORAGE_VISIT_TRIALS = 1.75, 0.6  # a visit's length, with its baselines and pauses

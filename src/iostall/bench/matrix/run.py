@@ -7,13 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from iostall.bench.config import Config
-from iostall.bench.matrix.conductor import Conductor, Pace
 from iostall.bench.matrix.phases import MAIN, with_baselines
 from iostall.bench.matrix.result import Matrix
 from iostall.bench.matrix.sizing import Sizer, needs
 from iostall.bench.matrix.stages import Stages
+from iostall.bench.matrix.trial_runner import Pace, TrialRunner
 from iostall.bench.matrix.tuning import Tuner
-from iostall.bench.ranks.leader import Crew
+from iostall.bench.ranks.leader import RankGroup
 from iostall.errors import IostallError
 from iostall.formats import settings
 from iostall.formats.redact import redact_program
@@ -75,14 +75,14 @@ class Request:
 
 
 def run_matrix(
-    crew: Crew, request: Request, started: float, progress: Callable[[str], None]
+    crew: RankGroup, request: Request, started: float, progress: Callable[[str], None]
 ) -> tuple[Matrix, StoppedError | None]:
     """Also what cut the run short, if anything did. The time limit counts from ``started``, a monotonic time."""
     config = request.sized_by_policy()
     if (largest := max(config.ramp.groups or [0])) > len(crew.nodes):
         raise IostallError(f"ramp.groups asks for {largest} nodes, and the run has {plural(len(crew.nodes), 'node')}")
     crew.settle_in()
-    conductor = Conductor(crew, config, progress)
+    conductor = TrialRunner(crew, config, progress)
     sizer, stages = Sizer(conductor), Stages(conductor)
     crew.start_recording(refuse=POLICY_FILE if request.tune else None)
     sizer.record()

@@ -8,8 +8,8 @@ from iostall.bench.config import Config
 from iostall.bench.load.client import aligned
 from iostall.bench.load.scratch import USABLE_UNASKED, check_space
 from iostall.bench.load.writing import SMALL_FILES_KEPT
-from iostall.bench.matrix.conductor import Conductor
 from iostall.bench.matrix.phases import PHASES, Traffic, with_baselines
+from iostall.bench.matrix.trial_runner import TrialRunner
 from iostall.formats.settings import as_table
 from iostall.system.channel import Message, StoppedError
 
@@ -56,7 +56,7 @@ def small_files_bytes(config: Config) -> int:
 class Sizer:
     """It changes the conductor's configuration, and records the result."""
 
-    def __init__(self, conductor: Conductor) -> None:
+    def __init__(self, conductor: TrialRunner) -> None:
         self._conductor, self._crew = conductor, conductor.crew
         crew, nodes = self._crew, len(self._crew.nodes)
         conductor.config = per_node(conductor.config, nodes)

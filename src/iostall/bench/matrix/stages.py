@@ -1,9 +1,9 @@
 """Series of visits that go on until they have an answer: the phases, and the ramp."""
 
-from iostall.bench.matrix.conductor import Conductor, Pace
 from iostall.bench.matrix.evaluation import Evaluation
 from iostall.bench.matrix.phases import PHASES, RAMP
 from iostall.bench.matrix.result import FAIL, INCONCLUSIVE, Phase
+from iostall.bench.matrix.trial_runner import Pace, TrialRunner
 from iostall.bench.matrix.trials import Trials
 from iostall.bench.recorded import Recorded
 from iostall.units import plural
@@ -13,7 +13,7 @@ _RAMP_TRIES = 3
 
 
 class Stages:
-    def __init__(self, conductor: Conductor) -> None:
+    def __init__(self, conductor: TrialRunner) -> None:
         self.conductor, self._trials = conductor, Trials()
 
     def evaluate(self) -> Evaluation:

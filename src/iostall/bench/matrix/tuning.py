@@ -4,10 +4,10 @@ import datetime
 import math
 from dataclasses import asdict
 
-from iostall.bench.matrix.conductor import Pace
 from iostall.bench.matrix.phases import MAIN, with_baselines
 from iostall.bench.matrix.result import FAIL, INCONCLUSIVE, PASS, Attempt, Phase
 from iostall.bench.matrix.stages import Stages
+from iostall.bench.matrix.trial_runner import Pace
 from iostall.formats import settings
 from iostall.pacing.policy import Governor, Overlaps, Policy, Writes
 from iostall.units import format_duration, format_rate, plural

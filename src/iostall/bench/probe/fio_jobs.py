@@ -8,7 +8,7 @@ from iostall.bench.probe.result import Point
 from iostall.errors import FormatError
 from iostall.formats import fio
 from iostall.system.channel import Message, StoppedError
-from iostall.system.errand import die_with_parent
+from iostall.system.child_task import die_with_parent
 
 FILES = 8
 

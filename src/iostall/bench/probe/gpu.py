@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from iostall.bench.load import page_cache
 from iostall.system.channel import Message
-from iostall.system.errand import die_with_parent
+from iostall.system.child_task import die_with_parent
 
 _COPY_BYTES, _COPIES = 256 << 20, 7
 _MOST_READ_BYTES = 1 << 30

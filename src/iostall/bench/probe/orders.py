@@ -7,14 +7,14 @@ from functools import partial
 from iostall.bench.load.layout import file_path
 from iostall.bench.load.loads import Loads
 from iostall.bench.probe import fio_jobs, gpu, network
-from iostall.bench.ranks.post import Post
+from iostall.bench.ranks.context import RankContext
 from iostall.system.channel import Message
 
 _NETWORK_PATIENCE_SECONDS, _GPU_PATIENCE_SECONDS = 60, 300
 
 
 class ProbeOrders:
-    def __init__(self, post: Post, loads: Loads) -> None:
+    def __init__(self, post: RankContext, loads: Loads) -> None:
         self._post, self._loads = post, loads
 
     def orders(self) -> list[Callable[..., Message | None]]:

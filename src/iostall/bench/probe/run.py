@@ -10,14 +10,14 @@ import numpy as np
 
 from iostall.bench import requests
 from iostall.bench.config import Dataset, build_config
-from iostall.bench.like import derive_workload
 from iostall.bench.load.client import aligned
 from iostall.bench.load.scratch import USABLE_UNASKED, check_space
 from iostall.bench.probe.evaluation import evaluate_probe
 from iostall.bench.probe.fio_jobs import FILES
 from iostall.bench.probe.result import Job, Point, Probe
-from iostall.bench.ranks.leader import Crew
+from iostall.bench.ranks.leader import RankGroup
 from iostall.bench.recorded import Recorded, member
+from iostall.bench.workload import derive_workload
 from iostall.errors import IostallError, NotMeasurableError
 from iostall.formats.settings import as_table
 from iostall.recording import schema
@@ -54,7 +54,7 @@ def job_like(recording: Path) -> Job:
     return Job(dataset.request_bytes, dataset.clients * dataset.queue_depth, dataset.rank_bytes_per_second)
 
 
-def run_probe(crew: Crew, sweep: Sweep, progress: Callable[[str], None]) -> tuple[Probe, StoppedError | None]:
+def run_probe(crew: RankGroup, sweep: Sweep, progress: Callable[[str], None]) -> tuple[Probe, StoppedError | None]:
     """Also what cut it short, if anything did."""
     crew.settle_in()
     check_space(crew.setup.directory, sweep.size_bytes or 0, crew.ranks[0].about["free_bytes"], 1)
@@ -75,7 +75,7 @@ def run_probe(crew: Crew, sweep: Sweep, progress: Callable[[str], None]) -> tupl
 
 
 class _Prober:
-    def __init__(self, crew: Crew, sweep: Sweep, progress: Callable[[str], None]) -> None:
+    def __init__(self, crew: RankGroup, sweep: Sweep, progress: Callable[[str], None]) -> None:
         self._crew, self._sweep, self._progress = crew, sweep, progress
         self._first, self._leaders = crew.ranks[:1], [node[0] for node in crew.nodes]
         self._direct: bool = crew.ranks[0].about["direct"]

@@ -20,9 +20,9 @@ from functools import partial
 from pathlib import Path
 
 from iostall import __version__
+from iostall.bench.ranks.context import HEARTBEAT_SECONDS, Interrupts, Setup
 from iostall.bench.ranks.member import Member, describe_rank
 from iostall.bench.ranks.placement import open_door, tune
-from iostall.bench.ranks.post import HEARTBEAT_SECONDS, Interrupts, Setup
 from iostall.errors import IostallError
 from iostall.recorder.copier import Copier
 from iostall.recorder.spool import Spool
@@ -30,8 +30,8 @@ from iostall.recording.reader import Part
 from iostall.recording.writer import PartWriter
 from iostall.system import children
 from iostall.system.channel import Channel, Message, StoppedError, from_fault, readable
+from iostall.system.child_task import STOP_SIGNALS, ChildTask, run_errand, unanswered
 from iostall.system.durable import write_atomically
-from iostall.system.errand import STOP_SIGNALS, Errand, run_errand, unanswered
 from iostall.units import format_duration, format_ranges
 
 
@@ -51,7 +51,7 @@ class Rank:
         return f"rank {self.number} on {self.manifest['host']}"
 
 
-class Crew:
+class RankGroup:
     """Use it in a ``with`` block. The other ranks wait until that ends, and then exit with ``exit_code``."""
 
     def __init__(self, setup: Setup, output: Path) -> None:
@@ -66,7 +66,7 @@ class Crew:
         self._copier: Copier | None = None
         self._check_signals: Callable[[], None] = lambda: None
 
-    def __enter__(self) -> "Crew":
+    def __enter__(self) -> "RankGroup":
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         try:
             self._spool = Spool.create(None, {**describe_rank(self.setup), "bench": self._run})
@@ -224,7 +224,7 @@ class Crew:
             Member(self.setup, channel, rank, lambda: None).serve()
             return {}
 
-        channel = Errand("iostall-rank", serve, outlives_parent=True).channel
+        channel = ChildTask("iostall-rank", serve, outlives_parent=True).channel
         tune(channel.connection, self.setup.timeout_seconds)
         return channel
 

@@ -11,8 +11,8 @@ from typing import Any
 from iostall import __version__
 from iostall.bench.load.loads import Loads
 from iostall.bench.probe.orders import ProbeOrders
+from iostall.bench.ranks.context import Interrupts, OverruledError, RankContext, Setup
 from iostall.bench.ranks.placement import listen, reach_leader, tune
-from iostall.bench.ranks.post import Interrupts, OverruledError, Post, Setup
 from iostall.bench.training.driver import Training
 from iostall.collect.host.sampler import HostSampler, host_sources
 from iostall.errors import IostallError
@@ -44,7 +44,7 @@ class Member:
     def __init__(self, setup: Setup, leader: Channel, rank: int, check_signals: Callable[[], None]) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self._manifest = describe_rank(setup)
-        self._post = post = Post(setup, leader, rank, check_signals)
+        self._post = post = RankContext(setup, leader, rank, check_signals)
         self._loads, self._training = Loads(post), Training(post)
         self._host: HostSampler | None = None
         self._sampled = 0.0

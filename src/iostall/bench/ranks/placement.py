@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from iostall.errors import IostallError
 from iostall.system.channel import Message, StoppedError
-from iostall.system.errand import run_errand
+from iostall.system.child_task import run_errand
 from iostall.units import format_duration
 
 # SLURM_NTASKS is set in a batch script too, where nothing has been launched. The step's own count is not.

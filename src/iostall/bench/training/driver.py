@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from iostall.bench.ranks.post import Post
+from iostall.bench.ranks.context import RankContext
 from iostall.bench.training.process import TrainingProcess
 from iostall.collect.events import EventCollector
 from iostall.recorder.spool import make_socket_folder
@@ -27,7 +27,7 @@ _BATCHES_WITHOUT_STEP = 200  # more than anyone accumulates: such a loop has no 
 
 
 class Training:
-    def __init__(self, post: Post) -> None:
+    def __init__(self, post: RankContext) -> None:
         self._post, self._command = post, post.setup.command
         self._process: TrainingProcess | None = None
         self._loop: Channel | None = None

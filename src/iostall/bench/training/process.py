@@ -8,7 +8,7 @@ import time
 from collections import deque
 from pathlib import Path
 
-from iostall.bench.ranks.post import Post
+from iostall.bench.ranks.context import RankContext
 from iostall.recorder.redact import OutputRedactor
 from iostall.system.children import CannotStartError
 from iostall.system.procfs import read_optional
@@ -19,7 +19,7 @@ _MOST_LINES, _LONGEST_LINE = 500, 500
 
 class TrainingProcess:
     def __init__(
-        self, post: Post, command: list[str], environment: dict[str, str], descriptors: tuple[int, ...] = ()
+        self, post: RankContext, command: list[str], environment: dict[str, str], descriptors: tuple[int, ...] = ()
     ) -> None:
         self._post = post
         self._redactor = OutputRedactor(command, os.environ)

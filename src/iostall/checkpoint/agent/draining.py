@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from iostall.checkpoint.agent.status import read_status
-from iostall.checkpoint.store.link import Link
+from iostall.checkpoint.store.agent_session import AgentSession
 from iostall.checkpoint.store.local import REPORTED, LocalStore
 from iostall.checkpoint.store.manifest import step_of
 from iostall.errors import CheckpointError
@@ -27,7 +27,7 @@ def drain_node(timeout_seconds: float, only: Path | None, say: Callable[[str], N
         waits = []
         for store in stores:
             if pending := store.pending():
-                link = stack.enter_context(contextlib.closing(Link(store)))
+                link = stack.enter_context(contextlib.closing(AgentSession(store)))
                 stack.enter_context(link.hurried())
                 waits.append((store, link, pending[-1]))
         for store, link, newest in waits:

@@ -20,8 +20,8 @@ from iostall.checkpoint.store import lineage, shared
 from iostall.checkpoint.store.local import FAILED, FLUSH, READY, SKIPPED, LocalCheckpoint, LocalStore
 from iostall.checkpoint.store.manifest import FOLDER, MANIFEST, METADATA, Entry, Manifest, serial_of
 from iostall.errors import DamageError
+from iostall.pacing.limits import DestinationLimits
 from iostall.pacing.policy import Fingerprint
-from iostall.pacing.site import Site
 from iostall.system.durable import sync_folder, write_atomically
 from iostall.units import plural
 
@@ -43,7 +43,7 @@ class Flusher:
     def __init__(
         self,
         store: LocalStore,
-        site: Site,
+        site: DestinationLimits,
         *,
         is_hurried: Callable[[], bool],
         keep_alive: Callable[[], None],

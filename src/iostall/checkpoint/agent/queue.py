@@ -16,7 +16,7 @@ from iostall.checkpoint.store.local import LocalStore
 from iostall.checkpoint.store.shared import MissingMountError, MissingParentError
 from iostall.errors import IostallError
 from iostall.pacing.governor import Step
-from iostall.pacing.site import Site
+from iostall.pacing.limits import DestinationLimits
 from iostall.units import format_duration
 
 log = logging.getLogger("iostall.agent")
@@ -34,7 +34,7 @@ class _ReplacedError(Exception):
 class Queue:
     def __init__(self, root: Path) -> None:
         self.store = LocalStore(root)
-        self.site = Site(self.store.settings())
+        self.site = DestinationLimits(self.store.settings())
         self.clients: dict[object, bool] = {}  # in the order of their coming, and whether each is in a hurry
         self._speaker: object = None  # ranks step together, so the governor listens to one
         self.is_draining = self.has_work = False
@@ -62,7 +62,7 @@ class Queue:
 
     def hear(self, client: object, steps: list[list[Any]], hurry: bool) -> dict[str, Any]:
         if (settings := self.store.settings()) != self.site.settings:
-            self.site = Site(settings)
+            self.site = DestinationLimits(settings)
             self._start_worker()
         began_to_hurry, self.clients[client] = hurry and not self.clients.get(client), hurry
         newest = max(os.listdir(self.store.root), key=lambda name: (name.startswith("step-"), name[-13:]))

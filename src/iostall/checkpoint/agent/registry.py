@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from iostall.checkpoint.store import digest
-from iostall.pacing.contact import state_folder
+from iostall.pacing.agent_client import state_folder
 
 _FORGET_SECONDS = 14 * 86400
 

@@ -15,7 +15,7 @@ from typing import Any
 from iostall.checkpoint.agent import registry
 from iostall.checkpoint.agent.queue import Queue, log
 from iostall.errors import IostallError
-from iostall.pacing import contact
+from iostall.pacing import agent_client as contact
 
 _IDLE_SECONDS, _HOPELESS_SECONDS, _HOPELESS_WHEN_TOLD_SECONDS = 10.0, 3600.0, 30.0
 _LAST_LOOK_SECONDS = 1.5  # longer than a queue's poll, so that a dying trainer's last checkpoint is seen

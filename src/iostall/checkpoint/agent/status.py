@@ -10,7 +10,7 @@ from iostall.checkpoint.agent.registry import registered
 from iostall.checkpoint.store.local import STALE, LocalStore
 from iostall.checkpoint.store.manifest import step_of
 from iostall.errors import IostallError
-from iostall.pacing.contact import Contact
+from iostall.pacing.agent_client import AgentClient
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Status:
 def read_status() -> Status:
     """It starts no agent, and touches no shared storage."""
     live: dict[str, Any] = {"queues": {}}
-    with contextlib.suppress(OSError), contextlib.closing(Contact()) as contact:
+    with contextlib.suppress(OSError), contextlib.closing(AgentClient()) as contact:
         live = contact.ask()
     destinations = []
     unreadable = []

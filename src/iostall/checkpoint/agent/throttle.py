@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from iostall.checkpoint.store.digest import PIECE_BYTES
 from iostall.checkpoint.store.local import LocalCheckpoint
 from iostall.pacing.governor import NORMAL
+from iostall.pacing.limits import CAUTIOUS, DestinationLimits
 from iostall.pacing.pacer import Pacer, piece_bytes
-from iostall.pacing.site import CAUTIOUS, Site
 from iostall.pacing.slots import ServerAwayError, Slot
 
 FREE, GAPS, CONTINUOUS, DEADLINE, HELD = "free", "gaps", "continuous", "deadline", "held"
@@ -29,7 +29,12 @@ class Pace:
 
 class Throttle:
     def __init__(
-        self, site: Site, checkpoint: LocalCheckpoint, left_bytes: int, is_in_turn: bool, is_hurried: Callable[[], bool]
+        self,
+        site: DestinationLimits,
+        checkpoint: LocalCheckpoint,
+        left_bytes: int,
+        is_in_turn: bool,
+        is_hurried: Callable[[], bool],
     ) -> None:
         self._site, self._checkpoint, self._is_hurried = site, checkpoint, is_hurried
         self.left_bytes, self._is_in_turn = left_bytes, is_in_turn  # by the order within the job

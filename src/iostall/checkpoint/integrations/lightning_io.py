@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 
 from iostall.checkpoint.engine import Engine
-from iostall.checkpoint.restore.loading import Wish
+from iostall.checkpoint.restore.loading import RestoreRequest
 from iostall.checkpoint.state.flatten import flatten
 from iostall.errors import CheckpointError
 
@@ -54,7 +54,7 @@ class _Plugin:
         if os.path.isfile(path):  # one of Lightning's own, as when a run changes over
             return dict(torch.load(path, map_location="cpu", weights_only=weights_only))
         checkpoint: dict[str, Any] = {}
-        self._engine.load(Wish(state=checkpoint, label=self._label(path), weights_only=weights_only))
+        self._engine.load(RestoreRequest(state=checkpoint, label=self._label(path), weights_only=weights_only))
         return checkpoint
 
     def remove_checkpoint(self, path: Any) -> None:

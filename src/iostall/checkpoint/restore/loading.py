@@ -17,7 +17,7 @@ from iostall.checkpoint.restore.finding import Candidate, Finder, IncompleteErro
 from iostall.checkpoint.restore.saved_tree import Stored
 from iostall.checkpoint.save.snapshot import Snapshot
 from iostall.checkpoint.state.objects import Inventory, cannot_restore
-from iostall.checkpoint.store.link import Link
+from iostall.checkpoint.store.agent_session import AgentSession
 from iostall.checkpoint.store.local import READY, LocalStore
 from iostall.checkpoint.store.manifest import DCP, Manifest
 from iostall.errors import CheckpointError
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wish:
+class RestoreRequest:
     state: MutableMapping[Any, Any]
     step: int | None = None
     label: str | None = None  # then the state is filled with everything, and every rank gets that of rank 0
@@ -43,7 +43,7 @@ class Loader:
         peers: Peers,
         threads: Threads,
         snapshot: Snapshot,
-        link: Link,
+        link: AgentSession,
         finder: Finder,
         timeout_seconds: float,
     ) -> None:
@@ -56,7 +56,7 @@ class Loader:
         self._finder = finder
         self._timeout_seconds = timeout_seconds
 
-    def load(self, candidate: Candidate, manifest: Manifest, wish: Wish, nodes: int) -> None:
+    def load(self, candidate: Candidate, manifest: Manifest, wish: RestoreRequest, nodes: int) -> None:
         peers = self._peers
         is_trusted = wish.weights_only is False
         has_same_ranks = len(manifest.ranks) == peers.size
@@ -114,7 +114,7 @@ class Loader:
         peers.together(apply)
         peers.together(finish)  # which may run the job's collectives, so no rank may have failed before
 
-    def _read_rank(self, candidate: Candidate, manifest: Manifest, wish: Wish) -> list[Stored]:
+    def _read_rank(self, candidate: Candidate, manifest: Manifest, wish: RestoreRequest) -> list[Stored]:
         peers = self._peers
         rank = peers.rank if wish.from_rank is None else wish.from_rank
         if wish.label:
@@ -151,7 +151,7 @@ class Loader:
             self._link.await_durable(manifest.name, manifest.pinned, self._timeout_seconds)
 
 
-def _has_chosen_rank(wish: Wish, manifest: Manifest) -> bool:
+def _has_chosen_rank(wish: RestoreRequest, manifest: Manifest) -> bool:
     if wish.from_rank is not None and wish.from_rank >= len(manifest.ranks):
         raise CheckpointError(
             f"from_rank is {wish.from_rank}, but the last rank that saved is {len(manifest.ranks) - 1}"
@@ -159,7 +159,7 @@ def _has_chosen_rank(wish: Wish, manifest: Manifest) -> bool:
     return wish.from_rank is not None
 
 
-def _refuse_per_rank(inspection: "Inspection", wish: Wish, manifest: Manifest) -> None:
+def _refuse_per_rank(inspection: "Inspection", wish: RestoreRequest, manifest: Manifest) -> None:
     """A key that only some ranks had may go to a module or tensor that names it, but would join any other container."""
     entries = {str(key) for key in wish.state}
     inventory = Inventory(wish.state)

@@ -8,10 +8,10 @@ from iostall.checkpoint.blocks.buffers import Block, Threads
 from iostall.checkpoint.ownership import Ownership
 from iostall.checkpoint.peers import Peers
 from iostall.checkpoint.restore.finding import Candidate, Finder, IncompleteError
-from iostall.checkpoint.restore.loading import Loader, Wish
+from iostall.checkpoint.restore.loading import Loader, RestoreRequest
 from iostall.checkpoint.save.snapshot import Snapshot
 from iostall.checkpoint.store import lineage
-from iostall.checkpoint.store.link import Link
+from iostall.checkpoint.store.agent_session import AgentSession
 from iostall.checkpoint.store.local import LocalStore
 from iostall.checkpoint.store.manifest import serial_of, step_of
 from iostall.checkpoint.store.survey import Survey
@@ -28,7 +28,7 @@ class Restorer:
         peers: Peers,
         threads: Threads,
         snapshot: Snapshot,
-        link: Link,
+        link: AgentSession,
         ownership: Ownership | None,
         timeout_seconds: float,
     ) -> None:
@@ -42,7 +42,7 @@ class Restorer:
         self._loader = Loader(store, destination, peers, threads, snapshot, link, self._finder, timeout_seconds)
         self.newest_serial = 0
 
-    def restore(self, wish: Wish) -> str | None:
+    def restore(self, wish: RestoreRequest) -> str | None:
         """The name of what was restored."""
         nodes = self._peers.together(lambda: self._store.node_id)
         leads_node = nodes.index(nodes[self._peers.rank]) == self._peers.rank
@@ -88,7 +88,7 @@ class Restorer:
             self._ownership.loaded(survey, None)
         return None
 
-    def _candidates(self, wish: Wish, leads_node: bool) -> tuple[list[Candidate], Survey]:
+    def _candidates(self, wish: RestoreRequest, leads_node: bool) -> tuple[list[Candidate], Survey]:
         def read_ahead() -> None:
             if wish.step is None and not wish.label:
                 self._finder.read_ahead(self._lend_if_there_is_room)
@@ -102,7 +102,7 @@ class Restorer:
             return []
         return self._snapshot.lend(sizes)
 
-    def _await_turn(self, wish: Wish, survey: Survey) -> bool:
+    def _await_turn(self, wish: RestoreRequest, survey: Survey) -> bool:
         """Raises if another job is live on the destination. Returns whether it had to wait for one to end."""
         ownership = self._ownership
         if not ownership:

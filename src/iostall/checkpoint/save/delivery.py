@@ -14,7 +14,7 @@ from pathlib import Path
 from iostall.checkpoint.ownership import Ownership
 from iostall.checkpoint.save.exit_status import fail_at_exit
 from iostall.checkpoint.save.signal_hold import signal_hold
-from iostall.checkpoint.store.link import Link
+from iostall.checkpoint.store.agent_session import AgentSession
 from iostall.checkpoint.store.local import DURABLE, REFUSED, STALE, LocalCheckpoint, LocalStore
 from iostall.checkpoint.store.manifest import Order, serial_of, step_of
 from iostall.checkpoint.store.survey import survey
@@ -33,7 +33,7 @@ class Delivery:
         self,
         store: LocalStore,
         destination: Path,
-        link: Link,
+        link: AgentSession,
         ownership: Ownership,
         timeout_seconds: float,
         grace_seconds: float,
@@ -178,7 +178,7 @@ class Delivery:
         if not self._store.root.exists():
             self._look_on_shared_storage()
         elif self._is_closed:
-            with contextlib.closing(Link(self._store, has_thread=False)) as link:
+            with contextlib.closing(AgentSession(self._store, has_thread=False)) as link:
                 self._await_arrival(link, deadline, _EXIT_PATIENCE_SECONDS)
         else:
             self._await_arrival(self._link, deadline, _EXIT_PATIENCE_SECONDS)
@@ -196,7 +196,7 @@ class Delivery:
             what = f"step {step_of(self._owed)} is not on shared storage"
             raise CheckpointError(f"{what}, and {self._store.root} has been removed")
 
-    def _await_arrival(self, link: Link, deadline: float, patience_seconds: float | None) -> None:
+    def _await_arrival(self, link: AgentSession, deadline: float, patience_seconds: float | None) -> None:
         if self._unsaved:
             raise CheckpointError(self._unsaved)
         self.check_not_refused()

@@ -15,7 +15,7 @@ from iostall.checkpoint.store.manifest import FOLDER, Attributes, Entry, Manifes
 from iostall.checkpoint.store.survey import survey
 from iostall.errors import CheckpointError, IostallError
 from iostall.formats import mountinfo
-from iostall.pacing.contact import state_folder
+from iostall.pacing.agent_client import state_folder
 from iostall.pacing.settings import folder_path, settings_for
 from iostall.system.durable import sync_path
 from iostall.system.procfs import KernelFile

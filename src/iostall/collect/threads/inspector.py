@@ -35,7 +35,7 @@ _BY_WCHAN = [
 ]
 
 
-class Sight(NamedTuple):
+class ThreadSample(NamedTuple):
     state: int
     target: int = 0  # a mount's or a peer's id
     size_bytes: int = 0
@@ -43,8 +43,8 @@ class Sight(NamedTuple):
     call: str = ""  # the raw line, which stays the same for as long as one call lasts
 
 
-RUNNING = Sight(State.RUNNING)
-_PLAIN = {state: Sight(state) for state in range(State.OTHER + 1)}
+RUNNING = ThreadSample(State.RUNNING)
+_PLAIN = {state: ThreadSample(state) for state in range(State.OTHER + 1)}
 
 
 class Thread:
@@ -63,7 +63,7 @@ class Inspector:
         self._maps: dict[int, list[tuple[Mount, str]]] = {}
         self._maps_expiry = 0.0
 
-    def look(self, thread: Thread, thorough: bool, opened: Callable[[], str] | None) -> Sight:
+    def look(self, thread: Thread, thorough: bool, opened: Callable[[], str] | None) -> ThreadSample:
         """Raises OSError if the thread has ended. Unless ``thorough``, sockets are not looked into."""
         line = self._syscall_line(thread)
         if line.startswith("running"):
@@ -92,7 +92,7 @@ class Inspector:
                     return "running"  # ending, which is no lack of permission
         return ""
 
-    def _from_call(self, thread: Thread, call: Call, line: str, thorough: bool) -> Sight:
+    def _from_call(self, thread: Thread, call: Call, line: str, thorough: bool) -> ThreadSample:
         state, subject = call
         arguments = [int(word, 16) for word in line.split()[1:]]
         descriptor, size = arguments[0] & 0xFFFFFFFF, 0
@@ -129,7 +129,7 @@ class Inspector:
             return self._not_a_file(thread, path, thorough)
         return self._on_file(thread, state, self._mounts.of_descriptor(thread.pid, descriptor), path, size, line)
 
-    def _on_path(self, thread: Thread, path: str, folder: int, line: str) -> Sight:
+    def _on_path(self, thread: Thread, path: str, folder: int, line: str) -> ThreadSample:
         if not path.startswith("/"):
             start = os.readlink(f"{thread.folder}/cwd") if folder == _AT_FDCWD else self._link(thread, folder)
             path = os.path.join(start, path)
@@ -138,7 +138,9 @@ class Inspector:
             thread, State.METADATA, self._mounts.of_path(thread.pid, path, follow_last=remote), path, 0, line
         )
 
-    def _on_file(self, thread: Thread, state: int, mount: Mount | None, path: str, size: int, line: str) -> Sight:
+    def _on_file(
+        self, thread: Thread, state: int, mount: Mount | None, path: str, size: int, line: str
+    ) -> ThreadSample:
         if mount is None or not mount.is_storage or path.startswith("/memfd:"):
             return _PLAIN[State.OTHER]
         other = _state_by_wchan(thread.wchan.head(128))
@@ -147,14 +149,14 @@ class Inspector:
         if other == State.STOPPED:  # it stopped on its way out of the call
             return _PLAIN[State.STOPPED]
         thread.last_file = (mount, path, state)
-        return Sight(state, self._mounts.target(mount), size, path, line)
+        return ThreadSample(state, self._mounts.target(mount), size, path, line)
 
-    def _not_a_file(self, thread: Thread, link: str, thorough: bool) -> Sight:
+    def _not_a_file(self, thread: Thread, link: str, thorough: bool) -> ThreadSample:
         if link.startswith("socket:"):
-            return Sight(State.SOCKET, self._peers.target(thread.pid, int(link[8:-1])) if thorough else 0)
+            return ThreadSample(State.SOCKET, self._peers.target(thread.pid, int(link[8:-1])) if thorough else 0)
         return _PLAIN[State.PIPE if link.startswith("pipe:") else State.OTHER]
 
-    def _closing(self, thread: Thread, line: str) -> Sight:
+    def _closing(self, thread: Thread, line: str) -> ThreadSample:
         """Network file systems flush on close. The file is most likely the one that the thread last waited for."""
         wchan = thread.wchan.head(128)
         if not thread.last_file or not (_ON_REMOTE.search(wchan) or _ON_PAGE.search(wchan) or wchan == "0"):
@@ -164,7 +166,7 @@ class Inspector:
             thread, State.SYNC if state in (State.WRITE, State.SYNC) else State.METADATA, mount, path, 0, line
         )
 
-    def _fault(self, thread: Thread, state: int, line: str) -> Sight:
+    def _fault(self, thread: Thread, state: int, line: str) -> ThreadSample:
         """A page fault shows no file, so the mount is inferred from what the process has mapped."""
         wchan = thread.wchan.head(128)
         if wchan == "0" and not (thread.last_file and thread.last_file[2] == state):
@@ -186,7 +188,7 @@ class Inspector:
             self._maps[pid] = list(first.items())
         return self._maps[pid]
 
-    def _from_wchan(self, thread: Thread, opened: Callable[[], str] | None) -> Sight:
+    def _from_wchan(self, thread: Thread, opened: Callable[[], str] | None) -> ThreadSample:
         self._limit(
             "system calls could not be read (no permission to ptrace, or an unknown processor): files are "
             "inferred from wchan and from the files that were opened, and reads cannot be told from metadata"
@@ -207,10 +209,10 @@ class Inspector:
         for mount, path in files + self._mapped_files(thread.pid):
             if mount.is_storage and (mount.remote or (not remote and self._mounts.is_reading(mount))):
                 thread.last_file = (mount, path, State.FILE)
-                return Sight(State.FILE, self._mounts.target(mount), 0, path, wchan)
+                return ThreadSample(State.FILE, self._mounts.target(mount), 0, path, wchan)
         if remote and thread.last_file and thread.last_file[0].remote:  # between files: in an open, or a close
             mount = thread.last_file[0]
-            return Sight(State.FILE, self._mounts.target(mount), 0, mount.point, wchan)
+            return ThreadSample(State.FILE, self._mounts.target(mount), 0, mount.point, wchan)
         return _PLAIN[State.OTHER]
 
     def _link(self, thread: Thread, descriptor: int) -> str:

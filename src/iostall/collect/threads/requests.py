@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from iostall.collect.threads.inspector import Sight, Thread
+from iostall.collect.threads.inspector import Thread, ThreadSample
 from iostall.errors import FormatError
 from iostall.formats import keyed
 from iostall.recording.schema import State
@@ -18,13 +18,13 @@ _SYNC_PATIENCE = 6  # syncing a large file shows no progress at all, for a long 
 class Hang:
     owner: int
     pid: int
-    sight: Sight
+    sight: ThreadSample
     seconds: float
 
 
 @dataclass
 class _Request:
-    sight: Sight
+    sight: ThreadSample
     identity: object
     owner: int
     activity: int
@@ -53,7 +53,7 @@ class RequestFollower:
         self._written = 0
         self._reads_at = (0, 0)  # a mount, and the thread's count of reads when last seen there
 
-    def see(self, sight: Sight, owner: int, activity: int, now_ns: int, gap_ns: int) -> tuple[int, int]:
+    def see(self, sight: ThreadSample, owner: int, activity: int, now_ns: int, gap_ns: int) -> tuple[int, int]:
         """Returns the thread's read calls, or its bytes written, since it was last seen at that."""
         try:
             written, *calls = keyed.parse(self._io.head(), ("wchar", "syscr", "syscw"))

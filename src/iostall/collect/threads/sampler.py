@@ -11,7 +11,7 @@ from pathlib import Path
 from iostall.collect.events import EventCollector, TracedProcess
 from iostall.collect.mounts import Mounts
 from iostall.collect.processes import Process, ProcessTree
-from iostall.collect.threads.inspector import Inspector, Sight, Thread
+from iostall.collect.threads.inspector import Inspector, Thread, ThreadSample
 from iostall.collect.threads.peers import Peers
 from iostall.collect.threads.requests import Hang, RequestFollower
 from iostall.recording import schema
@@ -168,7 +168,7 @@ class ThreadSampler:
             thread.follower.finish(now_ns)
             thread.follower = None
 
-    def _keep_example(self, sight: Sight, activity: int) -> None:
+    def _keep_example(self, sight: ThreadSample, activity: int) -> None:
         key = (sight.target, sight.state, activity)
         self._examples[key] += 1
         # Spaced out, so that the last one is typical of the job and not of its imports.

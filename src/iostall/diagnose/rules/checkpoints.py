@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from iostall.analysis.arrays import Floats, ratio
-from iostall.analysis.ledger import Ledger
-from iostall.analysis.reasons import Why
 from iostall.analysis.samples import WRITING
-from iostall.diagnose.causes import Cause, Charge
+from iostall.analysis.step_breakdown import StepBreakdown
+from iostall.analysis.wait_kinds import WaitKind
+from iostall.diagnose.causes import Cause, RankLoss
 from iostall.diagnose.node import Node
 from iostall.diagnose.rules.paths import CONGESTION_REMEDY, path_state, stalled_steps
 from iostall.recording.schema import Kind
@@ -29,11 +29,13 @@ _IN_BACKGROUND = (
 )
 
 
-def checkpoint_charges(ledger: Ledger, node: Node) -> Iterator[Charge]:
+def checkpoint_charges(ledger: StepBreakdown, node: Node) -> Iterator[RankLoss]:
     for reason, seconds in ledger.losses.items():
-        if reason.why is Why.SERIALIZE:
-            on_cpu = format_share(ratio(seconds.sum(), ledger.lost(Why.SERIALIZE, Why.CHECKPOINT_WRITE).sum()))
-            yield Charge(
+        if reason.why is WaitKind.SERIALIZE:
+            on_cpu = format_share(
+                ratio(seconds.sum(), ledger.lost(WaitKind.SERIALIZE, WaitKind.CHECKPOINT_WRITE).sum())
+            )
+            yield RankLoss(
                 Cause.SERIALIZE,
                 seconds,
                 [_pauses(ledger), f"{on_cpu} of the pause was CPU time: pickling and copying"],
@@ -43,31 +45,33 @@ def checkpoint_charges(ledger: Ledger, node: Node) -> Iterator[Charge]:
                     "then loses more work)."
                 ),
             )
-        elif reason.why is Why.CHECKPOINT_WRITE and seconds.any():
+        elif reason.why is WaitKind.CHECKPOINT_WRITE and seconds.any():
             yield _write(ledger, node, reason.mount, seconds)
 
 
-def _write(ledger: Ledger, node: Node, mount: str | None, seconds: Floats) -> Charge:
+def _write(ledger: StepBreakdown, node: Node, mount: str | None, seconds: Floats) -> RankLoss:
     samples = ledger.timeline.samples
     if mount is None:
         peer = samples.main_peer(samples.activity == Kind.CHECKPOINT) or "a network service"
-        return Charge(
+        return RankLoss(
             Cause.CHECKPOINT_WRITE, seconds, [_pauses(ledger), f"the loop waited on a socket to {peer}"], _LOCAL_FIRST
         )
     blocked = f"the loop waited for writes to {node.place(mount, WRITING)}"
     timeline = ledger.timeline
     if timeline.joining.total(ledger.steps.where(seconds > 0)) > seconds.sum() / 2 > timeline.checkpoints.seconds.sum():
         evidence = ["a save in the background was still writing when the loop needed it finished", blocked]
-        return Charge(Cause.CHECKPOINT_WRITE, seconds, evidence, _KEEP_UP, mount)
+        return RankLoss(Cause.CHECKPOINT_WRITE, seconds, evidence, _KEEP_UP, mount)
     path = path_state(node, mount, stalled_steps(ledger.steps, seconds), writing=True)
     # The link's load is too uncertain in pauses as short as the counters' interval.
     if path.loss and path.full is False and seconds.max() > _LONG_PAUSE_SECONDS:
-        return Charge(Cause.FABRIC_CONGESTION, seconds, [path.loss, *path.evidence, blocked], CONGESTION_REMEDY, mount)
+        return RankLoss(
+            Cause.FABRIC_CONGESTION, seconds, [path.loss, *path.evidence, blocked], CONGESTION_REMEDY, mount
+        )
     remedy = _LOCAL_FIRST if node.mounts[mount]["remote"] else _IN_BACKGROUND
-    return Charge(Cause.CHECKPOINT_WRITE, seconds, [_pauses(ledger), blocked, *path.evidence], remedy, mount)
+    return RankLoss(Cause.CHECKPOINT_WRITE, seconds, [_pauses(ledger), blocked, *path.evidence], remedy, mount)
 
 
-def _pauses(ledger: Ledger) -> str:
+def _pauses(ledger: StepBreakdown) -> str:
     """The saves of one step are one pause, since a framework writes a checkpoint as several files."""
     timeline = ledger.timeline
     spans = timeline.checkpoints

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from iostall.analysis.arrays import Floats, ratio
-from iostall.analysis.ledger import Ledger
-from iostall.analysis.reasons import Why
-from iostall.diagnose.causes import Cause, Charge
+from iostall.analysis.step_breakdown import StepBreakdown
+from iostall.analysis.wait_kinds import WaitKind
+from iostall.diagnose.causes import Cause, RankLoss
 from iostall.diagnose.node import Node, busiest
 from iostall.units import figure, format_duration, format_share, plural
 
@@ -18,13 +18,13 @@ _SELF_STARVED_LOADER, _SELF_STARVED_LOOP = 0.7, 0.5
 _FLAT_OUT = 0.7  # of the workers' time
 
 
-def cpu_charges(ledger: Ledger, node: Node) -> Iterator[Charge]:
+def cpu_charges(ledger: StepBreakdown, node: Node) -> Iterator[RankLoss]:
     timeline, fetches = ledger.timeline, ledger.timeline.fetches
     inside = timeline.per_step(fetches).inside
     cpu, queued, count = fetches.cpu[inside].sum(), fetches.run_queue[inside].sum(), inside.sum()
     if not count:  # a loader without fetches works in the loop's own thread
-        cpu, queued = ledger.lost(Why.LOADER_CPU).sum(), ledger.lost(Why.LOADER_RUN_QUEUE).sum()
-    loader, loop = ledger.lost(Why.LOADER_CPU, Why.LOADER_RUN_QUEUE), ledger.lost(Why.COMPUTE_RUN_QUEUE)
+        cpu, queued = ledger.lost(WaitKind.LOADER_CPU).sum(), ledger.lost(WaitKind.LOADER_RUN_QUEUE).sum()
+    loader, loop = ledger.lost(WaitKind.LOADER_CPU, WaitKind.LOADER_RUN_QUEUE), ledger.lost(WaitKind.COMPUTE_RUN_QUEUE)
     loader_queued, loop_queued = (ratio(queued, queued + cpu), ratio(loop.sum(), loop.sum() + ledger.compute_cpu.sum()))
     workers = timeline.main_loader.get("num_workers")
     cores, outside, remedy = _outside_cause(ledger, node)
@@ -43,26 +43,26 @@ def cpu_charges(ledger: Ledger, node: Node) -> Iterator[Charge]:
         starved = starved + _with_spinning(ledger, loop)
         evidence.append(f"the training loop spent {format_share(loop_queued)} of its runnable time queued for a CPU")
     if evidence:
-        yield Charge(
+        yield RankLoss(
             Cause.CPU_STARVED,
             starved,
             [*evidence, outside or f"the job's own threads fill its {plural(cores or 0, 'core')}"],
             remedy,
         )
     if loader.any():
-        yield Charge(Cause.LOADER_CPU, loader, *_decoding(ledger, node, cores, ratio(cpu, count), workers))
+        yield RankLoss(Cause.LOADER_CPU, loader, *_decoding(ledger, node, cores, ratio(cpu, count), workers))
 
 
-def _with_spinning(ledger: Ledger, queued: Floats) -> Floats:
+def _with_spinning(ledger: StepBreakdown, queued: Floats) -> Floats:
     """The loop's threads take turns in the queue, and it spins or sleeps at a barrier during theirs.
 
     That is not measured, so it is taken from how much longer than its quickest steps a step computed.
     """
-    compute = ledger.seconds - ledger.collective - ledger.lost(*Why) + queued
+    compute = ledger.seconds - ledger.collective - ledger.lost(*WaitKind) + queued
     return np.maximum(queued, np.minimum(2 * queued, compute - np.quantile(compute, 0.1)))
 
 
-def _outside_cause(ledger: Ledger, node: Node) -> tuple[float | None, str | None, str]:
+def _outside_cause(ledger: StepBreakdown, node: Node) -> tuple[float | None, str | None, str]:
     """The cores that the rank may use, what keeps it from more CPU time, and the remedy for starving."""
     timeline, whole = ledger.timeline, ledger.timeline.whole
     limits = timeline.part.owned("cpus", timeline.owner)
@@ -103,7 +103,7 @@ def _outside_cause(ledger: Ledger, node: Node) -> tuple[float | None, str | None
 
 
 def _decoding(
-    ledger: Ledger, node: Node, cores: float | None, fetch_cpu: float, workers: int | None
+    ledger: StepBreakdown, node: Node, cores: float | None, fetch_cpu: float, workers: int | None
 ) -> tuple[list[str], str]:
     cheaper = (
         "make a batch cheaper: decode and resize ahead of time (costs disk space) or augment on the GPU (costs "
@@ -123,7 +123,7 @@ def _decoding(
     evidence.append(
         f"{plural(workers or 0, 'worker')}" + (f"; {figure(max(spare, 0))} CPUs were idle" if node.cpus else "")
     )
-    if ledger.lost(Why.LOADER_CPU, Why.LOADER_RUN_QUEUE).sum() < ledger.wait.sum() / 2:
+    if ledger.lost(WaitKind.LOADER_CPU, WaitKind.LOADER_RUN_QUEUE).sum() < ledger.wait.sum() / 2:
         return evidence, f"Most of the wait has another cause: mend that first. Then {cheaper}."
     if workers and needed <= workers:
         evidence.append("the workers keep up on average: the time goes into handing batches over, or a few slow ones")

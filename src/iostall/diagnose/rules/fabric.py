@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from iostall.analysis.arrays import Floats, Intervals, Mask, ratio, share, summed
-from iostall.analysis.ledger import Ledger
+from iostall.analysis.step_breakdown import StepBreakdown
 from iostall.diagnose.node import Node
 from iostall.signals.counters import Entity
 from iostall.units import format_duration, format_rate
@@ -30,7 +30,7 @@ class Sharing:
     unhindered_seconds: float | None  # what a step's collectives would take with the link to themselves
 
 
-def find_sharing(ledger: Ledger, node: Node) -> Sharing | None:
+def find_sharing(ledger: StepBreakdown, node: Node) -> Sharing | None:
     """Two signals: a named mount was in use, and the interface of the collectives carried its bytes."""
     steps = ledger.steps
     traffic = {point: _in_use(node, point, steps) for point, mount in node.mounts.items() if mount["remote"]}
@@ -86,7 +86,7 @@ def _in_use(node: Node, point: str, steps: Intervals, threshold: float = 0.3) ->
     return (share(blocked, steps.seconds) > threshold) | (share(moved, steps.seconds) > _NOTICEABLE_BYTES_PER_SECOND)
 
 
-def _collective_link(ledger: Ledger, node: Node, quiet: Mask) -> Entity | None:
+def _collective_link(ledger: StepBreakdown, node: Node, quiet: Mask) -> Entity | None:
     timeline = ledger.timeline
     group = (timeline.part.owned("rank", timeline.owner) or [{}])[-1]
     steps = ledger.steps.where(quiet) if quiet.sum() >= _FEWEST_QUIET_STEPS else ledger.steps

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from iostall.analysis.arrays import Curve, share, summed
-from iostall.analysis.ledger import Ledger
-from iostall.diagnose.causes import Cause, Charge
+from iostall.analysis.step_breakdown import StepBreakdown
+from iostall.diagnose.causes import Cause, RankLoss
 from iostall.diagnose.symptoms.gpus import THROTTLED
 from iostall.diagnose.symptoms.symptom import Symptom
 from iostall.units import format_duration
@@ -15,7 +15,7 @@ _FEWEST_STEPS = 5
 _SLOWER = 1.05
 
 
-def throttle_charges(ledger: Ledger, throttled: list[Symptom], others: list[Charge]) -> Iterator[Charge]:
+def throttle_charges(ledger: StepBreakdown, throttled: list[Symptom], others: list[RankLoss]) -> Iterator[RankLoss]:
     """A busy GPU often sits at its power limit, so only steps that computed for longer than the free ones count.
 
     That also finds the rank's own GPU, whose number inside the job need not be the driver's.
@@ -38,6 +38,6 @@ def throttle_charges(ledger: Ledger, throttled: list[Symptom], others: list[Char
                 f"rank {ledger.rank} computed for {format_duration(slow)} a step while a GPU of its host was "
                 f"throttled, and for {format_duration(usual)} otherwise"
             )
-            charges.append(Charge(Cause.THROTTLED, np.where(held, slow - usual, 0.0), [evidence], THROTTLED.remedy))
+            charges.append(RankLoss(Cause.THROTTLED, np.where(held, slow - usual, 0.0), [evidence], THROTTLED.remedy))
     if charges:
         yield max(charges, key=lambda charge: float(charge.seconds.sum()))

@@ -5,10 +5,10 @@ from itertools import pairwise
 import numpy as np
 
 from iostall.analysis.arrays import Curve, share, summed
-from iostall.analysis.ledger import Ledger
 from iostall.analysis.requests import HungRequest
+from iostall.analysis.step_breakdown import StepBreakdown
 from iostall.analysis.timeline import Timeline
-from iostall.diagnose.causes import Cause, Charge
+from iostall.diagnose.causes import Cause, RankLoss
 from iostall.recording.schema import STORAGE_STATES
 from iostall.units import format_duration
 
@@ -36,7 +36,7 @@ def describe(operation: str, path: str, seconds: float, returned: bool) -> str:
     return f"a {operation} request for {path} hung for {format_duration(seconds)} {outcome}"
 
 
-def take_hangs(ledger: Ledger) -> list[Charge]:
+def take_hangs(ledger: StepBreakdown) -> list[RankLoss]:
     charges, timeline = [], ledger.timeline
     for mount in sorted({request.mount for request in timeline.hung}):
         requests = [
@@ -56,7 +56,7 @@ def take_hangs(ledger: Ledger) -> list[Charge]:
         evidence = describe(
             STORAGE_STATES[worst.state], worst.path, worst.end - worst.start, came_back(worst, timeline)
         )
-        charges.append(Charge(Cause.HUNG, taken, [evidence], REMEDY, mount))
+        charges.append(RankLoss(Cause.HUNG, taken, [evidence], REMEDY, mount))
     return charges
 
 

@@ -5,26 +5,26 @@ from collections.abc import Iterator
 import numpy as np
 
 from iostall.analysis.arrays import ratio
-from iostall.analysis.ledger import Ledger
-from iostall.analysis.reasons import Why
-from iostall.diagnose.causes import Cause, Charge
+from iostall.analysis.step_breakdown import StepBreakdown
+from iostall.analysis.wait_kinds import WaitKind
+from iostall.diagnose.causes import Cause, RankLoss
 from iostall.recording.schema import Flag, Kind, State
 from iostall.units import format_duration, format_rate, format_share, format_size, plural
 
 _BLOCKED = {
-    Why.SLEEP: (
+    WaitKind.SLEEP: (
         "sleeping",
         "Remove the sleep, back-off or rate limit from the dataset, or hide it behind more workers, which cost memory.",
     ),
-    Why.LOCK: (
+    WaitKind.LOCK: (
         "waiting for a lock",
         "Give each worker its own handle or client instead of a shared lock; each then holds its own memory.",
     ),
-    Why.CHILD: (
+    WaitKind.CHILD: (
         "waiting for a pipe or a child process",
         "Do the work in the worker itself or keep the helper process running, or add workers, which cost memory.",
     ),
-    Why.SOCKET: (
+    WaitKind.SOCKET: (
         "waiting on a socket",
         "Fetch larger objects, more of them at once, over kept connections (costs memory), or copy the data to a "
         "node-local disk first (costs local space).",
@@ -39,27 +39,27 @@ _STATE_NAMES = {
 }
 
 
-def process_charges(ledger: Ledger) -> Iterator[Charge]:
+def process_charges(ledger: StepBreakdown) -> Iterator[RankLoss]:
     present = {reason.why for reason in ledger.losses}
     for whys, rule in (
         (set(_BLOCKED), _blocked),
-        ({Why.STARTUP}, _startup),
-        ({Why.GC}, _gc),
-        ({Why.TRANSFER}, _transfer),
-        ({Why.PAUSE, Why.UNSEEN}, _unexplained),
+        ({WaitKind.STARTUP}, _startup),
+        ({WaitKind.GC}, _gc),
+        ({WaitKind.TRANSFER}, _transfer),
+        ({WaitKind.PAUSE, WaitKind.UNSEEN}, _unexplained),
     ):
         if whys & present:
             yield rule(ledger)
 
 
-def _blocked(ledger: Ledger) -> Charge:
+def _blocked(ledger: StepBreakdown) -> RankLoss:
     seconds, samples = ledger.lost(*_BLOCKED), ledger.timeline.samples
     why = max(_BLOCKED, key=lambda why: ledger.lost(why).sum())
     what, remedy = _BLOCKED[why]
-    if why is Why.SOCKET:
+    if why is WaitKind.SOCKET:
         peer = samples.main_peer(np.isin(samples.activity, [Kind.FETCH, Kind.WAIT]))
         what += f"{f' to {peer}' if peer else ''}: an object store or another network service, not a mount"
-    return Charge(
+    return RankLoss(
         Cause.LOADER_BLOCKED,
         seconds,
         [f"{format_share(ratio(ledger.lost(why).sum(), ledger.wait.sum()))} of the wait was the loader {what}"],
@@ -67,13 +67,13 @@ def _blocked(ledger: Ledger) -> Charge:
     )
 
 
-def _startup(ledger: Ledger) -> Charge:
-    seconds, waits = ledger.lost(Why.STARTUP), ledger.timeline.waits
+def _startup(ledger: StepBreakdown) -> RankLoss:
+    seconds, waits = ledger.lost(WaitKind.STARTUP), ledger.timeline.waits
     epochs = max(1, int((waits.flagged(Flag.FIRST) & ledger.timeline.per_step(waits).inside).sum()))
     evidence = (
         f"workers were started and stopped {plural(epochs, 'time')}, for {format_duration(seconds.sum() / epochs)} each"
     )
-    return Charge(
+    return RankLoss(
         Cause.LOADER_STARTUP,
         seconds,
         [evidence],
@@ -84,15 +84,15 @@ def _startup(ledger: Ledger) -> Charge:
     )
 
 
-def _gc(ledger: Ledger) -> Charge:
-    seconds, pauses = ledger.lost(Why.GC), ledger.timeline.anywhere(Kind.GC)
+def _gc(ledger: StepBreakdown) -> RankLoss:
+    seconds, pauses = ledger.lost(WaitKind.GC), ledger.timeline.anywhere(Kind.GC)
     durations = pauses.seconds[ledger.timeline.per_step(pauses).inside]
     evidence = (
         f"{plural(len(durations), 'collection')} took up to {format_duration(durations.max())}"
         if len(durations)
         else "many brief collections"
     )
-    return Charge(
+    return RankLoss(
         Cause.GC,
         seconds,
         [evidence],
@@ -103,8 +103,8 @@ def _gc(ledger: Ledger) -> Charge:
     )
 
 
-def _transfer(ledger: Ledger) -> Charge:
-    copies, seconds = ledger.timeline.transfers, ledger.lost(Why.TRANSFER)
+def _transfer(ledger: StepBreakdown) -> RankLoss:
+    copies, seconds = ledger.timeline.transfers, ledger.lost(WaitKind.TRANSFER)
     size = copies.column("bytes")
     pinned = ratio((size * copies.column("count")).sum(), size.sum())
     evidence = [
@@ -122,11 +122,11 @@ def _transfer(ledger: Ledger) -> Charge:
             "Copy the next batch on a side stream (holds one more batch on the GPU), send uint8, and bind the "
             "rank to its GPU's NUMA node."
         )
-    return Charge(Cause.TRANSFER, seconds, evidence, remedy)
+    return RankLoss(Cause.TRANSFER, seconds, evidence, remedy)
 
 
-def _unexplained(ledger: Ledger) -> Charge:
-    pauses, unseen, samples = ledger.lost(Why.PAUSE), ledger.lost(Why.UNSEEN), ledger.timeline.samples
+def _unexplained(ledger: StepBreakdown) -> RankLoss:
+    pauses, unseen, samples = ledger.lost(WaitKind.PAUSE), ledger.lost(WaitKind.UNSEEN), ledger.timeline.samples
     if unseen.sum() > pauses.sum():
         evidence = (
             "the loader or a checkpoint was blocked, and the sampler did not see a mount, a socket or the CPU behind it"
@@ -146,4 +146,4 @@ def _unexplained(ledger: Ledger) -> Charge:
             "Look at logging, metric uploads and callbacks in those steps; iostall.span(name) times a suspect "
             "at the cost of a code change."
         )
-    return Charge(Cause.UNKNOWN, pauses + unseen, [evidence], remedy)
+    return RankLoss(Cause.UNKNOWN, pauses + unseen, [evidence], remedy)

@@ -6,18 +6,18 @@ from functools import partial
 import numpy as np
 
 from iostall.analysis.arrays import Curve, Floats, Intervals, Mask, ratio, share, summed
-from iostall.analysis.ledger import Ledger
-from iostall.analysis.reasons import Why
 from iostall.analysis.requests import slow_requests
 from iostall.analysis.samples import READING, WRITING
+from iostall.analysis.step_breakdown import StepBreakdown
+from iostall.analysis.wait_kinds import WaitKind
 from iostall.diagnose import staging
-from iostall.diagnose.causes import Cause, Charge
+from iostall.diagnose.causes import Cause, RankLoss
 from iostall.diagnose.node import Node, busiest
 from iostall.diagnose.rules.paths import CONGESTION_REMEDY, path_state, stalled_steps
 from iostall.recording.schema import State
 from iostall.units import figure, format_duration, format_rate, format_share, format_size, plural
 
-WHYS = (Why.READ, Why.FAULT, Why.METADATA, Why.SMALL_WRITE)
+WHYS = (WaitKind.READ, WaitKind.FAULT, WaitKind.METADATA, WaitKind.SMALL_WRITE)
 TINY_BYTES, LARGE_BYTES, HUGE_BYTES = 16_000, 128_000, 1_000_000
 _FROZEN_SECONDS = 0.25
 _WORTH_A_LOOK = 0.005  # of the rank's time; less is not worth reading the counters for
@@ -28,26 +28,26 @@ _NOTICEABLE_BYTES_PER_SECOND = 1e6
 _FASTER_DISK = "put the data on a faster disk or in memory (costs that space)"
 
 
-def storage_charges(ledger: Ledger, node: Node, use: staging.Use | None) -> Iterator[Charge]:
+def storage_charges(ledger: StepBreakdown, node: Node, use: staging.Use | None) -> Iterator[RankLoss]:
     for mount in sorted({reason.mount for reason in ledger.losses if reason.why in WHYS and reason.mount}):
         lost = ledger.lost(*WHYS, mount=mount)
         if lost.sum() < _WORTH_A_LOOK * ledger.seconds.sum():
             evidence = [f"brief waits for {mount}"]
-            yield Charge(Cause.LATENCY, lost, evidence, "They cost too little to be worth a change.", mount)
+            yield RankLoss(Cause.LATENCY, lost, evidence, "They cost too little to be worth a change.", mount)
         else:
             yield from _fold(_Mount(ledger, node, mount, lost, use).charges())
 
 
-def _fold(charges: list[Charge]) -> list[Charge]:
+def _fold(charges: list[RankLoss]) -> list[RankLoss]:
     charges = sorted(charges, key=lambda charge: -charge.seconds.sum())
     total, top = sum(charge.seconds.sum() for charge in charges), charges[0]
     major = [c for c in charges[1:] if c.seconds.sum() >= _MINOR * total and c.cause != top.cause]
     seconds = summed((c.seconds for c in charges if not any(c is other for other in major)), len(top.seconds))
-    return [Charge(top.cause, seconds, top.evidence, top.remedy, top.mount), *major]
+    return [RankLoss(top.cause, seconds, top.evidence, top.remedy, top.mount), *major]
 
 
 class _Mount:
-    def __init__(self, ledger: Ledger, node: Node, mount: str, lost: Floats, use: staging.Use | None) -> None:
+    def __init__(self, ledger: StepBreakdown, node: Node, mount: str, lost: Floats, use: staging.Use | None) -> None:
         self._ledger, self._node, self._mount, self._lost = ledger, node, mount, lost
         self._steps, timeline = ledger.steps, ledger.timeline
         self._stalled = stalled_steps(ledger.steps, lost)
@@ -63,7 +63,7 @@ class _Mount:
             # A call may ask for far more than a small file holds.
             mean = fetches.column("bytes")[inside].sum() / calls
             self._size = mean if self._size is None else min(self._size, 8 * mean)
-        self._faulting = ledger.lost(Why.FAULT, mount=mount).sum() > ledger.lost(Why.READ, mount=mount).sum()
+        self._faulting = ledger.lost(WaitKind.FAULT, mount=mount).sum() > ledger.lost(WaitKind.READ, mount=mount).sum()
         self._move = _FASTER_DISK
         self._move_from_crowd = _FASTER_DISK
         if self._remote:
@@ -74,7 +74,7 @@ class _Mount:
             self._move_from_crowd = advise(is_crowded=True)
         self._in_flight = ratio(samples.curve(self._here).total(self._stalled), self._stalled.seconds.sum())
 
-    def charges(self) -> list[Charge]:
+    def charges(self) -> list[RankLoss]:
         """Each rule takes what it can explain of what the ones before it have left."""
         charges, left = [], self._lost
         for rule in (self._contention, self._congestion, self._tail):
@@ -82,15 +82,15 @@ class _Mount:
                 charges.append(charge)
                 left = np.maximum(left - charge.seconds, 0)
         fraction = share(left, self._lost)
-        data = self._ledger.lost(Why.READ, Why.FAULT, mount=self._mount) * fraction
-        metadata = self._ledger.lost(Why.METADATA, mount=self._mount) * fraction
+        data = self._ledger.lost(WaitKind.READ, WaitKind.FAULT, mount=self._mount) * fraction
+        metadata = self._ledger.lost(WaitKind.METADATA, mount=self._mount) * fraction
         if self._path.full:  # an open queues behind the data
             data, metadata = data + metadata, metadata * 0
-        writes = self._ledger.lost(Why.SMALL_WRITE, mount=self._mount) * fraction
+        writes = self._ledger.lost(WaitKind.SMALL_WRITE, mount=self._mount) * fraction
         return [*charges, self._data(data), self._metadata(metadata), self._writes(writes)]
 
-    def _charge(self, cause: Cause, seconds: Floats, evidence: list[str], remedy: str) -> Charge:
-        return Charge(cause, seconds, evidence, remedy, self._mount)
+    def _charge(self, cause: Cause, seconds: Floats, evidence: list[str], remedy: str) -> RankLoss:
+        return RankLoss(cause, seconds, evidence, remedy, self._mount)
 
     def _blocked(self, states: tuple[int, ...], what: str) -> str:
         """The second signal, after the wait itself: threads were blocked on this mount."""
@@ -109,7 +109,7 @@ class _Mount:
             return self._blocked((State.FAULT,), "page faults")
         return self._blocked((State.READ, State.FILE), f"{format_size(self._size)} reads" if self._size else "reads")
 
-    def _data(self, seconds: Floats) -> Charge:
+    def _data(self, seconds: Floats) -> RankLoss:
         evidence, size = [self._reading(), *self._path.evidence], self._size or 0
         asked = ratio(self._node.by_ranks("rchar", self._stalled).sum(), self._stalled.seconds.sum())
         wasteful = (self._path.bytes_per_second or 0) > 2 * asked
@@ -155,7 +155,7 @@ class _Mount:
             ),
         )
 
-    def _bandwidth(self, seconds: Floats, evidence: list[str]) -> Charge:
+    def _bandwidth(self, seconds: Floats, evidence: list[str]) -> RankLoss:
         workers = "More workers will not help." if self._path.full else "More workers help only if the server has room."
         return self._charge(
             Cause.BANDWIDTH,
@@ -164,7 +164,7 @@ class _Mount:
             (f"Read fewer bytes (compress or pre-resize, which costs CPU or quality), or {self._move}. {workers}"),
         )
 
-    def _metadata(self, seconds: Floats) -> Charge:
+    def _metadata(self, seconds: Floats) -> RankLoss:
         return self._charge(
             Cause.METADATA,
             seconds,
@@ -175,7 +175,7 @@ class _Mount:
             ),
         )
 
-    def _writes(self, seconds: Floats) -> Charge:
+    def _writes(self, seconds: Floats) -> RankLoss:
         return self._charge(
             Cause.LATENCY,
             seconds,
@@ -186,7 +186,7 @@ class _Mount:
             ),
         )
 
-    def _tail(self, left: Floats) -> Charge | None:
+    def _tail(self, left: Floats) -> RankLoss | None:
         """A few requests stand still while most are quick. Large ones may take long, but they keep moving."""
         timeline = self._ledger.timeline
         slow = slow_requests(timeline.part, timeline.owner, timeline.origin, self._mount)
@@ -213,14 +213,14 @@ class _Mount:
             ),
         )
 
-    def _congestion(self, left: Floats) -> Charge | None:
+    def _congestion(self, left: Floats) -> RankLoss | None:
         if not self._path.loss or self._path.full:  # a full link drops packets too, and that is bandwidth
             return None
         return self._charge(
             Cause.FABRIC_CONGESTION, left, [self._path.loss, *self._path.evidence, self._reading()], CONGESTION_REMEDY
         )
 
-    def _contention(self, left: Floats) -> Charge | None:
+    def _contention(self, left: Floats) -> RankLoss | None:
         foreign, own, who = self._foreign_bytes(self._steps)
         writing = self._node.blocked_on(self._mount, saving=True).within(self._steps)
         saving = writing > 0.3 * self._steps.seconds

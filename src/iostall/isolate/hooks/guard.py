@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...inject.wrap import replace
-from .news import FOLDER, LOG, News
+from .events import FOLDER, LOG, IsolationEvents
 
 _CHANGING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 # By audit event: what it does, and the positions of each path and of the folder that it counts from.
@@ -32,7 +32,7 @@ _CACHE_VARIABLES = ("HF_HOME", "TORCH_HOME", "TRITON_CACHE_DIR", "TORCHINDUCTOR_
 
 
 class Guard:
-    def __init__(self, allowed: Sequence[str], stop: Callable[[str], None], news: News) -> None:
+    def __init__(self, allowed: Sequence[str], stop: Callable[[str], None], news: IsolationEvents) -> None:
         self._allowed = tuple(f"{folder.rstrip('/')}/" for folder in (*allowed, *_caches()))
         self._stop, self._news = stop, news
         sys.addaudithook(self._on_audit)

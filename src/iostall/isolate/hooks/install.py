@@ -14,8 +14,8 @@ from typing import Any
 
 from ...inject.wrap import replace
 from ...trace.loaders import TimedIterator
+from .events import BATCHES, REPLAYED, STOP, IsolationEvents
 from .guard import Guard
-from .news import BATCHES, REPLAYED, STOP, News
 from .replay import Replay
 
 ENOUGH = "enough steps"
@@ -36,7 +36,7 @@ _LOADERS = {
 class Hooks:
     def __init__(self, setting: str) -> None:
         self._plan = json.loads(setting)
-        self._news = News(self._plan["news"])
+        self._news = IsolationEvents(self._plan["news"])
         self._guard = Guard(self._plan["allowed"], self._stop, self._news)
         self._tracing = vars(sys)["_iostall_hooks"]()
         self._batches, self._has_optimizer = 0, False

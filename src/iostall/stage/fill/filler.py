@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 from iostall.pacing.governor import Step
-from iostall.stage.board import Board
+from iostall.stage.counters import SharedCounters
 from iostall.stage.fill.copying import Copier
 from iostall.stage.fill.pace import FillPace
 from iostall.stage.fill.window import MOST, Window
@@ -147,7 +147,7 @@ def main() -> None:
     with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name:
         name.write("iostall-fill")
     try:
-        job = Job.join(handle, Board(tally))
+        job = Job.join(handle, SharedCounters(tally))
         try:
             _Filler(job).run()
         finally:

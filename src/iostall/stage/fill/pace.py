@@ -8,13 +8,13 @@ import time
 from collections.abc import Callable
 
 from iostall.errors import IostallError
-from iostall.pacing.contact import Contact
+from iostall.pacing.agent_client import AgentClient
 from iostall.pacing.governor import NORMAL, REQUALIFY, STOP
+from iostall.pacing.limits import CAUTIOUS, DestinationLimits
 from iostall.pacing.pacer import Pacer
 from iostall.pacing.settings import settings_for
-from iostall.pacing.site import CAUTIOUS, Site
 from iostall.pacing.slots import ServerAwayError, Slot
-from iostall.stage import board
+from iostall.stage import counters as board
 from iostall.stage.job import Job
 from iostall.stage.store.locks import BusyError, Lock
 
@@ -28,7 +28,7 @@ class FillPace:
 
     def __init__(self, job: Job, source: str, is_training: Callable[[], bool], most_rate: float = math.inf) -> None:
         self._job, self._is_training, self._most_rate = job, is_training, most_rate
-        self.site = site = Site(settings_for(source, job.settings.policy, None))
+        self.site = site = DestinationLimits(settings_for(source, job.settings.policy, None))
         self._slot: Slot | None = None
         self._is_inspected = False
         # Without a coordinator the nodes cannot take turns, so each takes its share of the whole.
@@ -126,7 +126,7 @@ class FillPace:
     def _ask_agent(self) -> None:
         if time.monotonic() - self._asked > _ASKING_SECONDS:
             queues = []
-            with contextlib.suppress(OSError, ValueError, IostallError), contextlib.closing(Contact()) as contact:
+            with contextlib.suppress(OSError, ValueError, IostallError), contextlib.closing(AgentClient()) as contact:
                 queues = list(contact.ask()["queues"].values())
             self._asked = time.monotonic()
             self._is_flushing = any(queue["mode"] for queue in queues)
@@ -134,7 +134,7 @@ class FillPace:
             self._agent_says_stop = any(queue["governor"] == STOP for queue in queues)
 
 
-def _nodes(job: Job, site: Site) -> int:
+def _nodes(job: Job, site: DestinationLimits) -> int:
     slurm, world, local = (os.environ.get(n, "") for n in ("SLURM_JOB_NUM_NODES", "WORLD_SIZE", "LOCAL_WORLD_SIZE"))
     by_ranks = int(world) // max(1, int(local)) if world.isdecimal() and local.isdecimal() else 0
     return len(job.settings.peers) or (int(slurm) if slurm.isdecimal() else by_ranks) or site.measured_nodes or 1

@@ -8,14 +8,14 @@ import threading
 import time
 from collections.abc import Iterator
 
-from iostall.stage.board import FILLS_IN_FLIGHT, Board
+from iostall.stage.counters import FILLS_IN_FLIGHT, SharedCounters
 
 MOST = 16
 _FIRST, _SLOWER = 2, 1.75  # times as long as the quickest of its size
 
 
 class Window:
-    def __init__(self, board: Board, yields: bool) -> None:
+    def __init__(self, board: SharedCounters, yields: bool) -> None:
         """Unless it ``yields``, there is no job to give way to, and it stays wide open."""
         self._words, self._yields, self._changed = board.words, yields, threading.Condition()
         self._limit = _FIRST if yields else MOST

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ..board import FAILURES
+from ..counters import FAILURES
 from ..job import Job
 from . import files, hdf5, loaders, tensors
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from ...inject.faults import pass_on_if_from_signal
 from ...inject.wrap import Compiler, replace
-from ..board import SOURCE_USED_NS, Board
+from ..counters import SOURCE_USED_NS, SharedCounters
 from ..job import Job
 from . import recipes
 from .order import Order
@@ -63,7 +63,7 @@ def hook_sampling(job: Job, module: Any) -> None:
 class _Study:
     """One fetcher's attempt to find the recipes of the datasets that it reads."""
 
-    def __init__(self, board: Board) -> None:
+    def __init__(self, board: SharedCounters) -> None:
         self.is_over, self._board, self._count = False, board, 0
         self._batches: dict[str, list[tuple[list[int], list[recipes.Read]]]] = {}
 
@@ -91,7 +91,7 @@ class _Study:
 class _Ahead:
     """One epoch's prefetch."""
 
-    def __init__(self, board: Board, iterator: Any) -> None:
+    def __init__(self, board: SharedCounters, iterator: Any) -> None:
         self.order, self.is_over = Order(iterator._sampler_iter), False
         self._board, self._dataset = board, iterator._dataset
         self._recipes: dict[int, list[recipes.Recipe] | None] = {}
@@ -125,7 +125,7 @@ class _Ahead:
             self._board.send("ahead", folder, reads)
 
 
-def _look_ahead(board: Board, iterator: Any, indices: Any) -> None:
+def _look_ahead(board: SharedCounters, iterator: Any, indices: Any) -> None:
     ahead = vars(iterator).get("_iostall_ahead")
     try:
         if ahead is None or ahead.order.sampling is not iterator._sampler_iter:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import os
 
-from ...inject.pulse import Listener
-from ..board import Board
+from ...inject.steps import StepSubscriber
+from ..counters import SharedCounters
 from ..job import Job
 
 _BATCH_SECONDS, _BATCH_STEPS = 0.2, 32
 
 
-class _Teller(Listener):
-    def __init__(self, board: Board) -> None:
+class _Teller(StepSubscriber):
+    def __init__(self, board: SharedCounters) -> None:
         super().__init__()
         self._board, self._seconds = board, 0.0
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 
 from ...inject.faults import pass_on_if_from_signal
-from ..board import Board
+from ..counters import SharedCounters
 from ..store.records import Record
 from .addresses import split
 from .channel import Channel
@@ -22,7 +22,7 @@ _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 0.25, 60.0
 class Peers:
     stripe_bytes = 1 << 20  # of a large file, which is dealt out to the nodes in turn
 
-    def __init__(self, addresses: Sequence[str], own: str | None, board: Board) -> None:
+    def __init__(self, addresses: Sequence[str], own: str | None, board: SharedCounters) -> None:
         self._addresses, self._own, self._board = addresses, own, board
         self._idle: dict[tuple[int, str], list[Channel]] = {}  # by process, since a child must not share a connection
 

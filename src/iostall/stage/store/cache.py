@@ -17,7 +17,7 @@ from typing import Any
 from . import locks
 from .locks import BusyError, Lock
 from .records import key_of
-from .shelf import Shelf
+from .source_cache import SourceCache
 
 # Bytes of the lock file. After these, each shelf has a range, in which a job holds the byte of its generation.
 _ROOM, _EVICTING, _JOINING, _FILLING = range(4)
@@ -49,11 +49,11 @@ class Cache:
             raise PermissionError(f"{self.root} is not a private folder of this user")
         os.close(posix.open(self._lock, os.O_WRONLY | os.O_CREAT, 0o600))
 
-    def shelf(self, source: str) -> Shelf:
-        return Shelf(f"{self.root}/{key_of(source)}")
+    def shelf(self, source: str) -> SourceCache:
+        return SourceCache(f"{self.root}/{key_of(source)}")
 
-    def shelves(self) -> list[Shelf]:
-        return [Shelf(f"{self.root}/{name}") for name in os.listdir(self.root) if _SHELF.fullmatch(name)]
+    def shelves(self) -> list[SourceCache]:
+        return [SourceCache(f"{self.root}/{name}") for name in os.listdir(self.root) if _SHELF.fullmatch(name)]
 
     def used_bytes(self) -> int:
         total = 0
@@ -99,13 +99,13 @@ class Cache:
                 raise
         return lock
 
-    def amend(self, shelf: Shelf, **news: object) -> None:
+    def amend(self, shelf: SourceCache, **news: object) -> None:
         """It also counts as a use."""
         with Lock(self._lock, _JOINING, 1, _PATIENCE_SECONDS):
             if notes := shelf.notes():
                 shelf.write_notes({**notes, **news})
 
-    def is_in_use(self, shelf: Shelf, until_generation: int = _GENERATIONS - 1) -> bool:
+    def is_in_use(self, shelf: SourceCache, until_generation: int = _GENERATIONS - 1) -> bool:
         return locks.is_held(self._lock, _range_of(shelf), until_generation + 1)
 
     def serves_other_jobs(self, generation: int) -> bool:
@@ -119,7 +119,7 @@ class Cache:
         """One process at a time spends the node's budget for background reads."""
         return Lock(self._lock, _FILLING, 1, 0)
 
-    def charge(self, shelf: Shelf, size_bytes: int, files: int = 0) -> bool:
+    def charge(self, shelf: SourceCache, size_bytes: int, files: int = 0) -> bool:
         """False if it does not fit. Nothing that a running job holds makes way: a cache that keeps beats one that
         churns, since a shuffled epoch comes back to each file once."""
         for _ in range(3):  # another process may take the room that was made
@@ -144,14 +144,14 @@ class Cache:
                         _evict(shelf, max(lacking, int(_FEWEST_EVICTED_BYTES * self.size_bytes)))
         return size_bytes <= self.room_bytes()
 
-    def shrink(self, spared: list[Shelf]) -> None:
+    def shrink(self, spared: list[SourceCache]) -> None:
         """To a cap that is lower than the last job's. The shelves about to be used go last."""
         for shelf in sorted(self._unused(), key=lambda shelf: any(shelf.path == one.path for one in spared)):
             if (excess := self.used_bytes() - self.size_bytes) > 0:
                 with contextlib.suppress(BusyError), self._exclusively(shelf):
                     _evict(shelf, excess)
 
-    def sweep(self) -> list[Shelf]:
+    def sweep(self) -> list[SourceCache]:
         """Removes, and returns, the shelves whose time is up."""
         removed = []
         for shelf in self.shelves():
@@ -162,15 +162,15 @@ class Cache:
                         removed.append(shelf)
         return removed
 
-    def remove(self, shelf: Shelf) -> None:
+    def remove(self, shelf: SourceCache) -> None:
         """Raises BusyError if a job uses it."""
         with self._exclusively(shelf):
             shelf.remove()
 
-    def _exclusively(self, shelf: Shelf) -> Lock:
+    def _exclusively(self, shelf: SourceCache) -> Lock:
         return Lock(self._lock, _range_of(shelf), _GENERATIONS, 0)
 
-    def _unused(self) -> Iterator[Shelf]:
+    def _unused(self) -> Iterator[SourceCache]:
         unused = [shelf for shelf in self.shelves() if not self.is_in_use(shelf)]
         return iter(sorted(unused, key=lambda shelf: (shelf.notes() or {}).get("used_unix_seconds", 0)))
 
@@ -186,11 +186,11 @@ def _is_due(notes: dict[str, Any] | None) -> bool:
     return notes["keep_seconds"] == 0 or (expiry_of(notes) or float("inf")) <= time.time()
 
 
-def _range_of(shelf: Shelf) -> int:
+def _range_of(shelf: SourceCache) -> int:
     return (1 + int(shelf.path[-5:], 16)) * _GENERATIONS
 
 
-def _evict(shelf: Shelf, size_bytes: int) -> None:
+def _evict(shelf: SourceCache, size_bytes: int) -> None:
     for key in shelf.keys() if shelf.notes() else ():
         if (record := shelf.look(key)) and (size_bytes := size_bytes - shelf.drop(key, record)) <= 0:
             return

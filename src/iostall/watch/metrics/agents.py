@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from iostall.pacing.contact import agent_name, state_folder
+from iostall.pacing.agent_client import agent_name, state_folder
 from iostall.system.programs import environment_for_iostall
 from iostall.watch.metrics.samples import Family, Sample
 from iostall.watch.metrics.stalls import user_name

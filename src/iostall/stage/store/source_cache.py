@@ -38,7 +38,7 @@ def charge_for(record: Record) -> int:
     return _RECORD_BYTES + -(-held // PAGE_BYTES) * PAGE_BYTES
 
 
-class Shelf:
+class SourceCache:
     def __init__(self, path: str) -> None:
         self.path, self._ledger = path, f"{path}/ledger"
 

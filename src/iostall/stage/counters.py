@@ -42,7 +42,7 @@ _SIZE_BYTES = _NOTES_AT + _NOTE_BYTES * _NOTES
 _F_SETPIPE_SZ = 1031
 
 
-class Board:
+class SharedCounters:
     def __init__(self, address: list[Any] | None = None) -> None:
         """A new one, or the one at an address. Raises OSError if that is gone."""
         self.pipe = self._memory_file = -1

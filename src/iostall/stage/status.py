@@ -10,7 +10,7 @@ from ..errors import IostallError
 from .settings import local_folder
 from .store.cache import Cache, expiry_of
 from .store.locks import BusyError
-from .store.shelf import Shelf
+from .store.source_cache import SourceCache
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Holding:
 
 
 @dataclass(frozen=True)
-class Holdings:
+class CacheStatus:
     host: str
     local: str
     size_bytes: int
@@ -34,14 +34,14 @@ class Holdings:
     datasets: list[Holding]
 
 
-def read_holdings(local: str | None) -> Holdings:
+def read_holdings(local: str | None) -> CacheStatus:
     """It first removes what has expired."""
     host, cache = os.uname().nodename, Cache(local_folder(local))
     if not _exists(cache):
-        return Holdings(host, cache.root, 0, None, [])
+        return CacheStatus(host, cache.root, 0, None, [])
     cache.sweep()
     held = sorted(filter(None, (_describe(cache, shelf) for shelf in cache.shelves())), key=lambda one: one.source)
-    return Holdings(host, cache.root, sum(one.size_bytes for one in held), cache.free_bytes(), held)
+    return CacheStatus(host, cache.root, sum(one.size_bytes for one in held), cache.free_bytes(), held)
 
 
 def clear(local: str | None, sources: Sequence[str]) -> tuple[list[Holding], list[Holding]]:
@@ -51,7 +51,7 @@ def clear(local: str | None, sources: Sequence[str]) -> tuple[list[Holding], lis
     kept = []
     for holding in chosen:
         try:
-            cache.remove(Shelf(holding.local))
+            cache.remove(SourceCache(holding.local))
         except BusyError:
             kept.append(holding)
         except OSError as error:
@@ -77,7 +77,7 @@ def _exists(cache: Cache) -> bool:
     return True
 
 
-def _describe(cache: Cache, shelf: Shelf) -> Holding | None:
+def _describe(cache: Cache, shelf: SourceCache) -> Holding | None:
     if (notes := shelf.notes()) is None:
         return None
     in_use = cache.is_in_use(shelf)

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from iostall.bench.ranks.janitor import Janitor
+from iostall.bench.ranks.cleanup import CleanupProcess
 from iostall.bench.ranks.placement import Placement
 from iostall.recording.writer import PartWriter
 from iostall.system.channel import Channel, Message, Readable, StoppedError, readable
-from iostall.system.errand import STOP_SIGNALS, Errand, unanswered
+from iostall.system.child_task import STOP_SIGNALS, ChildTask, unanswered
 
 HEARTBEAT_SECONDS = 0.5
 _TICK_SECONDS = 0.1
@@ -54,22 +54,22 @@ class OverruledError(Exception):
     """The leader has given a new order, or has gone, before the last one was done."""
 
 
-class Post:
+class RankContext:
     def __init__(self, setup: Setup, leader: Channel, rank: int, check_signals: Callable[[], None]) -> None:
         self.setup, self.leader, self.rank = setup, leader, rank
-        self.janitor = Janitor()
+        self.janitor = CleanupProcess()
         self.writer = PartWriter(Path())  # never flushed: its records go to the leader
         self.orders: list[Message] = []
         self.watchers: list[Callable[[], None]] = [check_signals]
-        self.errands: list[Errand] = []
+        self.errands: list[ChildTask] = []
         self.trial, self.trial_start_ns = 0, time.monotonic_ns()  # 0 between trials
         self._heard = self._spoke = time.monotonic()
 
     def log(self, text: str) -> None:
         self.writer.note("log", text=text)
 
-    def start(self, name: str, work: Callable[[Channel], Message]) -> Errand:
-        self.errands.append(Errand(name, work))
+    def start(self, name: str, work: Callable[[Channel], Message]) -> ChildTask:
+        self.errands.append(ChildTask(name, work))
         return self.errands[-1]
 
     def run(self, work: Callable[[], Message], what: object, extra_seconds: float = 0) -> Message:

@@ -3,9 +3,9 @@
 import numpy as np
 
 from iostall.analysis.arrays import Curve, Floats, Intervals, ratio, share, summed
-from iostall.analysis.reasons import Losses, Reason, Why, reason_for
 from iostall.analysis.samples import WRITING, Blocker
 from iostall.analysis.timeline import Timeline
+from iostall.analysis.wait_kinds import Losses, Reason, WaitKind, reason_for
 from iostall.analysis.waits import split_waits
 from iostall.recording.schema import Kind, State
 
@@ -14,7 +14,7 @@ _WINDOW_SECONDS = 1.0  # the longest of the sampler's
 _SHORTEST_PAUSE_SECONDS = 0.1
 
 
-class Ledger:
+class StepBreakdown:
     """Every array has one entry for each of ``timeline.steps``."""
 
     def __init__(self, timeline: Timeline, rank: int) -> None:
@@ -51,14 +51,14 @@ class Ledger:
                 inside += self.wait
             return np.maximum(timeline.step_values(getattr(steps, column)) - inside, 0)
 
-        self.compute_cpu = outside("cpu") + self.lost(Why.HANDOVER)
-        self.losses.add(Reason(Why.GC), outside("gc"))
-        self.losses.add(Reason(Why.COMPUTE_RUN_QUEUE), outside("run_queue"))
+        self.compute_cpu = outside("cpu") + self.lost(WaitKind.HANDOVER)
+        self.losses.add(Reason(WaitKind.GC), outside("gc"))
+        self.losses.add(Reason(WaitKind.COMPUTE_RUN_QUEUE), outside("run_queue"))
         on_storage = self._add_untimed_storage()
         self._add_pauses(np.maximum(outside("blocked") - self.collective, 0), on_storage)
         self._add_transfers()
 
-    def lost(self, *whys: Why, mount: str | None = None) -> Floats:
+    def lost(self, *whys: WaitKind, mount: str | None = None) -> Floats:
         chosen = (s for reason, s in self.losses.items() if reason.why in whys and mount in (None, reason.mount))
         return summed(chosen, len(self.steps))
 
@@ -69,11 +69,17 @@ class Ledger:
         # Waiting for other ranks inside DCP is their writing, not this rank's.
         for_peers = np.minimum(collectives.coverage.within(spans.intervals), spans.blocked)
         scale = share(spans.cost, spans.seconds)
-        parts.add(Reason(Why.SERIALIZE), (spans.cpu + spans.run_queue) * scale)
+        parts.add(Reason(WaitKind.SERIALIZE), (spans.cpu + spans.run_queue) * scale)
         blocked = (spans.blocked - for_peers) * scale
         for blocker, seconds in self.timeline.samples.apportion((Kind.CHECKPOINT,), blocked, spans.intervals).items():
             writing = blocker.mount or blocker.state == State.SOCKET
-            why = Why.CHECKPOINT_WRITE if writing else Why.SERIALIZE if blocker.state == State.RUNNING else Why.UNSEEN
+            why = (
+                WaitKind.CHECKPOINT_WRITE
+                if writing
+                else WaitKind.SERIALIZE
+                if blocker.state == State.RUNNING
+                else WaitKind.UNSEEN
+            )
             parts.add(Reason(why, blocker.mount), seconds)
         return parts
 
@@ -89,9 +95,9 @@ class Ledger:
                 seconds = np.minimum(curve.within(self.steps), self.steps.seconds)
                 # Opening, closing and renaming belong to a save only if that wrote to the same mount.
                 saving = blocker.state in WRITING or (
-                    blocker.state != State.READ and Reason(Why.CHECKPOINT_WRITE, blocker.mount) in self.losses
+                    blocker.state != State.READ and Reason(WaitKind.CHECKPOINT_WRITE, blocker.mount) in self.losses
                 )
-                self.losses.add(Reason(Why.CHECKPOINT_WRITE, blocker.mount), seconds * (near_save & saving))
+                self.losses.add(Reason(WaitKind.CHECKPOINT_WRITE, blocker.mount), seconds * (near_save & saving))
                 self.losses.add(reason_for(blocker), seconds * ~(near_save & saving))
         return samples.curve(chosen)
 
@@ -119,13 +125,13 @@ class Ledger:
         explained = (joining > pause / 3) & (busy > pause / 3)
         for blocker, seconds in helpers.items():
             saving = blocker.state in WRITING or Blocker(State.WRITE, blocker.mount) in helpers
-            reason = Reason(Why.CHECKPOINT_WRITE, blocker.mount) if saving else reason_for(blocker)
+            reason = Reason(WaitKind.CHECKPOINT_WRITE, blocker.mount) if saving else reason_for(blocker)
             self.losses.add(reason, pause * explained * share(seconds, busy))
-        self.losses.add(Reason(Why.PAUSE), pause * ~explained)
+        self.losses.add(Reason(WaitKind.PAUSE), pause * ~explained)
 
     def _add_transfers(self) -> None:
         """Copies are timed in some steps, which stand for the rest."""
         if len(transfers := self.timeline.transfers):
             watched = len(self.timeline.own(Kind.TRANSFER_WATCH))
             each = ratio(transfers.seconds.sum(), watched)
-            self.losses.add(Reason(Why.TRANSFER), np.minimum(each, self.seconds) * self.timeline.is_step)
+            self.losses.add(Reason(WaitKind.TRANSFER), np.minimum(each, self.seconds) * self.timeline.is_step)

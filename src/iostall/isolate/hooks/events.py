@@ -9,7 +9,7 @@ import os
 STOP, REPLAYED, BATCHES, FOLDER, LOG = "stop", "replayed", "batches", "folder", "log"
 
 
-class News:
+class IsolationEvents:
     def __init__(self, folder: str) -> None:
         self.folder = folder
 

@@ -7,14 +7,14 @@ import signal
 import time
 
 from iostall.system.channel import Channel, Message
-from iostall.system.errand import Errand
+from iostall.system.child_task import ChildTask
 
 _PATIENCE_SECONDS = 20.0  # a file that a dying writer holds open keeps its folder for a moment
 
 
-class Janitor:
+class CleanupProcess:
     def __init__(self) -> None:
-        self._errand = Errand("iostall-janitor", _serve, outlives_parent=True)
+        self._errand = ChildTask("iostall-janitor", _serve, outlives_parent=True)
 
     def will_remove(self, folder: str, *, only_if_empty: bool = False) -> None:
         """Say so before making it, under a name that nothing else can have. The latest goes first."""

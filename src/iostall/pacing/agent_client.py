@@ -48,7 +48,7 @@ def is_own(connection: socket.socket) -> bool:
     return bool(user == os.geteuid())
 
 
-class Contact:
+class AgentClient:
     """One line of JSON for each question, and one for its answer."""
 
     def __init__(self) -> None:
@@ -64,7 +64,7 @@ class Contact:
             raise
 
     @classmethod
-    def starting_one(cls) -> "Contact":
+    def starting_one(cls) -> "AgentClient":
         with contextlib.suppress(OSError):
             return cls()
         folder = state_folder()

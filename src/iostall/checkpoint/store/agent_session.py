@@ -9,13 +9,13 @@ from typing import Any
 from iostall.checkpoint.store.local import SKIPPED, LocalStore
 from iostall.checkpoint.store.manifest import MANIFEST, step_of
 from iostall.errors import CheckpointError
-from iostall.pacing.contact import Contact
+from iostall.pacing.agent_client import AgentClient
 from iostall.units import format_duration
 
 _INTERVAL_SECONDS, _POLL_SECONDS = 0.2, 0.01
 
 
-class Link:
+class AgentSession:
     def __init__(
         self,
         store: LocalStore,
@@ -29,7 +29,7 @@ class Link:
         self.status: dict[str, Any] = {}
         self._hurries = 0
         self._wake, self._closed = threading.Event(), False
-        self._contact: Contact | None = None
+        self._contact: AgentClient | None = None
         self._thread = threading.Thread(target=self._run, name="iostall-link", daemon=True) if has_thread else None
         if self._thread:
             self._thread.start()
@@ -106,7 +106,7 @@ class Link:
     def _exchange(self, may_connect: bool) -> None:
         try:
             if may_connect and not self._contact:
-                self._contact = Contact.starting_one()
+                self._contact = AgentClient.starting_one()
             if self._contact:
                 self.status = self._contact.ask(
                     root=str(self._store.root), steps=self._take_steps(), hurry=self._hurries > 0

@@ -18,7 +18,7 @@ _libc = ctypes.CDLL(None)
 _unreaped: set[int] = set()
 
 
-class Errand:
+class ChildTask:
     """It holds none of the parent's descriptors and gets none of the terminal's signals."""
 
     def __init__(self, name: str, work: Callable[[Channel], Message], *, outlives_parent: bool = False) -> None:
@@ -89,7 +89,7 @@ def unanswered(what: object, seconds: float) -> StoppedError:
 
 def run_errand(work: Callable[[], Message], what: object, timeout_seconds: float) -> Message:
     """For a process that has nothing else to watch meanwhile."""
-    errand, deadline = Errand("iostall-errand", lambda _: work()), time.monotonic() + timeout_seconds
+    errand, deadline = ChildTask("iostall-errand", lambda _: work()), time.monotonic() + timeout_seconds
     try:
         while not errand.is_done(0.1):
             if time.monotonic() > deadline:

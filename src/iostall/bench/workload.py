@@ -22,7 +22,7 @@ _SHORTEST_SECONDS = 1e-4
 
 
 @dataclass(frozen=True)
-class Likeness:
+class RecordedWorkload:
     table: Table  # a layer of the configuration
     unseen: list[str]  # what keeps its default
     nodes: int
@@ -30,7 +30,7 @@ class Likeness:
     reads_remotely: bool
 
 
-def derive_workload(directory: Path) -> Likeness:
+def derive_workload(directory: Path) -> RecordedWorkload:
     """``directory`` may end in @N, to name an attempt."""
     if find_chosen_benchmark(directory):
         raise IostallError(
@@ -71,7 +71,7 @@ def derive_workload(directory: Path) -> Likeness:
         "checkpoint size": save_bytes,
         "checkpoint interval": len(save_times) > 1,
     }
-    return Likeness(
+    return RecordedWorkload(
         {"training": training, "dataset": dataset, "checkpoint": checkpoint},
         [name for name, found in seen.items() if not found],
         len(report.hosts),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from iostall.bench.config import Config
 from iostall.bench.matrix.phases import PHASES, Traffic
-from iostall.bench.ranks.leader import Crew, Rank
+from iostall.bench.ranks.leader import Rank, RankGroup
 from iostall.formats.settings import as_table
 from iostall.pacing.pacer import piece_bytes
 from iostall.system.channel import Message
@@ -22,8 +22,8 @@ class Pace:
     bytes_per_second: float | None = None  # of all of them together
 
 
-class Conductor:
-    def __init__(self, crew: Crew, config: Config, progress: Callable[[str], None]) -> None:
+class TrialRunner:
+    def __init__(self, crew: RankGroup, config: Config, progress: Callable[[str], None]) -> None:
         self.crew, self.config, self.progress = crew, config, progress
         self.current: tuple[str, str] | None = None  # the stage and phase of the trial in progress
         self._trials = self._visits = 0

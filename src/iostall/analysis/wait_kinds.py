@@ -8,7 +8,7 @@ from iostall.analysis.samples import Blocker
 from iostall.recording.schema import State
 
 
-class Why(Enum):
+class WaitKind(Enum):
     READ = auto()
     FAULT = auto()
     METADATA = auto()
@@ -31,7 +31,7 @@ class Why(Enum):
 
 
 class Reason(NamedTuple):
-    why: Why
+    why: WaitKind
     mount: str | None = None
 
 
@@ -44,19 +44,19 @@ class Losses(dict[Reason, Floats]):
 
 
 _IN_LOADER = {
-    State.RUNNING: Why.LOADER_CPU,
-    State.READ: Why.READ,
-    State.FILE: Why.READ,
-    State.FAULT: Why.FAULT,
-    State.METADATA: Why.METADATA,
-    State.WRITE: Why.SMALL_WRITE,
-    State.SYNC: Why.SMALL_WRITE,
-    State.SOCKET: Why.SOCKET,
-    State.SLEEP: Why.SLEEP,
-    State.LOCK: Why.LOCK,
-    State.PIPE: Why.CHILD,
+    State.RUNNING: WaitKind.LOADER_CPU,
+    State.READ: WaitKind.READ,
+    State.FILE: WaitKind.READ,
+    State.FAULT: WaitKind.FAULT,
+    State.METADATA: WaitKind.METADATA,
+    State.WRITE: WaitKind.SMALL_WRITE,
+    State.SYNC: WaitKind.SMALL_WRITE,
+    State.SOCKET: WaitKind.SOCKET,
+    State.SLEEP: WaitKind.SLEEP,
+    State.LOCK: WaitKind.LOCK,
+    State.PIPE: WaitKind.CHILD,
 }
 
 
 def reason_for(blocker: Blocker) -> Reason:
-    return Reason(_IN_LOADER.get(blocker.state, Why.UNSEEN), blocker.mount)
+    return Reason(_IN_LOADER.get(blocker.state, WaitKind.UNSEEN), blocker.mount)

@@ -11,7 +11,7 @@ from iostall.pacing import slots
 from iostall.pacing.governor import Governor
 from iostall.pacing.policy import Fingerprint, fingerprint_of, parse_policy
 from iostall.pacing.settings import Settings
-from iostall.pacing.wire import Wire
+from iostall.pacing.traffic import TrafficMonitor
 from iostall.system.topology import describe_topology
 
 CAUTIOUS = 0.25  # of the continuous rate, while the other jobs cannot be heard
@@ -21,7 +21,7 @@ _CONTINUOUS_SHARE, _FREE_SHARE = 0.1, 0.9  # of a node's link: for each writer, 
 _UNKNOWN_LINK_BYTES_PER_SECOND = 1.25e9
 
 
-class Site:
+class DestinationLimits:
     def __init__(self, settings: Settings) -> None:
         self.settings, self.destination = settings, Path(settings.destination)
         self._policy = policy = parse_policy(settings.policy, "the policy") if settings.policy else None
@@ -32,7 +32,7 @@ class Site:
         self.may_overlap = not policy or policy.overlaps.writes
         self.may_read = not policy or policy.overlaps.reads
         self.measured_nodes = policy.fingerprint.nodes if policy else None
-        self.storage, self.is_remote, self.wire = "", False, Wire([])
+        self.storage, self.is_remote, self.wire = "", False, TrafficMonitor([])
         self._links: list[dict[str, Any]] = []
 
     def reset_governor(self) -> None:
@@ -44,7 +44,7 @@ class Site:
         topology = describe_topology(Path("/proc"), Path("/sys"), os.path.realpath(self.destination))
         self.storage, self.is_remote = topology["source"], topology["remote"]
         if topology["links"] != self._links:
-            self._links, self.wire = topology["links"], Wire(topology["links"])
+            self._links, self.wire = topology["links"], TrafficMonitor(topology["links"])
         if self._policy:
             now = fingerprint_of([topology])
             if job:

@@ -80,7 +80,7 @@ def _load(before: tuple[float, float], after: tuple[float, float]) -> float:
     return (after[1] - before[1]) / seconds if seconds else 0.0
 
 
-class Wire:
+class TrafficMonitor:
     def __init__(self, links: list[dict[str, Any]], sys: Path = Path("/sys")) -> None:
         self._counters = deque(_Counter(sys, link) for link in links)
         self._watched = self._counters[0] if self._counters else None

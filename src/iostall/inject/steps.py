@@ -11,20 +11,20 @@ from time import monotonic_ns
 from typing import Any
 
 from .backward import hook_backward
-from .optimizers import Leader
+from .optimizers import PrimaryOptimizer
 from .wrap import Compiler, replace
 
 
-class Pulse:
+class StepClock:
     """One for the process, which has imported PyTorch. To the tracer's hook on backward, it looks like a tracer."""
 
     device = None
 
     def __init__(self) -> None:
         self.distributed = False  # whether the wait for gradients is timed
-        self.listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
+        self.listeners: weakref.WeakSet[StepSubscriber] = weakref.WeakSet()
         self._last_ns = self._collective_ns = self._wait_ns = 0
-        self._leader = Leader(self._on_new_leader)
+        self._leader = PrimaryOptimizer(self._on_new_leader)
         try:
             self._torch = torch = sys.modules["torch"]
             Compiler.watch()
@@ -71,7 +71,7 @@ class Pulse:
         return __next__
 
 
-class Listener:
+class StepSubscriber:
     def __init__(self) -> None:
         self.steps: deque[tuple[float, float | None, float]] = deque(maxlen=1000)
         self.is_deaf = False  # while the local write competes for the CPU, steps are neither baseline nor harm
@@ -86,5 +86,5 @@ class Listener:
 
 
 @functools.cache
-def pulse() -> Pulse:
-    return Pulse()
+def pulse() -> StepClock:
+    return StepClock()
