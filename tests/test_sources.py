@@ -22,7 +22,7 @@ from iostall.collect.host.nfs import Nfs, NfsTransports
 from iostall.collect.host.nvme import Nvme, NvmeQueues, NvmeSmart
 from iostall.collect.host.rdma import Rdma
 from iostall.collect.host.slingshot import Slingshot
-from iostall.system import commands
+from iostall.system import commands, deadline
 from tests.hosts import PROC, SYS, Recording, install, read, reading_of, values, write
 from tests.test_device_formats import AMD, CUFILE, DRIVER, NFS
 
@@ -329,9 +329,9 @@ def test_amd_gpus_by_whichever_program_works(monkeypatch):
 
 
 def test_a_program_that_hangs_is_ended():
-    with pytest.raises(TimeoutError, match="sh gave no answer"):
+    with pytest.raises(TimeoutError, match=r"sh did not answer within 0\.05 s"):
         commands.output_of("/bin/sh", "-c", "sleep 600 & wait", timeout_seconds=0.05)
-    assert not commands.running
+    assert not deadline.running_pids
 
 
 def test_gds_that_goes_direct():

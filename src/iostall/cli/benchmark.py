@@ -29,7 +29,7 @@ def leading(setup: "Setup", output: str | None, html: str | None) -> Iterator["R
     from iostall.bench.ranks.leader import RankGroup
     from iostall.bench.ranks.member import follow
     from iostall.render.output_file import page_file
-    from iostall.system.child_task import run_errand
+    from iostall.system.deadline import call_in_child
 
     if setup.placement.rank:
         raise typer.Exit(follow(setup))
@@ -42,7 +42,7 @@ def leading(setup: "Setup", output: str | None, html: str | None) -> Iterator["R
 
     with RankGroup(setup, folder) as crew:
         if html is not None:
-            run_errand(lambda: check_page(Path(html)), html, setup.timeout_seconds)
+            call_in_child(lambda: check_page(Path(html)), html, setup.timeout_seconds)
         yield crew
     raise typer.Exit(crew.exit_code)
 
@@ -50,12 +50,12 @@ def leading(setup: "Setup", output: str | None, html: str | None) -> Iterator["R
 def leave_page(crew: "RankGroup", html: str, render: Callable[[], str]) -> None:
     """It is an errand, since the storage may hang. A page that cannot be written does not change the exit code."""
     from iostall.render.output_file import page_file
-    from iostall.system.child_task import run_errand
     from iostall.system.children import warn
+    from iostall.system.deadline import call_in_child
 
     file = page_file(Path(html))
     try:
-        written = run_errand(lambda: {"bytes": file.write([render()])}, html, crew.setup.timeout_seconds)
+        written = call_in_child(lambda: {"bytes": file.write([render()])}, html, crew.setup.timeout_seconds)
     except IostallError as error:
         warn(f"{error}; `iostall report --html` writes the page from the recording")
     else:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from iostall.errors import FormatError
 from iostall.formats import keyed, proc_stat
-from iostall.system import commands
+from iostall.system import deadline
 from iostall.system.procfs import KernelFile
 
 _RESCAN_SECONDS = 2.0
@@ -46,7 +46,7 @@ class ProcessTree:
 
     def refresh(self) -> None:
         """Ids are handed out in order, so only the new ones need a look. A rare full scan catches the rest."""
-        self._leave_out(commands.running.copy())
+        self._leave_out(deadline.running_pids.copy())
         before, self._newest_id = self._newest_id, int(self._loadavg.head().split()[-1])
         if time.monotonic() >= self._next_scan:
             self._scan()

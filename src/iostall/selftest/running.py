@@ -119,11 +119,9 @@ class _Runner:
         """The status, and the detail or what ``run`` returned."""
         errand = ChildTask("iostall-check", lambda _: {"outcome": _attempt(run, context)})
         self._janitor.will_end([errand.pid])
-        deadline = time.monotonic() + seconds
         try:
-            while not errand.is_done(0.1):
-                if time.monotonic() > deadline:
-                    return [_LATE, f"it did not finish in {format_duration(seconds)}"]
+            if not errand.wait(seconds):
+                return [_LATE, f"it did not finish in {format_duration(seconds)}"]
             assert errand.result
             return list(errand.result["outcome"])
         except StoppedError:

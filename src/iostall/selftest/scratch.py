@@ -14,8 +14,8 @@ from iostall.pacing.agent_client import state_folder
 from iostall.selftest.cluster import Cluster, interface_with, node_id
 from iostall.selftest.ranks import Ranks
 from iostall.system.channel import Message, StoppedError
-from iostall.system.child_task import run_errand
 from iostall.system.children import warn
+from iostall.system.deadline import call_in_child
 
 _MOUNT_SECONDS = 10.0
 
@@ -73,7 +73,7 @@ def _make_in_mount(folder: Path, ranks: Ranks) -> bool:
 
     def attempt() -> Message:
         with contextlib.suppress(StoppedError):
-            return run_errand(make, folder.parent, _MOUNT_SECONDS)
+            return call_in_child(make, folder.parent, _MOUNT_SECONDS)
         return {}
 
     first = ranks.from_first(attempt() if ranks.rank == 0 else None)

@@ -10,7 +10,6 @@ from collections.abc import Callable
 
 from iostall.system import children
 from iostall.system.channel import Channel, Message, StoppedError, as_fault, from_fault
-from iostall.units import format_duration
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
@@ -61,6 +60,14 @@ class ChildTask:
                 raise StoppedError(f"the process {self.name} was killed")
         return self.result is not None
 
+    def wait(self, timeout_seconds: float) -> bool:
+        """Whether the work finished in time. Raises what the work raised."""
+        deadline = time.monotonic() + timeout_seconds
+        while not self.is_done(0.1):
+            if time.monotonic() > deadline:
+                return False
+        return True
+
     def kill(self) -> None:
         if self.result is None and self.channel.is_open:
             for kill in (os.killpg, os.kill):  # it may not have its group yet
@@ -81,19 +88,3 @@ class ChildTask:
 
 def die_with_parent() -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-
-
-def unanswered(what: object, seconds: float) -> StoppedError:
-    return StoppedError(f"{what} has not answered for {format_duration(seconds)}")
-
-
-def run_errand(work: Callable[[], Message], what: object, timeout_seconds: float) -> Message:
-    """For a process that has nothing else to watch meanwhile."""
-    errand, deadline = ChildTask("iostall-errand", lambda _: work()), time.monotonic() + timeout_seconds
-    try:
-        while not errand.is_done(0.1):
-            if time.monotonic() > deadline:
-                raise unanswered(what, timeout_seconds)
-    finally:
-        errand.kill()
-    return errand.result or {}

@@ -13,8 +13,8 @@ from iostall.recording.attempts import Attempt
 from iostall.recording.reader import Part
 from iostall.recording.writer import PartWriter
 from iostall.system.channel import Message, StoppedError
-from iostall.system.child_task import run_errand
 from iostall.system.children import warn
+from iostall.system.deadline import call_in_child
 from iostall.watch.watcher import Files
 
 _OUTPUT_SECONDS = 3.0
@@ -90,7 +90,7 @@ def _check(output: Path) -> None:
         return {} if os.access(output, os.W_OK) else {"problem": "it may not be written to"}
 
     try:
-        problem = run_errand(attempt, output, _OUTPUT_SECONDS).get("problem")
+        problem = call_in_child(attempt, output, _OUTPUT_SECONDS).get("problem")
     except StoppedError as error:  # perhaps the very trouble that is to be watched
         warn(f"{error}; the recording is copied there if it answers in time")
         return

@@ -1,9 +1,7 @@
 """The machine that is read: its /proc and /sys, its tools, and its routes."""
 
-import contextlib
 import os
 import shutil
-import subprocess
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
@@ -11,6 +9,7 @@ from typing import TypeVar
 from iostall.audit.facts import PciDevice, Route
 from iostall.audit.gather import routes
 from iostall.errors import FormatError, NotMeasurableError
+from iostall.system.deadline import run_command
 from iostall.system.procfs import read_optional
 
 T = TypeVar("T")
@@ -44,25 +43,18 @@ class Machine:
         name = os.path.basename(command[0])
         if not (program := shutil.which(command[0], path=folders)):
             raise NotMeasurableError(f"{name} is not installed")
-        child = subprocess.Popen(
-            [program, *command[1:]],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            cwd="/",
-            env={**self.environment, "LC_ALL": "C"},
-        )
         try:
-            output, errors = child.communicate(timeout=_PATIENCE_SECONDS)
-        except subprocess.TimeoutExpired:
-            child.kill()
-            with contextlib.suppress(subprocess.TimeoutExpired):  # a wait for a hung mount can outlast any signal
-                child.communicate(timeout=0.2)
-            raise NoAnswerError(f"{name} did not answer within {_PATIENCE_SECONDS:g} s") from None
-        if child.returncode:
-            last_line = (os.fsdecode(errors or output).strip() or f"exit code {child.returncode}").splitlines()[-1]
-            raise NotMeasurableError(f"{name}: {last_line}")
-        return os.fsdecode(output)
+            finished = run_command(
+                [program, *command[1:]],
+                timeout_seconds=_PATIENCE_SECONDS,
+                environment={**self.environment, "LC_ALL": "C"},
+            )
+        except TimeoutError as error:
+            raise NoAnswerError(str(error)) from None
+        if finished.returncode:
+            complaint = os.fsdecode(finished.stderr or finished.stdout).strip() or f"exit code {finished.returncode}"
+            raise NotMeasurableError(f"{name}: {complaint.splitlines()[-1]}")
+        return os.fsdecode(finished.stdout)
 
     def route(self, server: str) -> Route:
         return routes.look_up(server)

@@ -11,7 +11,7 @@ from iostall.bench.matrix.run import Request
 from iostall.bench.matrix.sizing import fixed_bytes_per_node, needs, per_node, small_files_bytes
 from iostall.bench.ranks.context import Setup
 from iostall.formats import settings
-from iostall.system.child_task import run_errand
+from iostall.system.deadline import call_in_child
 from iostall.system.topology import describe_topology
 
 _VISIT_TRIALS, _STORAGE_VISIT_TRIALS = 1.75, 0.6  # a visit's length, with its baselines and pauses
@@ -34,7 +34,7 @@ class Rehearsal:
 
 def rehearse(setup: Setup, request: Request, nodes: int) -> Rehearsal:
     config = request.sized_by_policy()
-    found = run_errand(partial(scratch.inspect, setup.directory), setup.directory, setup.timeout_seconds)
+    found = call_in_child(partial(scratch.inspect, setup.directory), setup.directory, setup.timeout_seconds)
     topology = describe_topology(Path("/proc"), Path("/sys"), found["path"])
     needed = fixed_bytes_per_node(per_node(config, nodes)) * (nodes if topology["remote"] else 1)
     scratch.check_space(

@@ -11,7 +11,8 @@ from iostall.bench.ranks.cleanup import CleanupProcess
 from iostall.bench.ranks.placement import Placement
 from iostall.recording.writer import PartWriter
 from iostall.system.channel import Channel, Message, Readable, StoppedError, readable
-from iostall.system.child_task import STOP_SIGNALS, ChildTask, unanswered
+from iostall.system.child_task import STOP_SIGNALS, ChildTask
+from iostall.system.deadline import no_answer_error
 
 HEARTBEAT_SECONDS = 0.5
 _TICK_SECONDS = 0.1
@@ -86,7 +87,7 @@ class RankContext:
             if self.orders or not self.leader.is_open:
                 raise OverruledError
             if seconds is not None and time.monotonic() - started > seconds:
-                raise unanswered(what, seconds)
+                raise no_answer_error(what, seconds)
             self.tick(also)
 
     def tick(self, also: Readable | None = None) -> None:

@@ -30,7 +30,8 @@ from iostall.recording.reader import Part
 from iostall.recording.writer import PartWriter
 from iostall.system import children
 from iostall.system.channel import Channel, Message, StoppedError, from_fault, readable
-from iostall.system.child_task import STOP_SIGNALS, ChildTask, run_errand, unanswered
+from iostall.system.child_task import STOP_SIGNALS, ChildTask
+from iostall.system.deadline import call_in_child, no_answer_error
 from iostall.system.durable import write_atomically
 from iostall.units import format_duration, format_ranges
 
@@ -121,7 +122,7 @@ class RankGroup:
 
         ``refuse`` names a file that the run will write there, and so must not be there yet.
         """
-        run_errand(partial(_make_output, self.output, refuse), self.output, self.setup.timeout_seconds)
+        call_in_child(partial(_make_output, self.output, refuse), self.output, self.setup.timeout_seconds)
         self.note("bench", kind=self.setup.kind, path=self.ranks[0].about["path"], own_command=bool(self.setup.command))
         recording, self._recording_open = os.pipe()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # for the copier, for good
@@ -180,7 +181,7 @@ class RankGroup:
             return {}
 
         try:
-            run_errand(write, self.output, self.setup.timeout_seconds)
+            call_in_child(write, self.output, self.setup.timeout_seconds)
         except StoppedError as error:
             children.warn(f"cannot write {self.output / name}: {error}. Its text follows")
             os.write(2, text.encode())
@@ -258,7 +259,7 @@ class RankGroup:
         for rank in self.ranks:
             if not self._is_alive(rank):
                 raise (
-                    unanswered(rank, self.setup.timeout_seconds)
+                    no_answer_error(rank, self.setup.timeout_seconds)
                     if rank.channel.is_open
                     else StoppedError(f"{rank} has died")
                 )

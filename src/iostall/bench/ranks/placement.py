@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from iostall.errors import IostallError
 from iostall.system.channel import Message, StoppedError
-from iostall.system.child_task import run_errand
+from iostall.system.deadline import call_in_child
 from iostall.units import format_duration
 
 # SLURM_NTASKS is set in a batch script too, where nothing has been launched. The step's own count is not.
@@ -135,7 +135,7 @@ def _port_from_store(placement: Placement, timeout_seconds: float, own_port: int
             store.set(placement.store_key, str(own_port))
         return {"port": int(store.get(placement.store_key))}
 
-    return int(run_errand(exchange, "rank 0, through torchrun's store,", timeout_seconds)["port"])
+    return int(call_in_child(exchange, "rank 0, through torchrun's store,", timeout_seconds)["port"])
 
 
 def _whole_number(environment: Mapping[str, str], name: str, default: str = "") -> int:
