@@ -22,9 +22,9 @@ import numpy as np
 from benchmarks.table import chosen, missed, show
 from iostall.units import format_duration, format_rate
 from lab import Lab
-from tests.running import ROOT, job, outcome
-from tests.services import RedisServer, kill_agent
-from tests.simulated_agents import simulate
+from tests.support.running import ROOT, job, outcome
+from tests.support.services import RedisServer, kill_agent
+from tests.support.simulated_agents import simulate
 
 ROUNDS = 7
 POLICY = 'format = "iostall-policy"\n[writes]\nmax_writers = 2\ncontinuous_rate = "{}MB/s"\nfree_rate = "{}MB/s"\n'

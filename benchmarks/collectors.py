@@ -27,8 +27,8 @@ from iostall.recorder.manifest import describe_run
 from iostall.recording.reader import open_parts
 from iostall.recording.writer import PartWriter
 from iostall.signals.live import live_signals
-from tests.hosts import write
-from tests.running import IOSTALL
+from tests.support.hosts import write
+from tests.support.running import IOSTALL
 
 INTERFACES, DISKS, SAMPLES = 500, 200, 60
 LOAD_SECONDS = 10

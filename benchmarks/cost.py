@@ -23,8 +23,8 @@ import numpy as np
 
 from benchmarks.table import ratios
 from iostall.recording.schema import State
-from tests.running import IOSTALL, descendants, python
-from tests.synthetic import FakePart
+from tests.support.running import IOSTALL, descendants, python
+from tests.support.synthetic import FakePart
 
 ROUNDS = 7
 missed = []

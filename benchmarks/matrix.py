@@ -20,7 +20,7 @@ from benchmarks.table import chosen, missed, show
 from iostall.formats import fio
 from iostall.units import format_rate, parse_rate
 from lab import Lab
-from tests.running import IOSTALL, iostall, on_every_node
+from tests.support.running import IOSTALL, iostall, on_every_node
 
 NULL_RUNS = int(os.environ.get("IOSTALL_NULL_RUNS", 20))
 ROUNDS = 9

@@ -12,9 +12,9 @@ import time
 from pathlib import Path
 
 from benchmarks.cost import missed, show
-from tests.browsing import Tab, chromium
-from tests.running import IOSTALL, python
-from tests.synthetic_day import STALL_SECONDS, write_day
+from tests.support.browsing import Tab, chromium
+from tests.support.running import IOSTALL, python
+from tests.support.synthetic_day import STALL_SECONDS, write_day
 
 RANKS, STEP_SECONDS, STALLED_RANK = 512, 2.0, 317
 # A fresh interpreter, because a child's peak memory starts from its parent's.

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from benchmarks.table import chosen, missed, show
 from lab import Lab
-from tests.running import iostall
+from tests.support.running import iostall
 
 TOLERANCE, DAY_LIMIT_SECONDS = 0.15, 5
 # It waits for its moment, then writes and syncs, and prints when it was done.

@@ -17,7 +17,7 @@ from pathlib import Path
 from benchmarks.table import chosen, missed, show
 from lab import Lab
 from lab.slurm import Slurm
-from tests.running import IOSTALL, JOBS, ROOT, report, wait_for
+from tests.support.running import IOSTALL, JOBS, ROOT, report, wait_for
 
 EXAMPLES = ROOT / "deploy/slurm"
 STEPS = 120

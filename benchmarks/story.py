@@ -19,7 +19,7 @@ from statistics import harmonic_mean
 from benchmarks.table import missed, show
 from iostall.pacing.policy import read_policy
 from lab import Lab, unavailable
-from tests.running import ROOT
+from tests.support.running import ROOT
 
 POLICY = "tuned/policy.toml"
 STAGE = "--stage $SHARED/data --stage-dir $LOCAL"

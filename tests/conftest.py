@@ -2,21 +2,64 @@ import contextlib
 import os
 import shutil
 import signal
+import sys
 import tempfile
+from collections import namedtuple
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 import lab as lab_package
+from iostall.cli.main import main
 from iostall.pacing.agent_client import state_folder
-from tests.services import RedisServer, kill_agent
+from iostall.stage.job import Job
+from iostall.watch.metrics.server import MetricsServer
+from tests.support.hosts import PROC, SYS
+from tests.support.services import RedisServer, kill_agent
 
-pytest.register_assert_rewrite("tests.running")
+pytest.register_assert_rewrite(
+    "tests.support.auditing",
+    "tests.support.matrices",
+    "tests.support.resuming",
+    "tests.support.running",
+    "tests.support.selftesting",
+)
+
+TESTS = Path(__file__).parent
+# The first entry that a test's path and name begin with gives its marker. A test without one is quick.
+MARKERS = {
+    "lab/": pytest.mark.lab,
+    "integration/": pytest.mark.slow,
+    # These run a job or a live measurement, or load PyTorch.
+    "compatibility/test_golden_json.py::test_checkpoint_": pytest.mark.slow,
+    "compatibility/test_golden_json.py::test_isolate": pytest.mark.slow,
+    "compatibility/test_golden_json.py::test_matrix": pytest.mark.slow,
+    "compatibility/test_golden_json.py::test_probe": pytest.mark.slow,
+    "compatibility/test_golden_json.py::test_report__staged": pytest.mark.slow,
+    "compatibility/test_golden_json.py::test_selftest": pytest.mark.slow,
+    "compatibility/test_golden_json.py::test_stage_": pytest.mark.slow,
+    "compatibility/test_golden_json.py::test_watch": pytest.mark.slow,
+    "compatibility/test_named_modules.py::test_a_program_starts": pytest.mark.slow,
+    "compatibility/test_stored_formats.py::test_the_checkpoint": pytest.mark.slow,
+    "compatibility/test_stored_formats.py::test_the_matrix_configuration": pytest.mark.slow,
+    "compatibility/test_stored_formats.py::test_the_policy": pytest.mark.slow,
+    "compatibility/test_surface.py": pytest.mark.slow,
+}
+START_FILLER = Job.start_filler
+CommandResult = namedtuple("CommandResult", "code out err")
 
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_itemcollected(item):
+    name = f"{os.path.relpath(item.path, TESTS)}::{item.name}"
+    for prefix, marker in MARKERS.items():
+        if name.startswith(prefix):
+            item.add_marker(marker)
+            break
 
 
 @pytest.fixture(autouse=True)
@@ -84,3 +127,41 @@ def make_lab():
 def lab(make_lab):
     """Two nodes and a storage server."""
     return make_lab()
+
+
+@pytest.fixture
+def no_filler(monkeypatch):
+    """Staging starts no filler process. Reads do not depend on it, and it takes a tenth of a second to start."""
+    monkeypatch.setattr(Job, "start_filler", lambda _: None)
+
+
+@pytest.fixture
+def filler(no_filler, monkeypatch):
+    """Undoes `no_filler` for one test of a file that uses it throughout."""
+    monkeypatch.setattr(Job, "start_filler", START_FILLER)
+
+
+@pytest.fixture
+def run_plan(monkeypatch, capfd):
+    """Runs `iostall plan` in this process."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["iostall", "plan", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return CommandResult(stop.value.code, *capfd.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def serve(own_agent):
+    """Starts a metrics server on the made-up /proc and /sys, and returns its URL."""
+    with contextlib.ExitStack() as stack:
+
+        def start(address="0"):
+            server = stack.enter_context(contextlib.closing(MetricsServer(address, PROC, SYS)))
+            server.start()
+            return server.url
+
+        yield start

@@ -22,7 +22,7 @@ from PIL import Image
 
 from benchmarks.table import chosen, missed, show
 from lab import Lab
-from tests.running import IOSTALL, outcome, python, report
+from tests.support.running import IOSTALL, outcome, python, report
 
 HERE = Path(__file__).parent
 LICENCES = Path("/usr/share/common-licenses")

@@ -28,7 +28,7 @@ from PIL import Image
 from benchmarks.table import chosen, missed, ratios, show
 from iostall import Stage
 from lab import Lab
-from tests.running import IOSTALL, outcome, report
+from tests.support.running import IOSTALL, outcome, report
 
 SAMPLES, SAMPLE_BYTES = 320, 286_000
 KINDS = {"files": "286 KB files", "rows": "HDF5 rows"}
