@@ -1,14 +1,11 @@
 """Reads the facts of a saved audit. Its findings are not read, since they are derived again."""
 
 import dataclasses
-import functools
 import json
-import math
-import types
-import typing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from iostall.audit.facts import Host
 from iostall.audit.result import FORMAT, VERSION, SwitchFacts
@@ -16,7 +13,7 @@ from iostall.errors import FormatError
 from iostall.formats.addresses import redact_mount_source
 from iostall.formats.text import read_text
 
-_hints = functools.cache(typing.get_type_hints)
+_NUMBER_LIMIT = 2**63
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,21 +22,36 @@ class Saved:
     switches: list[SwitchFacts] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class _Header:
+    version: int
+
+
+class NumberOutOfRange:
+    """Replaces NaN, an infinity or a huge number, on which the checks' arithmetic would fail.
+
+    No field accepts this type, so msgspec reports its name and its place. Under an unknown key it does no harm.
+    """
+
+
 def read_saved(path: Path) -> Saved:
-    """The file may hold several audits in a row, and lines of a terminal around them."""
-    text, audits, end = read_text(path), list[Saved](), 0
-    while (start := text.find("{", end)) >= 0 and FORMAT in text:
+    """The file may hold several audits in a row, with terminal output around them."""
+    text = read_text(path)
+    decoder = json.JSONDecoder(
+        parse_int=lambda digits: _in_range(int(digits)),
+        parse_float=lambda digits: _in_range(float(digits)),
+        parse_constant=lambda _: NumberOutOfRange(),
+    )
+    audits = []
+    start = text.find("{") if FORMAT in text else -1
+    while start >= 0:
         try:
-            document, end = json.JSONDecoder().raw_decode(text, start)
+            document, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             raise FormatError(f"{path} is damaged or cut short: {error}") from None
-        if document.get("format") != FORMAT:
-            continue
-        if (version := _decode(int, document.get("version"), f"{path}: audit.version")) > VERSION:
-            raise FormatError(
-                f"{path} has the format version {version}, and this release reads {VERSION}; upgrade iostall"
-            )
-        audits.append(_decode(Saved, document, f"{path}: audit"))
+        if document.get("format") == FORMAT:
+            audits.append(_convert(document, path))
+        start = text.find("{", end)
     if not audits:
         raise FormatError(
             f"{path} is not a saved audit, which `iostall audit --json` writes. "
@@ -60,23 +72,18 @@ def _without_secrets(host: Host) -> Host:
     return dataclasses.replace(host, mounts=mounts)
 
 
-def _decode(kind: Any, value: Any, where: str) -> Any:
-    """Keys that a later release added are passed over."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):
-        return None if value is None else _decode(arguments[0], value, where)
-    if origin is list and isinstance(value, list):
-        return [_decode(arguments[0], item, f"{where}[{index}]") for index, item in enumerate(value)]
-    if origin is dict and isinstance(value, dict):
-        return {key: _decode(arguments[1], item, f"{where}.{key}") for key, item in value.items()}
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        for one in dataclasses.fields(kind):
-            if one.name not in value and one.default is one.default_factory is dataclasses.MISSING:
-                raise FormatError(f"{where}.{one.name} is missing")
-        hints = _hints(kind)
-        return kind(**{key: _decode(hints[key], value[key], f"{where}.{key}") for key in hints if key in value})
-    if kind in (int, float) and type(value) in (int, kind) and abs(value) < 2**63 and math.isfinite(value):
-        return value
-    if kind in (str, bool) and type(value) is kind:
-        return value
-    raise FormatError(f"{where} cannot be {json.dumps(value)[:40]}")
+def _in_range(number: float) -> float | NumberOutOfRange:
+    return number if abs(number) < _NUMBER_LIMIT else NumberOutOfRange()
+
+
+def _convert(document: object, path: Path) -> Saved:
+    """Ignores keys that a later release added. An absent key takes its field's default."""
+    try:
+        version = msgspec.convert(document, _Header).version
+        if version > VERSION:
+            raise FormatError(
+                f"{path} has the format version {version}, and this release reads {VERSION}; upgrade iostall"
+            )
+        return msgspec.convert(document, Saved)
+    except (msgspec.ValidationError, UnicodeEncodeError) as error:  # the second is for a key that is not text
+        raise FormatError(f"{path} is a damaged audit: {error}") from None

@@ -346,8 +346,15 @@ def test_baseline():
     [
         (json.dumps(NODE | {"version": 2}), "version 2"),
         (json.dumps(NODE)[:-40], "cut short"),
-        (json.dumps(NODE | {"hosts": [{}]}), r"hosts\[0\].name is missing"),
-        (json.dumps(NODE).replace("9000,", '"big",'), r"interfaces\[0\].mtu_bytes cannot be"),
+        (json.dumps(NODE | {"hosts": [{}]}), r"missing required field `name`.*hosts\[0\]"),
+        (json.dumps(NODE).replace("9000,", '"big",'), r"got `str`.*interfaces\[0\].mtu_bytes"),
+        (json.dumps(NODE).replace("9000,", "true,"), r"got `bool`.*interfaces\[0\].mtu_bytes"),
+        (json.dumps(NODE).replace("9000,", f"{2**63},"), r"OutOfRange.*interfaces\[0\].mtu_bytes"),
+        (json.dumps(NODE | {"version": "1"}), r"got `str`.*version"),
+        *(
+            (json.dumps(NODE).replace('"bytes_per_second":', f'"bytes_per_second": {number}, "x":'), "OutOfRange")
+            for number in ("NaN", "-Infinity", "1e999")
+        ),
         (json.dumps(NODE | {"hosts": []}), "holds no host"),
         ("hostname leaf1", "needs a --switch of its own"),
     ],
@@ -359,6 +366,6 @@ def test_bad_saved_audits(text, message):
 
 
 def test_later_keys_and_several_audits_in_one_file():
-    first, second = (Path(host({"added_later": 1}, name)[0]).read_text() for name in ("a", "b"))
+    first, second = (Path(host({"added_later": 2**64}, name)[0]).read_text() for name in ("a", "b"))
     Path("all").write_text(f"$ srun iostall audit --json\n{first}\n{second}\n")
     assert [one["name"] for one in audit("all")["hosts"]] == ["a", "b"]
