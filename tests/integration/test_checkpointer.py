@@ -388,7 +388,7 @@ def test_the_flush_goes_on_without_the_coordinator_and_warns(make, redis_server)
     redis_server.start()
     checkpointer.save(3, state_of(3)).wait()
     assert steps_in() == [1, 2, 3]
-    wait_for(lambda: "coordinator is away" in (state_folder() / "agent.log").read_text())
+    wait_for(lambda: "cannot reach the coordinator" in (state_folder() / "agent.log").read_text())
 
 
 @pytest.mark.parametrize("save", [dcp.save, dcp.async_save])

@@ -15,7 +15,7 @@ def kill_agent():
     """The one that IOSTALL_AGENT names, which is the caller's own."""
     assert os.environ["IOSTALL_AGENT"]
     with contextlib.suppress(OSError), contextlib.closing(AgentClient()) as contact:
-        os.kill(contact.ask()["pid"], signal.SIGKILL)
+        os.kill(contact.node_status()["pid"], signal.SIGKILL)
 
 
 class RedisServer:

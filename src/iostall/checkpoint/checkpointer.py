@@ -46,7 +46,7 @@ class Saved:
                 raise CheckpointError(f"{self._name} is not on the local disks yet") from None
             if where == "shared":
                 is_trainer = threading.current_thread() is self._thread  # which then does not train
-                with self._engine.link.hurried(is_trainer):
+                with self._engine.link.urgent(is_trainer):
                     self._engine.link.await_durable(self._name, self._pinned, deadline - time.monotonic())
 
 
@@ -169,7 +169,7 @@ class Checkpointer:
         used = max(peers.gather(time.monotonic() - self._signalled if self._signalled else 0.0))
         deadline, self._signalled, self._vote = time.monotonic() + self._grace - used, None, lambda: False
         self._engine.announce_end()
-        with self._engine.link.hurried():
+        with self._engine.link.urgent():
             try:
                 self.save(step, state() if callable(state) else state)
             except CheckpointError:

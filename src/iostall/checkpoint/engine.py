@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from iostall.checkpoint.blocks.buffers import Threads
 from iostall.checkpoint.ownership import Ownership
@@ -29,6 +28,7 @@ from iostall.checkpoint.store.manifest import DCP, STATE, Order, new_name, seria
 from iostall.errors import CheckpointError
 from iostall.inject.steps import StepSubscriber, pulse
 from iostall.inject.variables import ISOLATION_VARIABLE
+from iostall.pacing.agent_protocol import FlushRecord
 from iostall.pacing.settings import Settings
 from iostall.trace import api
 
@@ -236,12 +236,12 @@ class Engine:
         """Pinned checkpoints are never skipped, so only waiting can bound their backlog."""
         waiting = self.store.pinned_of_latest_run() if pin else []
         if len(waiting) >= _MOST_PINNED_WAITING:
-            with self.link.hurried():
+            with self.link.urgent():
                 self.link.await_durable(waiting[0], True, self.timeout_seconds)
 
-    def _record_flush(self, flush: dict[str, Any]) -> None:
+    def _record_flush(self, flush: FlushRecord) -> None:
         if flush["start_ns"] > self._started_ns:
-            mode = max(flush["seconds_by_mode"], key=flush["seconds_by_mode"].get, default="free")
+            mode = max(flush["seconds_by_mode"], key=flush["seconds_by_mode"].__getitem__, default="free")
             api.flushed(flush["start_ns"], round(flush["seconds"] * 1e9), flush["bytes"], flush["step"], mode)
 
     def _pass_on_warnings(self, rank: int) -> None:

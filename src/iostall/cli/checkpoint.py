@@ -45,7 +45,7 @@ def push(
     seconds = parse_duration(timeout)
     store, checkpoint, target = queue_folder(local, destination, policy, coordinator)
     with contextlib.closing(AgentClient.starting_one()) as contact:
-        contact.ask(root=str(store.root), steps=[], hurry=False)
+        contact.update_queue(store.root)
     print(target, flush=True)
     if wait:
         with contextlib.closing(AgentSession(store)) as link:

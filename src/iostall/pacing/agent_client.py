@@ -1,7 +1,6 @@
 """How to reach this user's agent on this node, and how to start it."""
 
 import contextlib
-import json
 import os
 import re
 import socket
@@ -10,10 +9,13 @@ import struct
 import subprocess
 import sys
 import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from iostall.errors import CheckpointError
+from iostall.pacing import agent_protocol
+from iostall.pacing.agent_protocol import NodeStatus, QueueStatus, QueueUpdate
 from iostall.system.programs import environment_for_iostall
 
 _START_SECONDS, _ANSWER_SECONDS = 30.0, 10.0
@@ -49,7 +51,7 @@ def is_own(connection: socket.socket) -> bool:
 
 
 class AgentClient:
-    """One line of JSON for each question, and one for its answer."""
+    """A connection to the agent. The messages are those of ``agent_protocol``."""
 
     def __init__(self) -> None:
         """Raises OSError if no agent runs."""
@@ -85,14 +87,22 @@ class AgentClient:
             time.sleep(0.05)
         raise CheckpointError(f"the agent did not start; `iostall agent` shows why, and so does {log.name}")
 
-    def ask(self, **question: object) -> dict[str, Any]:
-        self._socket.sendall(json.dumps(question).encode() + b"\n", socket.MSG_NOSIGNAL)
-        answer = b""
-        while not answer.endswith(b"\n"):
-            if not (data := self._socket.recv(1 << 16)):
-                raise ConnectionError("the agent has gone")
-            answer += data
-        return dict(json.loads(answer))
+    def node_status(self) -> NodeStatus:
+        return cast(NodeStatus, self._request({}))
+
+    def update_queue(self, root: Path, steps: Sequence[Sequence[Any]] = (), is_urgent: bool = False) -> QueueStatus:
+        """Makes the agent serve the queue in ``root``, if it does not yet."""
+        return cast(QueueStatus, self._request(QueueUpdate(root=str(root), steps=steps, hurry=is_urgent)))
 
     def close(self) -> None:
         self._socket.close()
+
+    def _request(self, request: Mapping[str, object]) -> dict[str, Any]:
+        self._socket.sendall(agent_protocol.encode(request), socket.MSG_NOSIGNAL)
+        reply = b""
+        while not reply.endswith(b"\n"):
+            data = self._socket.recv(1 << 16)
+            if not data:
+                raise ConnectionError("the agent closed the connection")
+            reply += data
+        return agent_protocol.decode(reply)

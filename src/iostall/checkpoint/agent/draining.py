@@ -28,7 +28,7 @@ def drain_node(timeout_seconds: float, only: Path | None, say: Callable[[str], N
         for store in stores:
             if pending := store.pending():
                 link = stack.enter_context(contextlib.closing(AgentSession(store)))
-                stack.enter_context(link.hurried())
+                stack.enter_context(link.urgent())
                 waits.append((store, link, pending[-1]))
         for store, link, newest in waits:
             try:
@@ -53,7 +53,7 @@ def drain_node(timeout_seconds: float, only: Path | None, say: Callable[[str], N
 def _new_failures(store: LocalStore, already_said: str) -> list[str]:
     failures = []
     for one in store.sealed():
-        if one.failure and not one.has(REPORTED) and not store.is_durable(one.name, one.is_broken_promise):
+        if one.failure and not one.has(REPORTED) and not store.is_durable(one.name, one.is_failed_pin):
             if one.failure not in already_said:
                 failures.append(f"step {step_of(one.name)} was not flushed: {one.failure}")
             one.mark(REPORTED)

@@ -10,16 +10,16 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from iostall.checkpoint.agent.admission import Admission
 from iostall.checkpoint.agent.copying import Copier
 from iostall.checkpoint.agent.pushing import Push
+from iostall.checkpoint.agent.run_guard import RunGuard
 from iostall.checkpoint.agent.throttle import NotMyTurnError, Throttle
 from iostall.checkpoint.store import lineage, shared
 from iostall.checkpoint.store.local import FAILED, FLUSH, READY, SKIPPED, LocalCheckpoint, LocalStore
 from iostall.checkpoint.store.manifest import FOLDER, MANIFEST, METADATA, Entry, Manifest, serial_of
 from iostall.errors import DamageError
+from iostall.pacing.agent_protocol import FlushRecord
 from iostall.pacing.limits import DestinationLimits
 from iostall.pacing.policy import Fingerprint
 from iostall.system.durable import sync_folder, write_atomically
@@ -43,15 +43,15 @@ class Flusher:
     def __init__(
         self,
         store: LocalStore,
-        site: DestinationLimits,
+        limits: DestinationLimits,
         *,
-        is_hurried: Callable[[], bool],
+        is_urgent: Callable[[], bool],
         keep_alive: Callable[[], None],
-        on_flushed: Callable[[dict[str, Any]], None],
+        on_flushed: Callable[[FlushRecord], None],
     ) -> None:
-        self._store, self._site, self._destination = store, site, site.destination
-        self._is_hurried, self._keep_alive, self._on_flushed = is_hurried, keep_alive, on_flushed
-        self._admission = Admission(store, self._destination, self._moved)
+        self._store, self._limits, self._destination = store, limits, limits.destination
+        self._is_urgent, self._keep_alive, self._on_flushed = is_urgent, keep_alive, on_flushed
+        self._guard = RunGuard(store, self._destination, self._moved)
         self.progress = Progress()
         self._examined: set[str] = set()
         self._sizes_seen = 0
@@ -70,7 +70,7 @@ class Flusher:
                     return True
                 if self._is_superseded(checkpoint, names):
                     checkpoint.mark(SKIPPED)
-                elif checkpoint.name not in names and not self._admission.admits(checkpoint, names if exists else None):
+                elif checkpoint.name not in names and not self._guard.admits(checkpoint, names if exists else None):
                     continue
                 elif checkpoint.name in names or checkpoint.claimed_for == FLUSH or self._choose(checkpoint, pending):
                     if self._advance(checkpoint, names):
@@ -89,7 +89,7 @@ class Flusher:
             self.progress.activity = "waiting for the first node to begin"
             self._disown_lost(pending[-1], names)
         for path, request in self._store.removals().items():
-            if exists and ("job" not in request or self._admission.claim_serial(request["job"]) is not None):
+            if exists and ("job" not in request or self._guard.claim_serial(request["job"]) is not None):
                 shared.remove_labelled(self._destination, request["label"], request["after"] + 1)
             path.unlink()
         return False
@@ -132,7 +132,7 @@ class Flusher:
                 activity = f"step {manifest.step} waits for {plural(len(waited_for) or 1, 'node')}"
                 self._watch_others(folder, found, activity)
                 return False
-            if not self._admission.may_commit(checkpoint):
+            if not self._guard.may_commit(checkpoint):
                 self._give_up(checkpoint, str(checkpoint.failure))
                 return True
             self._commit(checkpoint, folder)
@@ -146,7 +146,7 @@ class Flusher:
     def _copy_share(self, checkpoint: LocalCheckpoint, found: set[str], waited_for: int) -> bool:
         writers, node = _writers(checkpoint.manifest), checkpoint.node
         share = checkpoint.manifest.share_of(node)
-        in_turn = writers.index(node) < len(writers) - waited_for + self._site.max_writers
+        in_turn = writers.index(node) < len(writers) - waited_for + self._limits.max_writers
         left = {name: entry for name, entry in share.items() if name not in found and name != METADATA}
         is_done = self._copy(checkpoint, self._folder(checkpoint), left, in_turn)
         if is_done:
@@ -169,7 +169,7 @@ class Flusher:
             self._retain(manifest, manifest.keep)
 
     def _retain(self, manifest: Manifest, keep: int | None) -> None:
-        claim_serial = self._admission.claim_serial(lineage.job_of(manifest))
+        claim_serial = self._guard.claim_serial(lineage.job_of(manifest))
         if claim_serial is not None:
             shared.retain(self._destination, manifest, keep, claim_serial)
 
@@ -184,11 +184,11 @@ class Flusher:
         checkpoint.drop_data()
 
     def _copy(self, checkpoint: LocalCheckpoint, folder: Path, files: dict[str, Entry], in_turn: bool) -> bool:
-        if not (in_turn or self._site.client):
+        if not (in_turn or self._limits.coordinator):
             return False
-        self._site.inspect(_fingerprint(checkpoint.manifest))
+        self._limits.inspect(_fingerprint(checkpoint.manifest))
         size_bytes = sum(entry.size_bytes for entry in files.values())
-        throttle = Throttle(self._site, checkpoint, size_bytes, in_turn, self._is_hurried)
+        throttle = Throttle(self._limits, checkpoint, size_bytes, in_turn, self._is_urgent)
         started, copier = time.monotonic_ns(), Copier(throttle, folder, self._moved)
         self.progress.throttle, self.progress.activity = throttle, f"flushing step {checkpoint.manifest.step}"
         try:
@@ -202,10 +202,15 @@ class Flusher:
         finally:
             self.progress.throttle, self.progress.last_throttle = None, throttle
             throttle.release()
-        flush = {"step": checkpoint.manifest.step, "bytes": size_bytes, "start_ns": started}
-        self._on_flushed(
-            {**flush, "seconds": (time.monotonic_ns() - started) / 1e9, "seconds_by_mode": throttle.seconds_by_mode}
+        record = FlushRecord(
+            step=checkpoint.manifest.step,
+            bytes=size_bytes,
+            start_ns=started,
+            seconds=(time.monotonic_ns() - started) / 1e9,
+            seconds_by_mode=throttle.seconds_by_mode,
+            governor=self._limits.governor.state,
         )
+        self._on_flushed(record)
         return True
 
     def _moved(self) -> None:
@@ -214,7 +219,7 @@ class Flusher:
 
     def _watch_others(self, folder: Path, found: set[str], activity: str) -> None:
         sizes = len(found)
-        for name in found if self._is_hurried() else ():  # whoever drains must know whether waiting has any point
+        for name in found if self._is_urgent() else ():  # whoever drains must know whether waiting has any point
             with contextlib.suppress(FileNotFoundError):
                 sizes += (folder / name).stat().st_size if name.startswith(f"{shared.OURS}part-") else 0
         if sizes != self._sizes_seen:

@@ -8,13 +8,13 @@ import threading
 import time
 from collections import deque
 from pathlib import Path
-from typing import Any
 
 from iostall.checkpoint.agent.flushing import Flusher, Progress
 from iostall.checkpoint.agent.throttle import DEADLINE
 from iostall.checkpoint.store.local import LocalStore
 from iostall.checkpoint.store.shared import MissingMountError, MissingParentError
 from iostall.errors import IostallError
+from iostall.pacing.agent_protocol import FlushRecord, QueueStatus, QueueUpdate
 from iostall.pacing.governor import Step
 from iostall.pacing.limits import DestinationLimits
 from iostall.units import format_duration
@@ -34,15 +34,15 @@ class _ReplacedError(Exception):
 class Queue:
     def __init__(self, root: Path) -> None:
         self.store = LocalStore(root)
-        self.site = DestinationLimits(self.store.settings())
+        self.limits = DestinationLimits(self.store.settings())
         self.clients: dict[object, bool] = {}  # in the order of their coming, and whether each is in a hurry
-        self._speaker: object = None  # ranks step together, so the governor listens to one
+        self._step_source: object = None  # ranks step together, so the governor listens to one
         self.is_draining = self.has_work = False
         self._wake, self._lock = threading.Event(), os.open(root, os.O_RDONLY)
         self._workers: list[threading.Thread] = []
         self._progress, self._touched = Progress(), time.monotonic()
         self._problem: tuple[str, bool, float] | None = None  # its text, whether it will last, and when it was seen
-        self._flushes: deque[dict[str, Any]] = deque(maxlen=16)
+        self._flushes: deque[FlushRecord] = deque(maxlen=16)
         self._newest, self._told = "", set[str]()
         self._start_worker()
 
@@ -57,37 +57,44 @@ class Queue:
         except OSError:
             return False
 
-    def is_hurried(self) -> bool:
+    def is_urgent(self) -> bool:
         return self.is_draining or any(list(self.clients.values()))
 
-    def hear(self, client: object, steps: list[list[Any]], hurry: bool) -> dict[str, Any]:
-        if (settings := self.store.settings()) != self.site.settings:
-            self.site = DestinationLimits(settings)
+    def update(self, client: object, update: QueueUpdate) -> QueueStatus:
+        """Takes a client's message, and returns the reply."""
+        settings = self.store.settings()
+        if settings != self.limits.settings:
+            self.limits = DestinationLimits(settings)
             self._start_worker()
-        began_to_hurry, self.clients[client] = hurry and not self.clients.get(client), hurry
+        became_urgent = update["hurry"] and not self.clients.get(client)
+        self.clients[client] = update["hurry"]
         newest = max(os.listdir(self.store.root), key=lambda name: (name.startswith("step-"), name[-13:]))
-        if began_to_hurry or newest != self._newest or not self._problem:
+        if became_urgent or newest != self._newest or not self._problem:
             self._wake.set()
-        self._newest, self._speaker = newest, self._speaker or (client if steps else None)
-        speaks = client is (self._speaker or next(iter(self.clients)))
+        self._newest = newest
+        if self._step_source is None and update["steps"]:
+            self._step_source = client
         status = self.status()
-        for step in steps * speaks:
-            self.site.governor.observe(Step(*step), self.has_work and not status["problem"])
-        return {**status, "flushes": [self._flushes.popleft() for _ in range(len(self._flushes) * speaks)]}
+        status["flushes"] = []
+        if client is (self._step_source or next(iter(self.clients))):
+            for step in update["steps"]:
+                self.limits.governor.observe(Step(*step), self.has_work and not status["problem"])
+            status["flushes"] = [self._flushes.popleft() for _ in range(len(self._flushes))]
+        return status
 
     def forget(self, client: object) -> None:
         self.clients.pop(client, None)
-        if client is self._speaker:
-            self._speaker = None
-            self.site.reset_governor()
+        if client is self._step_source:
+            self._step_source = None
+            self.limits.reset_governor()
 
-    def status(self) -> dict[str, Any]:
-        governor, throttle, now = self.site.governor, self._progress.throttle, time.monotonic()
+    def status(self) -> QueueStatus:
+        governor, throttle, now = self.limits.governor, self._progress.throttle, time.monotonic()
         problem, is_lasting, seen = self._problem or (None, False, now)
         if seen < self._progress.completed:
             problem, is_lasting = None, False
         if self.has_work and now - self._touched > _SILENT_SECONDS:
-            problem = f"{self.site.destination} has not answered for {format_duration(now - self._touched)}"
+            problem = f"{self.limits.destination} has not answered for {format_duration(now - self._touched)}"
         latest = throttle or self._progress.last_throttle
         warnings = [latest.warning] if latest and latest.warning else []
         if latest and DEADLINE in latest.seconds_by_mode:
@@ -96,9 +103,9 @@ class Queue:
             "activity": self._progress.activity if self.has_work else "idle",
             "governor": governor.state,
             "governor_reason": governor.reason,
-            "has_trainer": self._speaker is not None,
-            "mode": throttle and throttle.pace.mode,
-            "left_bytes": throttle and throttle.left_bytes,
+            "has_trainer": self._step_source is not None,
+            "mode": throttle.pace.mode if throttle else None,
+            "left_bytes": throttle.left_bytes if throttle else None,
             "warnings": warnings,
             "problem": problem,
             "is_lasting": is_lasting,
@@ -122,7 +129,7 @@ class Queue:
         reason = status["governor_reason"] and f"governor: {status['governor']}, since {status['governor_reason']}"
         news = set(filter(None, [reason, *status["warnings"], self._problem and self._problem[0]]))
         for line in news - self._told:
-            log.warning("%s: %s", self.site.destination, line)
+            log.warning("%s: %s", self.limits.destination, line)
         self._told = news
 
     def close(self) -> None:
@@ -140,14 +147,16 @@ class Queue:
             raise _ReplacedError
         self._touched = time.monotonic()
 
-    def _on_flushed(self, flush: dict[str, Any]) -> None:
-        self._flushes.append({**flush, "governor": self.site.governor.state})
+    def _on_flushed(self, flush: FlushRecord) -> None:
+        self._flushes.append(flush)
         self._log_news()
-        log.info("%s: flushed step %d in %s", self.site.destination, flush["step"], format_duration(flush["seconds"]))
+        log.info("%s: flushed step %d in %s", self.limits.destination, flush["step"], format_duration(flush["seconds"]))
 
     def _work(self) -> None:
-        calls = {"is_hurried": self.is_hurried, "keep_alive": self._keep_alive, "on_flushed": self._on_flushed}
-        flusher, failures = Flusher(self.store, self.site, **calls), 0  # type: ignore[arg-type]
+        flusher = Flusher(
+            self.store, self.limits, is_urgent=self.is_urgent, keep_alive=self._keep_alive, on_flushed=self._on_flushed
+        )
+        failures = 0
         self._progress = flusher.progress
         while True:
             try:
@@ -165,8 +174,7 @@ class Queue:
                 lasting = _will_last(error, self.store) and failures >= _TRIES_UNTIL_LASTING
                 self._problem = (self._describe(error), lasting, time.monotonic())
                 pause = min(
-                    _FIRST_RETRY_SECONDS * 2 ** min(failures - 1, 10),
-                    1 if self.is_hurried() else _LONGEST_RETRY_SECONDS,
+                    _FIRST_RETRY_SECONDS * 2 ** min(failures - 1, 10), 1 if self.is_urgent() else _LONGEST_RETRY_SECONDS
                 )
             self._touched = time.monotonic() + pause
             self._wake.wait(pause)
@@ -192,7 +200,7 @@ class Queue:
 
     def _describe(self, error: Exception) -> str:
         if isinstance(error, OSError):
-            return f"cannot write to {self.site.destination}: {error.strerror}"
+            return f"cannot write to {self.limits.destination}: {error.strerror}"
         return str(error) if isinstance(error, IostallError) else f"the flush failed: {error!r}"
 
 

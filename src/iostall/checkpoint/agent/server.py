@@ -1,7 +1,6 @@
 """The agent's process: its socket, its queues and its end."""
 
 import contextlib
-import json
 import logging
 import os
 import signal
@@ -10,12 +9,13 @@ import sys
 import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from iostall.checkpoint.agent import registry
 from iostall.checkpoint.agent.queue import Queue, log
 from iostall.errors import IostallError
-from iostall.pacing import agent_client as contact
+from iostall.pacing import agent_client, agent_protocol
+from iostall.pacing.agent_protocol import NewerProtocolError, NodeStatus, QueueStatus, QueueUpdate
 
 _IDLE_SECONDS, _HOPELESS_SECONDS, _HOPELESS_WHEN_TOLD_SECONDS = 10.0, 3600.0, 30.0
 _LAST_LOOK_SECONDS = 1.5  # longer than a queue's poll, so that a dying trainer's last checkpoint is seen
@@ -25,7 +25,7 @@ def serve(on_demand: bool) -> None:
     """One that was started on demand leaves its parent, and ends when it has nothing to do."""
     listener = socket.socket(socket.AF_UNIX)
     try:
-        listener.bind(contact.address())
+        listener.bind(agent_client.address())
     except OSError:
         if on_demand:
             return
@@ -85,27 +85,36 @@ class _Agent:
         self._is_ending = True
 
     def _answer(self, connection: socket.socket) -> None:
-        heard: set[Queue] = set()
+        """Serves one client until it disconnects."""
+        joined: set[Queue] = set()
         with connection, connection.makefile("rb") as lines, contextlib.suppress(OSError, ValueError):
-            for line in lines if contact.is_own(connection) else ():
-                connection.sendall(json.dumps(self._reply(json.loads(line), connection, heard)).encode() + b"\n")
+            if agent_client.is_own(connection):
+                for line in lines:
+                    connection.sendall(agent_protocol.encode(self._reply(line, connection, joined)))
         with self._lock:
-            for queue in heard:
+            for queue in joined:
                 queue.forget(connection)
 
-    def _reply(self, question: dict[str, Any], client: object, heard: set[Queue]) -> dict[str, Any]:
+    def _reply(self, line: bytes, client: object, joined: set[Queue]) -> NodeStatus | QueueStatus:
+        try:
+            request = agent_protocol.decode(line)
+        except NewerProtocolError as error:
+            return _lasting_problem(str(error))
         with self._lock:
-            if "root" not in question:
-                return {"pid": os.getpid(), "queues": {str(root): one.status() for root, one in self._queues.items()}}
+            if "root" not in request:
+                queues = {str(root): queue.status() for root, queue in self._queues.items()}
+                return NodeStatus(pid=os.getpid(), queues=queues)
+            update = cast(QueueUpdate, request)
+            root = Path(update["root"])
             try:
-                if (root := Path(question["root"])) not in self._queues:
+                if root not in self._queues:
                     self._queues[root] = Queue(root)
                     registry.register(root)
-                heard.add(self._queues[root])
-                return self._queues[root].hear(client, question["steps"], question["hurry"])
+                joined.add(self._queues[root])
+                return self._queues[root].update(client, update)
             except (OSError, IostallError) as error:
-                return {
-                    "problem": f"the agent cannot serve {root}: {error}",
-                    "is_lasting": True,
-                    "problem_seen": time.monotonic(),
-                }
+                return _lasting_problem(f"the agent cannot serve {root}: {error}")
+
+
+def _lasting_problem(problem: str) -> QueueStatus:
+    return QueueStatus(problem=problem, is_lasting=True, problem_seen=time.monotonic())

@@ -4,13 +4,13 @@ import contextlib
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from iostall.checkpoint.agent.registry import registered
 from iostall.checkpoint.store.local import STALE, LocalStore
 from iostall.checkpoint.store.manifest import step_of
 from iostall.errors import IostallError
 from iostall.pacing.agent_client import AgentClient
+from iostall.pacing.agent_protocol import QueueStatus
 
 
 @dataclass(frozen=True)
@@ -45,22 +45,25 @@ class Status:
 
 def read_status() -> Status:
     """It starts no agent, and touches no shared storage."""
-    live: dict[str, Any] = {"queues": {}}
-    with contextlib.suppress(OSError), contextlib.closing(AgentClient()) as contact:
-        live = contact.ask()
+    agent_pid = None
+    live: dict[str, QueueStatus] = {}
+    with contextlib.suppress(OSError), contextlib.closing(AgentClient()) as client:
+        node = client.node_status()
+        agent_pid = node["pid"]
+        live = node["queues"]
     destinations = []
     unreadable = []
-    for root in sorted({*registered(), *map(Path, live["queues"])}):
+    for root in sorted({*registered(), *map(Path, live)}):
         try:
-            destinations.append(_destination(LocalStore(root), live["queues"].get(str(root), {})))
+            destinations.append(_destination(LocalStore(root), live.get(str(root), {})))
         except FileNotFoundError:
             continue
         except (OSError, IostallError) as error:
             unreadable.append(f"the queue in {root} cannot be read: {error}")
-    return Status(live.get("pid"), destinations, unreadable)
+    return Status(agent_pid, destinations, unreadable)
 
 
-def _destination(store: LocalStore, live: dict[str, Any]) -> Destination:
+def _destination(store: LocalStore, live: QueueStatus) -> Destination:
     durable, now = store.durable(), time.time()
     if durable and store.checkpoint(durable.name).has(STALE):  # a load has found it deleted since
         durable = None
@@ -81,5 +84,9 @@ def _destination(store: LocalStore, live: dict[str, Any]) -> Destination:
         durable_step=step_of(durable.name) if durable else None,
         durable_age_seconds=now - durable.saved_unix_seconds if durable else None,
         problems=[*filter(None, [live.get("problem")]), *failures, *live.get("warnings", [])],
-        **{key: live.get(key) for key in ("governor", "governor_reason", "activity", "mode", "left_bytes")},
+        governor=live.get("governor"),
+        governor_reason=live.get("governor_reason"),
+        activity=live.get("activity"),
+        mode=live.get("mode"),
+        left_bytes=live.get("left_bytes"),
     )

@@ -1,4 +1,4 @@
-"""When, and how fast, this node may write its share of one checkpoint."""
+"""Chooses when, and how fast, this node may write its share of one checkpoint."""
 
 import math
 import time
@@ -7,18 +7,22 @@ from dataclasses import dataclass
 
 from iostall.checkpoint.store.digest import PIECE_BYTES
 from iostall.checkpoint.store.local import LocalCheckpoint
+from iostall.pacing.admission import OUTAGE_RATE_SHARE, Admission, Proceed, Wait
 from iostall.pacing.governor import NORMAL
-from iostall.pacing.limits import CAUTIOUS, DestinationLimits
-from iostall.pacing.pacer import Pacer, piece_bytes
-from iostall.pacing.slots import ServerAwayError, Slot
+from iostall.pacing.limits import DestinationLimits
+from iostall.pacing.pacer import piece_bytes
 
-FREE, GAPS, CONTINUOUS, DEADLINE, HELD = "free", "gaps", "continuous", "deadline", "held"
-_RESERVE = 0.8  # of the recovery objective. The rest is for the commit, and for surprises
-_GAP_SECONDS, _HELD_SECONDS, _AWAY_SECONDS = 0.0005, 0.05, 2.0
+FREE = "free"
+GAPS = "gaps"
+CONTINUOUS = "continuous"
+DEADLINE = "deadline"
+HELD = "held"
+_COPY_SHARE = 0.8  # of the recovery objective. The rest is for the commit, and for unforeseen delays
+_POLL_SECONDS = 0.05
 
 
 class NotMyTurnError(Exception):
-    pass
+    """No coordinator hands out slots, and other nodes of the job must write first."""
 
 
 @dataclass(frozen=True)
@@ -30,89 +34,105 @@ class Pace:
 class Throttle:
     def __init__(
         self,
-        site: DestinationLimits,
+        limits: DestinationLimits,
         checkpoint: LocalCheckpoint,
         left_bytes: int,
         is_in_turn: bool,
-        is_hurried: Callable[[], bool],
+        is_urgent: Callable[[], bool],
     ) -> None:
-        self._site, self._checkpoint, self._is_hurried = site, checkpoint, is_hurried
-        self.left_bytes, self._is_in_turn = left_bytes, is_in_turn  # by the order within the job
-        self.pace, self.seconds_by_mode = Pace(HELD, 0), dict[str, float]()
-        self.warning: str | None = None
-        self._pacer, self._is_late, self._away_until = Pacer(None), False, 0.0
-        self._slot = site.client and Slot(site.client, site.storage, checkpoint.name, site.max_writers)
+        """``is_in_turn`` says whether this node may write by the order of the job's nodes."""
+        self.left_bytes = left_bytes
+        self.pace = Pace(HELD, 0)
+        self.seconds_by_mode: dict[str, float] = {}
+        self._limits = limits
+        self._checkpoint = checkpoint
+        self._is_in_turn = is_in_turn
+        self._is_urgent = is_urgent
+        self._admission = Admission(_POLL_SECONDS, limits.new_slot(checkpoint.name))
+        self._is_late = False
         self._has_written = False
+        self._counted_until = 0.0  # the time up to which seconds_by_mode is complete
         nodes = checkpoint.manifest.nodes
-        self._writers = site.max_writers if self._slot else min(site.max_writers, nodes)
-        self._waves = math.ceil((nodes - checkpoint.node) / site.max_writers)  # from this node's own on
+        self._writers = limits.max_writers if self._admission.slot else min(limits.max_writers, nodes)
+        self._waves = math.ceil((nodes - checkpoint.node) / limits.max_writers)  # this node's wave and the later ones
+
+    @property
+    def warning(self) -> str | None:
+        outage = self._admission.outage
+        if outage is None:
+            return None
+        return f"cannot reach the coordinator; flushing at a reduced rate: {outage}"
 
     def piece_bytes(self) -> int:
-        pace = self._choose()
-        rate = pace.bytes_per_second / (2 if pace.mode == GAPS else 1)  # a small piece uses more of a gap's end
-        return PIECE_BYTES if math.isinf(rate) else piece_bytes(rate, PIECE_BYTES)
+        pace = self._choose_pace()
+        rate = pace.bytes_per_second
+        if math.isinf(rate):
+            return PIECE_BYTES
+        if pace.mode == GAPS:
+            rate /= 2  # smaller pieces can use more of a gap's end
+        return piece_bytes(rate, PIECE_BYTES)
 
     def admit(self, size_bytes: int, keep_alive: Callable[[], None]) -> None:
-        """Returns when the piece may go."""
-        due, booked_rate, last = None, 0.0, time.monotonic()
-        while True:
-            keep_alive()
-            self.pace = pace = self._choose()
-            now = time.monotonic()
-            self.seconds_by_mode[pace.mode], last = self.seconds_by_mode.get(pace.mode, 0) + now - last, now
-            if pace.mode == HELD:
-                self.release()
-                time.sleep(_HELD_SECONDS)
-            elif seconds := self._wait_for_slot():
-                time.sleep(seconds)
-            elif due is None or (now < due and pace.bytes_per_second > 2 * booked_rate):  # as when a drain begins
-                self._pacer = self._pacer if due is None else Pacer(None)
-                self._pacer.set_rate(booked_rate := pace.bytes_per_second)
-                due = now + self._pacer.delay_seconds(size_bytes)
-            elif now < due:
-                time.sleep(min(due - now, _HELD_SECONDS))
-            elif pace.mode == GAPS and self._site.wire.gaps().room_seconds(now) < size_bytes / pace.bytes_per_second:
-                time.sleep(_GAP_SECONDS)
-            else:
-                self.left_bytes, self._has_written = self.left_bytes - size_bytes, True
-                return
+        """Returns when the piece may be written."""
+        self._counted_until = time.monotonic()
+        self._admission.admit(size_bytes, lambda: self._decide(keep_alive))
+        self.left_bytes -= size_bytes
+        self._has_written = True
 
     def release(self) -> None:
-        if self._slot and self._has_written:
-            self._slot.release()
+        if self._has_written:
+            self._admission.release_slot()
         self._has_written = False
 
-    def _wait_for_slot(self) -> float:
-        if self._slot and time.monotonic() >= self._away_until:
-            try:
-                answer = self._slot.hold()
-                self.warning = None
-                return 0 if answer.granted else answer.retry_seconds
-            except ServerAwayError as error:
-                self._away_until = time.monotonic() + _AWAY_SECONDS
-                self.warning = f"the coordinator is away, so the flush goes on at a cautious rate: {error}"
-        if not (self._is_in_turn or self._has_written):
-            raise NotMyTurnError
-        return 0
+    def _decide(self, keep_alive: Callable[[], None]) -> Proceed | Wait:
+        keep_alive()
+        pace = self._choose_pace()
+        self.pace = pace
+        now = time.monotonic()
+        self.seconds_by_mode[pace.mode] = self.seconds_by_mode.get(pace.mode, 0) + now - self._counted_until
+        self._counted_until = now
+        if pace.mode == HELD:
+            self.release()
+            return Wait(_POLL_SECONDS)
+        answer = self._admission.request_slot()
+        if answer is None:
+            if not (self._is_in_turn or self._has_written):
+                raise NotMyTurnError
+        elif not answer.granted:
+            return Wait(answer.retry_seconds)
+        if pace.mode == GAPS:
+            return Proceed(pace.bytes_per_second, self._limits.traffic.gaps())
+        return Proceed(pace.bytes_per_second)
 
-    def _choose(self) -> Pace:
-        site, governor = self._site, self._site.governor
-        continuous, free = site.rates(self._writers)
-        if self._is_hurried():
-            pace = Pace(FREE, site.ceiling(self._writers))
+    def _choose_pace(self) -> Pace:
+        continuous, free = self._limits.rates(self._writers)
+        if self._is_urgent():
+            pace = Pace(FREE, self._limits.ceiling(self._writers))
         else:
-            allowed = min(free, continuous * governor.scale) if site.may_overlap else 0.0
-            pace, mean = Pace(CONTINUOUS if allowed else HELD, allowed), allowed
-            if governor.state == NORMAL and site.is_remote and free > allowed:
-                in_gaps = free * site.wire.gaps(needed_share=allowed / free).usable_share(time.monotonic())
-                pace, mean = (Pace(GAPS, free), in_gaps) if in_gaps > allowed else (pace, mean)
-            left_seconds = self._checkpoint.saved_unix_seconds + _RESERVE * site.objective_seconds - time.time()
-            needed = self.left_bytes * self._waves / left_seconds if left_seconds > 0 else math.inf
-            # A flush that is held waits until even the continuous rate would be too slow.
-            self._is_late = needed > (mean if self._is_late else max(mean, continuous))
-            if self._is_late:
-                pace = Pace(DEADLINE, min(needed, site.ceiling(self._writers)))
-        if self.warning and pace.bytes_per_second:
-            cautious = continuous * (1 if pace.mode in (FREE, DEADLINE) else CAUTIOUS)
-            return Pace(pace.mode.replace(GAPS, CONTINUOUS), min(pace.bytes_per_second, cautious))
+            pace = self._pace_beside_training(continuous, free)
+        if self._admission.outage is None or not pace.bytes_per_second:
+            return pace
+        reduced = continuous if pace.mode in (FREE, DEADLINE) else continuous * OUTAGE_RATE_SHARE
+        mode = CONTINUOUS if pace.mode == GAPS else pace.mode
+        return Pace(mode, min(pace.bytes_per_second, reduced))
+
+    def _pace_beside_training(self, continuous: float, free: float) -> Pace:
+        limits = self._limits
+        governor = limits.governor
+        allowed = min(free, continuous * governor.scale) if limits.may_overlap else 0.0
+        pace = Pace(CONTINUOUS if allowed else HELD, allowed)
+        mean_rate = allowed
+        if governor.state == NORMAL and limits.is_remote and free > allowed:
+            gaps = limits.traffic.gaps(needed_share=allowed / free)
+            rate_in_gaps = free * gaps.usable_share(time.monotonic())
+            if rate_in_gaps > allowed:
+                pace = Pace(GAPS, free)
+                mean_rate = rate_in_gaps
+        left_seconds = self._checkpoint.saved_unix_seconds + _COPY_SHARE * limits.objective_seconds - time.time()
+        needed = self.left_bytes * self._waves / left_seconds if left_seconds > 0 else math.inf
+        # A flush that is held waits until even the continuous rate would be too slow.
+        threshold = mean_rate if self._is_late else max(mean_rate, continuous)
+        self._is_late = needed > threshold
+        if self._is_late:
+            return Pace(DEADLINE, min(needed, limits.ceiling(self._writers)))
         return pace

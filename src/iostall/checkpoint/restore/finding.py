@@ -92,8 +92,8 @@ class Finder:
         names = found.complete if found.mount else None
         try:
             return bool(
-                lineage.why_other_run(self._store, checkpoint, self._destination, found.claims, names)
-                or lineage.why_too_late(checkpoint.manifest, self._destination, found.claims)
+                lineage.other_run_reason(self._store, checkpoint, self._destination, found.claims, names)
+                or lineage.too_late_reason(checkpoint.manifest, self._destination, found.claims)
             )
         except (DamageError, FileNotFoundError):  # another node's manifest may tell, and else the restore reports it
             return False

@@ -147,7 +147,7 @@ class Loader:
     def _flush(self, manifest: Manifest) -> None:
         """Only shared storage can serve another sharding."""
         self._store.checkpoint(manifest.name).mark(READY)
-        with self._link.hurried():
+        with self._link.urgent():
             self._link.await_durable(manifest.name, manifest.pinned, self._timeout_seconds)
 
 

@@ -54,7 +54,7 @@ class Restorer:
             if wish.step in (None, step := step_of(candidate.name)):
                 try:
                     manifest = self._finder.manifest(candidate)
-                    if reason := lineage.why_too_late(manifest, self._destination, survey.claims):
+                    if reason := lineage.too_late_reason(manifest, self._destination, survey.claims):
                         raise IncompleteError(reason)
                     if wish.label in (None, manifest.label):
                         self._loader.load(candidate, manifest, wish, len(set(nodes)))

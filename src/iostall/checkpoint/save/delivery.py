@@ -118,7 +118,7 @@ class Delivery:
         failures = [_describe_failure(one) for one in self._take_failed()]
         status = self._link.status
         if status.get("is_lasting") and status["problem_seen"] > seen_after and self._store.pending():
-            failures.append(status["problem"])
+            failures.append(str(status["problem"]))
         return failures
 
     def is_safe(self) -> bool:
@@ -184,7 +184,7 @@ class Delivery:
             self._await_arrival(self._link, deadline, _EXIT_PATIENCE_SECONDS)
         if self._store.root.exists():
             for one in self._take_failed():
-                if one.name in self._own and one.is_broken_promise:
+                if one.name in self._own and one.is_failed_pin:
                     raise CheckpointError(_describe_failure(one))
 
     def _look_on_shared_storage(self) -> None:
@@ -200,7 +200,7 @@ class Delivery:
         if self._unsaved:
             raise CheckpointError(self._unsaved)
         self.check_not_refused()
-        with link.hurried():
+        with link.urgent():
             link.await_all(deadline - time.monotonic(), patience_seconds, self._owed)
 
     def _await_write(self, order: Order, writing: Future[None], timeout_seconds: float) -> str | None:

@@ -10,6 +10,7 @@ from iostall.checkpoint.store.local import SKIPPED, LocalStore
 from iostall.checkpoint.store.manifest import MANIFEST, step_of
 from iostall.errors import CheckpointError
 from iostall.pacing.agent_client import AgentClient
+from iostall.pacing.agent_protocol import FlushRecord, QueueStatus
 from iostall.units import format_duration
 
 _INTERVAL_SECONDS, _POLL_SECONDS = 0.2, 0.01
@@ -20,16 +21,16 @@ class AgentSession:
         self,
         store: LocalStore,
         take_steps: Callable[[], list[Any]] = list,
-        on_flush: Callable[[dict[str, Any]], None] = lambda _: None,
+        on_flush: Callable[[FlushRecord], None] = lambda _: None,
         *,
         has_thread: bool = True,
     ) -> None:
         """Without a thread, which Python 3.12 cannot start at exit, it talks to the agent only during its waits."""
         self._store, self._take_steps, self._on_flush = store, take_steps, on_flush
-        self.status: dict[str, Any] = {}
-        self._hurries = 0
+        self.status: QueueStatus = {}
+        self._urgent_waits = 0
         self._wake, self._closed = threading.Event(), False
-        self._contact: AgentClient | None = None
+        self._client: AgentClient | None = None
         self._thread = threading.Thread(target=self._run, name="iostall-link", daemon=True) if has_thread else None
         if self._thread:
             self._thread.start()
@@ -46,14 +47,16 @@ class AgentSession:
             self._hang_up()
 
     @contextlib.contextmanager
-    def hurried(self, hurry: bool = True) -> Iterator[None]:
-        """Meanwhile nothing trains, so the flush need not give way."""
-        self._hurries += hurry
+    def urgent(self, is_urgent: bool = True) -> Iterator[None]:
+        """Nothing trains within this block, so the flush need not give way."""
+        if is_urgent:
+            self._urgent_waits += 1
         self.nudge()
         try:
             yield
         finally:
-            self._hurries -= hurry
+            if is_urgent:
+                self._urgent_waits -= 1
 
     def await_durable(
         self, name: str, pinned: bool, timeout_seconds: float, patience_seconds: float | None = None
@@ -105,12 +108,10 @@ class AgentSession:
 
     def _exchange(self, may_connect: bool) -> None:
         try:
-            if may_connect and not self._contact:
-                self._contact = AgentClient.starting_one()
-            if self._contact:
-                self.status = self._contact.ask(
-                    root=str(self._store.root), steps=self._take_steps(), hurry=self._hurries > 0
-                )
+            if may_connect and not self._client:
+                self._client = AgentClient.starting_one()
+            if self._client:
+                self.status = self._client.update_queue(self._store.root, self._take_steps(), self._urgent_waits > 0)
                 for flush in self.status.pop("flushes", []):
                     self._on_flush(flush)
         except (OSError, ValueError, CheckpointError) as error:
@@ -118,6 +119,6 @@ class AgentSession:
             self.status = {"problem": f"the agent cannot be reached: {error}"}
 
     def _hang_up(self) -> None:
-        if self._contact:
-            self._contact.close()
-        self._contact = None
+        if self._client:
+            self._client.close()
+        self._client = None

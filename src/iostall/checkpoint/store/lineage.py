@@ -13,7 +13,7 @@ def job_of(manifest: Manifest) -> str:
     return manifest.job or manifest.run
 
 
-def why_other_run(
+def other_run_reason(
     store: LocalStore,
     checkpoint: LocalCheckpoint,
     destination: Path,
@@ -34,7 +34,7 @@ def why_other_run(
     return reason if durable and durable.name not in names else None
 
 
-def why_too_late(manifest: Manifest, destination: Path, claims: list[Claim]) -> str | None:
+def too_late_reason(manifest: Manifest, destination: Path, claims: list[Claim]) -> str | None:
     """A job that was wrongly taken for dead may save again before it learns of its successor."""
     earlier = [claim.job for claim in claims if claim.identity and claim.serial < manifest.serial]
     if job_of(manifest) in {job.token for job in earlier} and earlier[-1].token != job_of(manifest):

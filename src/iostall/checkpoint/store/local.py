@@ -71,7 +71,7 @@ class LocalCheckpoint:
         return (_read(self.path / FAILED) or "its flush failed") if self.has(FAILED) else None
 
     @property
-    def is_broken_promise(self) -> bool:
+    def is_failed_pin(self) -> bool:
         """It is pinned, and will never be durable. Its marks stay, so that nobody takes it for one that was."""
         try:
             return (self.has(FAILED) or self.has(SKIPPED)) and self.manifest.pinned

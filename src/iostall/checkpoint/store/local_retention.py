@@ -17,7 +17,7 @@ def make_room(store: LocalStore, checkpoint: LocalCheckpoint, kept: set[str], no
     # Node 0 knows nothing of what an earlier run, with its nodes in another order, has left here.
     owed = {one.name for one in store.pending() if one.manifest.pinned or one.claimed_for == FLUSH}
     for one in store.folders():
-        if one.is_broken_promise:
+        if one.is_failed_pin:
             one.drop_data()
         elif one.name not in kept | owed or not one.has(MANIFEST):
             one.remove()

@@ -105,7 +105,7 @@ class _Filler:
             for seconds, collective_seconds, wait_seconds in steps:
                 excused = 0 if self._is_copying else wait_seconds  # prefetch cures that wait, and does not cause it
                 step = Step(max(seconds - excused, 1e-6), collective_seconds, wait_seconds - excused)
-                copier.pace.site.governor.observe(step, is_loaded)
+                copier.pace.limits.governor.observe(step, is_loaded)
 
     def _read_ahead(self, path: str, start: int, length: int) -> None:
         if place := self._job.reader.locate(path):

@@ -3,22 +3,21 @@
 import contextlib
 import math
 import os
-import threading
 import time
 from collections.abc import Callable
 
 from iostall.errors import IostallError
+from iostall.pacing.admission import OUTAGE_RATE_SHARE, Admission, Proceed, Wait
 from iostall.pacing.agent_client import AgentClient
 from iostall.pacing.governor import NORMAL, REQUALIFY, STOP
-from iostall.pacing.limits import CAUTIOUS, DestinationLimits
-from iostall.pacing.pacer import Pacer
+from iostall.pacing.limits import DestinationLimits
 from iostall.pacing.settings import settings_for
-from iostall.pacing.slots import ServerAwayError, Slot
 from iostall.stage import counters as board
 from iostall.stage.job import Job
 from iostall.stage.store.locks import BusyError, Lock
 
-_HELD_SECONDS, _ASKING_SECONDS, _AWAY_SECONDS = 0.02, 0.5, 2.0
+_POLL_SECONDS = 0.02
+_AGENT_POLL_SECONDS = 0.5
 _HUNGRY_SECONDS = 2.0  # after the job has waited for the source, what it reads next counts as its own reads
 _YIELDING_SECONDS = 0.25  # and for this long, nothing else is read
 
@@ -28,56 +27,46 @@ class FillPace:
 
     def __init__(self, job: Job, source: str, is_training: Callable[[], bool], most_rate: float = math.inf) -> None:
         self._job, self._is_training, self._most_rate = job, is_training, most_rate
-        self.site = site = DestinationLimits(settings_for(source, job.settings.policy, None))
-        self._slot: Slot | None = None
+        self.limits = limits = DestinationLimits(settings_for(source, job.settings.policy, None))
         self._is_inspected = False
         # Without a coordinator the nodes cannot take turns, so each takes its share of the whole.
-        self._sharers = site.max_writers if site.client else _nodes(job, site)
-        self._pacer, self._gate = Pacer(None), threading.Lock()
+        self._sharers = limits.max_writers if limits.coordinator else _nodes(job, limits)
+        self._admission = Admission(_POLL_SECONDS)
         self._turn: Lock | None = None
-        self._asked = self._away_until = self.admitted = -math.inf
+        self._asked = self.admitted = -math.inf
         self._is_flushing = self._agent_has_steps = self._agent_says_stop = False
         self.held_by: str | None = None
 
     def admit(self, size_bytes: int, is_next: bool = False) -> None:
         """Returns when the piece may be read. ``is_next`` is for what the sampler is about to ask for."""
-        due, booked_rate = None, 0.0
-        while True:
-            with self._gate:
-                rate = min(self._choose(is_next), self._most_rate)
-                if rate and (due is None or rate > 2 * booked_rate):
-                    self._pacer = self._pacer if due is None else Pacer(None)
-                    self._pacer.set_rate(booked_rate := rate)
-                    due = time.monotonic() + self._pacer.delay_seconds(size_bytes)
-                left_seconds = due - time.monotonic() if rate and due else _HELD_SECONDS
-                if left_seconds <= 0:
-                    self.admitted = time.monotonic()
-                    return
-            time.sleep(min(left_seconds, _HELD_SECONDS))
+        self._admission.admit(size_bytes, lambda: self._decide(is_next))
+        self.admitted = time.monotonic()
 
     def owe(self, size_bytes: int) -> None:
         """For what was read beyond the size that was admitted."""
-        self._pacer.delay_seconds(max(0, size_bytes))
+        self._admission.book_extra(size_bytes)
 
     def rest(self) -> None:
         """It never waits."""
-        if self._gate.acquire(blocking=False):
+        if self._admission.lock.acquire(blocking=False):
             try:
                 self._let_go()
             finally:
-                self._gate.release()
+                self._admission.lock.release()
+
+    def _decide(self, is_next: bool) -> Proceed | Wait:
+        rate = min(self._choose(is_next), self._most_rate)
+        return Proceed(rate) if rate else Wait(_POLL_SECONDS)
 
     def _choose(self, is_next: bool) -> float:
-        site, governor = self.site, self.site.governor
+        limits, governor = self.limits, self.limits.governor
         if not self._is_inspected:  # only now, since it may hang
-            site.inspect()
-            self._slot = site.client and Slot(
-                site.client, site.storage, f"fill-{self._job.generation}", site.max_writers
-            )
+            limits.inspect()
+            self._admission.slot = limits.new_slot(f"fill-{self._job.generation}")
             self._is_inspected = True
         waited_ago = (time.monotonic_ns() - self._job.board.words[board.JOB_WAITED_NS]) / 1e9
         if is_next and waited_ago < _HUNGRY_SECONDS and governor.state in (NORMAL, REQUALIFY):
-            return site.ceiling(self._sharers)
+            return limits.ceiling(self._sharers)
         self._ask_agent()
         is_training = self._agent_has_steps or self._is_training()
         self.held_by = self._reason_to_hold(is_training, not is_next and waited_ago < _YIELDING_SECONDS)
@@ -87,54 +76,50 @@ class FillPace:
         self.held_by = self._take_turn()
         if self.held_by:
             return 0.0
-        continuous, free = site.rates(self._sharers)
-        if time.monotonic() < self._away_until:
-            return continuous * CAUTIOUS
-        return min(free, continuous * governor.scale) if is_training else site.ceiling(self._sharers)
+        continuous, free = limits.rates(self._sharers)
+        if self._admission.outage is not None:
+            return continuous * OUTAGE_RATE_SHARE
+        return min(free, continuous * governor.scale) if is_training else limits.ceiling(self._sharers)
 
     def _reason_to_hold(self, is_training: bool, job_is_reading: bool) -> str | None:
         if job_is_reading:
             return "the job's own reads"
         if self._is_flushing:
             return "a checkpoint's flush"
-        if self._agent_says_stop or self.site.governor.state == STOP:
+        if self._agent_says_stop or self.limits.governor.state == STOP:
             return "the governor"
-        return "the policy, which allows no reads beside training" if is_training and not self.site.may_read else None
+        return "the policy, which allows no reads beside training" if is_training and not self.limits.may_read else None
 
     def _take_turn(self) -> str | None:
         """What it waits for, if it does."""
-        now = time.monotonic()
         if self._turn is None:
             try:
                 self._turn = self._job.cache.turn_to_fill()
             except BusyError:
                 return "another fill on this node"
-        if self._slot and now >= self._away_until:
-            try:
-                return None if self._slot.hold().granted else "a slot from the coordinator"
-            except ServerAwayError:
-                self._away_until = now + _AWAY_SECONDS
+        answer = self._admission.request_slot()
+        if answer is not None and not answer.granted:
+            return "a slot from the coordinator"
         return None
 
     def _let_go(self) -> None:
         if self._turn:
             self._turn.release()
             self._turn = None
-            if self._slot:
-                self._slot.release()
+            self._admission.release_slot()
 
     def _ask_agent(self) -> None:
-        if time.monotonic() - self._asked > _ASKING_SECONDS:
+        if time.monotonic() - self._asked > _AGENT_POLL_SECONDS:
             queues = []
-            with contextlib.suppress(OSError, ValueError, IostallError), contextlib.closing(AgentClient()) as contact:
-                queues = list(contact.ask()["queues"].values())
+            with contextlib.suppress(OSError, ValueError, IostallError), contextlib.closing(AgentClient()) as client:
+                queues = list(client.node_status()["queues"].values())
             self._asked = time.monotonic()
             self._is_flushing = any(queue["mode"] for queue in queues)
             self._agent_has_steps = any(queue.get("has_trainer") for queue in queues)
             self._agent_says_stop = any(queue["governor"] == STOP for queue in queues)
 
 
-def _nodes(job: Job, site: DestinationLimits) -> int:
+def _nodes(job: Job, limits: DestinationLimits) -> int:
     slurm, world, local = (os.environ.get(n, "") for n in ("SLURM_JOB_NUM_NODES", "WORLD_SIZE", "LOCAL_WORLD_SIZE"))
     by_ranks = int(world) // max(1, int(local)) if world.isdecimal() and local.isdecimal() else 0
-    return len(job.settings.peers) or (int(slurm) if slurm.isdecimal() else by_ranks) or site.measured_nodes or 1
+    return len(job.settings.peers) or (int(slurm) if slurm.isdecimal() else by_ranks) or limits.measured_nodes or 1

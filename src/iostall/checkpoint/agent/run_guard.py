@@ -15,7 +15,7 @@ _RECHECK_SECONDS = 5.0  # on the other nodes, which are many
 _ENDING_JOB_SECONDS = 600.0
 
 
-class Admission:
+class RunGuard:
     def __init__(self, store: LocalStore, destination: Path, keep_alive: Callable[[], None]) -> None:
         self._store = store
         self._destination = destination
@@ -33,12 +33,12 @@ class Admission:
             return checkpoint.name not in self._doubted_since
         self._checked_at[checkpoint.name] = now
         found = claims.read_claims(self._destination)
-        if reason := lineage.why_other_run(self._store, checkpoint, self._destination, found, names):
+        if reason := lineage.other_run_reason(self._store, checkpoint, self._destination, found, names):
             if now - self._doubted_since.setdefault(checkpoint.name, now) >= _patience_seconds(checkpoint, found):
                 _reject(checkpoint, STALE, reason)
             return False
         self._doubted_since.pop(checkpoint.name, None)
-        if reason := lineage.why_too_late(checkpoint.manifest, self._destination, found):
+        if reason := lineage.too_late_reason(checkpoint.manifest, self._destination, found):
             _reject(checkpoint, STALE, reason)
             return False
         if shared.pointed_name(self._destination) == checkpoint.name:
@@ -50,7 +50,7 @@ class Admission:
 
     def may_commit(self, checkpoint: LocalCheckpoint) -> bool:
         found = claims.read_claims(self._destination)
-        if reason := lineage.why_too_late(checkpoint.manifest, self._destination, found):
+        if reason := lineage.too_late_reason(checkpoint.manifest, self._destination, found):
             _reject(checkpoint, STALE, reason)
         return reason is None
 
