@@ -1,6 +1,6 @@
-"""What is known of one host. These classes are the stored format too: add to them only fields that have a default.
+"""What is known of one host. These classes are also the stored format, so a new field must have a default.
 
-None always means that it could not be seen.
+None always means that the value could not be read.
 """
 
 from dataclasses import dataclass, field
@@ -20,8 +20,8 @@ class PciDevice:
 class Rdma:
     name: str
     is_roce: bool
-    dscp: int | None = None  # with which it sends
-    ecn_priorities: list[int] | None = None  # at which it both sends and obeys congestion notifications
+    dscp: int | None = None  # the DSCP with which the device sends
+    ecn_priorities: list[int] | None = None  # the priorities at which it both sends and obeys congestion notifications
     nearest_gpu: str | None = None  # as nvidia-smi names the distance
 
 
@@ -40,7 +40,7 @@ class Interface:
     rdma: Rdma | None = None
     link_pause: bool | None = None
     pfc_priorities: list[int] | None = None
-    dscps: dict[str, list[int]] | None = None  # of each priority; empty where the NIC goes by PCP
+    dscps: dict[str, list[int]] | None = None  # by priority; empty where the NIC classifies by PCP
     offloads: dict[str, bool] | None = None
     irq_cpus: list[str] | None = None  # one list of CPUs for each interrupt
 
@@ -65,7 +65,7 @@ class Disk:
 
 @dataclass(frozen=True, kw_only=True)
 class Lustre:
-    """The lowest value among the targets. A stripe count of -1 means all of them."""
+    """Each tunable is the lowest value among the targets. A stripe count of -1 means all targets."""
 
     targets: int | None = None
     stripe_count: int | None = None
@@ -122,19 +122,20 @@ class Host:
     gds: Gds | None = None  # only with an NVIDIA GPU
     collective_devices: list[str] | None = None  # the interfaces and RDMA devices that NCCL or gloo would use
     collective_dscp: int | None = None
-    reasons: dict[str, str] = field(default_factory=dict)  # why something could not be seen, by its field's name
+    reasons: dict[str, str] = field(default_factory=dict)  # why a value could not be read, by its field's name
 
     def stack(self, mount: Mount) -> list[Interface]:
-        """From the interface that leads to the mount, down to the NICs."""
+        """The interface that leads to the mount, followed by those below it, down to the NICs."""
         by_name = {interface.name: interface for interface in self.interfaces}
         names = [mount.route.interface] if mount.route else []
-        for name in names:
-            names += [lower for lower in (by_name[name].lowers if name in by_name else []) if lower not in names]
+        for name in names:  # the list grows during the loop
+            if name in by_name:
+                names += [lower for lower in by_name[name].lowers if lower not in names]
         return [by_name[name] for name in names if name in by_name]
 
     @property
     def nics(self) -> list[Interface]:
         return [interface for interface in self.interfaces if not interface.lowers]
 
-    def why(self, name: str) -> str:
+    def why_unknown(self, name: str) -> str:
         return self.reasons.get(name, "the kernel does not say")

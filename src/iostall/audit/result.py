@@ -1,17 +1,19 @@
-"""The result of an audit. As JSON it is also the stored format, of which `saved` reads the facts back."""
+"""The result of an audit. Its JSON is also the stored format, from which `saved` reads the facts back."""
 
 from dataclasses import dataclass, field
 
 from iostall.audit.facts import Host
 
-FORMAT, VERSION = "iostall-audit", 1
-ERROR, WARNING, NOTE = SEVERITIES = ("error", "warning", "note")
-NETWORK_ADMIN, HOST_ADMIN, STORAGE_ADMIN, USER = (
-    "network administrator",
-    "host administrator",
-    "storage administrator",
-    "user",
-)
+FORMAT = "iostall-audit"
+VERSION = 1
+ERROR = "error"
+WARNING = "warning"
+NOTE = "note"
+SEVERITIES = (ERROR, WARNING, NOTE)
+NETWORK_ADMIN = "network administrator"
+HOST_ADMIN = "host administrator"
+STORAGE_ADMIN = "storage administrator"
+USER = "user"
 
 
 @dataclass(frozen=True)
@@ -27,24 +29,26 @@ class Finding:
 
 @dataclass(frozen=True)
 class Missing:
+    """A check lacked an input, and so could not judge something."""
+
     check: str
     where: list[str]
     reason: str
 
 
 @dataclass(frozen=True)
-class Looked:
-    """A check had what it needs to judge at least one thing."""
+class Checked:
+    """A check had the inputs to judge at least one thing."""
 
     check: str
 
 
-Outcome = Finding | Missing | Looked
+Outcome = Finding | Missing | Checked
 
 
 @dataclass(frozen=True, kw_only=True)
 class PortFacts:
-    """As it was read, for people and for the next comparison."""
+    """A port's settings as they were read, for display and for comparison with a later audit."""
 
     name: str
     description: str = ""
@@ -81,7 +85,7 @@ class Comparison:
     file: str
     changes: list[Change]
     not_compared: list[str]
-    rerun_matrix: bool | None  # None where nothing changed in what could be compared, and some could not
+    rerun_matrix: bool | None  # None if no change affects the matrix, but some settings could not be compared
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,11 +1,16 @@
-"""What a VLAN, a port or a class is for. A configuration tells that only through the names that people gave."""
+"""Guesses what a VLAN, a port or a class is for. A configuration shows that only in the names that people gave."""
 
 import re
 
-STORAGE, RDMA, UPLINK = "storage", "RDMA", "uplink"
-PXE, BACKUP, COLLECTIVES = RIVALS = ("PXE", "backup", "collectives")
+STORAGE = "storage"
+RDMA = "RDMA"
+UPLINK = "uplink"
+PXE = "PXE"
+BACKUP = "backup"
+COLLECTIVES = "collectives"
+RIVALS = (PXE, BACKUP, COLLECTIVES)  # traffic that competes with storage
 
-# Those between [a-z]* are plain enough to be known within a word, as in LustreData or NightlyBackup.
+# The words between [a-z]* are distinctive enough to match inside a longer word, as in LustreData or NightlyBackup.
 _WORDS = {
     STORAGE: "[a-z]*(?:storage|lustre|gpfs|weka|beegfs|netapp|isilon)[a-z]*|(?:nfs|ceph|ddn)[a-z]*|stor|stg|lnet"
     "|vast|vastdata|nvme|nvmeof|nas|san|oss|mds|filer|iscsi|fs|pfs|filesystem|file system|checkpoints?|ckpt",

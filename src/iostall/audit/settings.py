@@ -4,18 +4,19 @@ import dataclasses
 from typing import Any
 
 from iostall.audit.facts import Host
-from iostall.audit.path import Path
+from iostall.audit.path import StoragePath
 from iostall.audit.result import PortFacts, SwitchFacts
 from iostall.audit.switches.model import Port, Qos
 from iostall.units import format_ranges, format_size
 
-Settings = dict[str, str | None]  # None for what could not be seen
+Settings = dict[str, str | None]  # None for a value that could not be read
 
-# What differs from one run or one node to the next, and means nothing by that.
-_PASSING = {"name", "point", "path", "reasons", "answers", "irq_cpus", "process_cpus", "gpu_nodes", "address", "addr"}
-_PASSING |= {"server", "gateway", "description", "on_path", "collective_devices", "collective_dscp"}
-# What it means when a whole group of facts is None.
-_MAY_BE_UNSEEN, _MAY_BE_ABSENT = ("pci", "route", "offloads", "dscps"), ("rdma", "lustre", "gds")
+# Fields that differ harmlessly between runs or nodes.
+_IGNORED = {"name", "point", "path", "reasons", "answers", "irq_cpus", "process_cpus", "gpu_nodes", "address", "addr"}
+_IGNORED |= {"server", "gateway", "description", "on_path", "collective_devices", "collective_dscp"}
+# Groups of facts for which None means "could not be read", and those for which it means "the host has none".
+_MAY_BE_UNSEEN = ("pci", "route", "offloads", "dscps")
+_MAY_BE_ABSENT = ("rdma", "lustre", "gds")
 
 
 def of_host(host: Host) -> Settings:
@@ -27,10 +28,11 @@ def of_host(host: Host) -> Settings:
         settings[kind] = _spell(sorted(item[key] for item in items))
         for item in items:
             settings |= _flatten(item, f"{item[key]} ")
-    for mount in host.mounts:  # a route has no MTU of its own as a rule, and that is not a gap
-        settings[f"{mount.point} route.mtu_bytes"] = _spell(
-            mount.route and (mount.route.mtu_bytes or "that of the NIC")
-        )
+    for mount in host.mounts:
+        route_mtu = None
+        if mount.route:  # most routes have no MTU of their own, which does not make the value unknown
+            route_mtu = mount.route.mtu_bytes or "that of the NIC"
+        settings[f"{mount.point} route.mtu_bytes"] = _spell(route_mtu)
     # The default size of /dev/shm follows the memory, of which each boot reserves a little more or less.
     return settings | _flatten(facts, "") | {"shm_bytes": format_size(host.shm_bytes) if host.shm_bytes else None}
 
@@ -45,12 +47,12 @@ def of_switch(switch: SwitchFacts) -> Settings:
 def _flatten(facts: dict[str, Any], prefix: str) -> Settings:
     settings: Settings = {}
     for key, value in facts.items():
-        if key in _PASSING:
+        if key in _IGNORED:
             continue
         if key == "options":
-            settings |= {
-                f"{prefix}option {name}": text or "set" for name, text in value.items() if name not in _PASSING
-            }
+            for name, text in value.items():
+                if name not in _IGNORED:
+                    settings[f"{prefix}option {name}"] = text or "set"
         elif isinstance(value, dict):
             settings |= _flatten(value, f"{prefix}{key}.")
         elif key in ("vlan", "bundle"):
@@ -67,24 +69,29 @@ def _spell(value: Any) -> str | None:
         return ", ".join(map(str, value)) or "none"
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
-    return None if value is None else str(value).lower() if isinstance(value, bool) else str(value) or "none"
+    if value is None:
+        return None
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) or "none"
 
 
 def look_up(settings: Settings, key: str) -> str | None:
-    """A key that is absent is unset, unless the group that would hold it could not be seen."""
+    """A missing key counts as "absent", unless the group that would hold it could not be read."""
     if key in settings:
         return settings[key]
     return None if key.endswith(".") or f"{key.rpartition('.')[0]}." in settings else "absent"
 
 
 def has_owner(settings: Settings, key: str) -> bool:
-    """A disk or a port that is absent is one difference, not one for each of its settings."""
+    """Whether the key's disk, port or mount exists. A missing one is one difference, not one for each setting."""
     owner, space, _ = key.partition(" ")
     return not space or key in settings or any(other.startswith(owner + space) for other in settings)
 
 
-def describe_switch(path: Path) -> SwitchFacts:
-    switch, on_path = path.switch, {port.name for port in path.ports + path.maybe}
+def describe_switch(path: StoragePath) -> SwitchFacts:
+    switch = path.switch
+    on_path = {port.name for port in path.ports + path.possible_ports}
     return SwitchFacts(
         name=switch.name,
         dialect=switch.dialect,
@@ -96,16 +103,6 @@ def describe_switch(path: Path) -> SwitchFacts:
 
 def _describe_port(port: Port, on_path: bool) -> PortFacts:
     qos = Qos(pfc={}, ecn={}, by_dscp={}, by_pcp={}) if port.logical else port.qos
-    marks = [
-        f"queue {queue}"
-        + f" from {format_size(ecn.min_bytes or 0)} to {format_size(ecn.max_bytes or 0)}" * bool(ecn.max_bytes)
-        for queue, ecn in sorted((qos.ecn or {}).items())
-    ]
-    maps = [
-        f"{kind} {format_ranges([mark for mark in table if table[mark] == queue])} to queue {queue}"
-        for kind, table in (("DSCP", qos.by_dscp or {}), ("PCP", qos.by_pcp or {}))
-        for queue in sorted(set(table.values()) - {qos.default_queue})
-    ]
     return PortFacts(
         name=port.name,
         description=port.description,
@@ -115,6 +112,29 @@ def _describe_port(port: Port, on_path: bool) -> PortFacts:
         bytes_per_second=port.bytes_per_second,
         vlans=format_ranges(list(port.vlans)),
         pfc_priorities=None if qos.pfc is None else sorted(qos.pfc),
-        ecn=None if qos.ecn is None else "; ".join(marks) or "off",
-        classification=None if qos.by_dscp is None else "; ".join(maps) or "none",
+        ecn=_describe_ecn(qos),
+        classification=_describe_classification(qos),
     )
+
+
+def _describe_ecn(qos: Qos) -> str | None:
+    if qos.ecn is None:
+        return None
+    parts = []
+    for queue, ecn in sorted(qos.ecn.items()):
+        text = f"queue {queue}"
+        if ecn.max_bytes:
+            text += f" from {format_size(ecn.min_bytes or 0)} to {format_size(ecn.max_bytes)}"
+        parts.append(text)
+    return "; ".join(parts) or "off"
+
+
+def _describe_classification(qos: Qos) -> str | None:
+    if qos.by_dscp is None:
+        return None
+    parts = []
+    for kind, table in (("DSCP", qos.by_dscp), ("PCP", qos.by_pcp or {})):
+        for queue in sorted(set(table.values()) - {qos.default_queue}):
+            marks = [mark for mark in table if table[mark] == queue]
+            parts.append(f"{kind} {format_ranges(marks)} to queue {queue}")
+    return "; ".join(parts) or "none"

@@ -2,7 +2,7 @@
 
 from rich.console import Console
 
-from iostall.audit.path import name_all
+from iostall.audit.naming import name_all
 from iostall.audit.result import ERROR, NOTE, SEVERITIES, WARNING, Audit, Comparison, Finding, SwitchFacts
 from iostall.render.terminal import Rows, labelled, show_rows, text
 from iostall.units import format_ranges, plural

@@ -4,11 +4,11 @@ from rich.console import Console
 
 from iostall.plan.findings import Finding
 from iostall.plan.options import Option
+from iostall.plan.quantities import rate, span
 from iostall.plan.result import JobSummary, Plan
 from iostall.plan.risks import Failure, Hashing
 from iostall.plan.schedule import Schedule
 from iostall.plan.tiers import TITLES
-from iostall.plan.words import rate, span
 from iostall.render.terminal import labelled, plain_table, show_rows, text
 from iostall.units import figure, format_share, format_size, plural
 

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 
 from iostall.audit.facts import Host, Interface, PciDevice
-from iostall.audit.path import Path, Site, group, name_ports
-from iostall.audit.result import ERROR, HOST_ADMIN, NETWORK_ADMIN, NOTE, WARNING, Finding, Looked, Missing, Outcome
+from iostall.audit.naming import group, name_ports
+from iostall.audit.path import Fabric, StoragePath
+from iostall.audit.result import ERROR, HOST_ADMIN, NETWORK_ADMIN, NOTE, WARNING, Checked, Finding, Missing, Outcome
 from iostall.audit.switches import eos, nxos
 from iostall.units import figure
 
-_BOTH = [HOST_ADMIN, NETWORK_ADMIN]
+_BOTH_ADMINS = [HOST_ADMIN, NETWORK_ADMIN]
 _CABLES = "Check the cable, the transceiver and the speed that is set at both ends."
 _SLOT = "Reseat the card or move it to a slot of its full width and generation, and check the slot's BIOS settings."
 
@@ -17,60 +18,63 @@ def spell_speed(bytes_per_second: float) -> str:
     return f"{figure(bytes_per_second / 125e6)} Gbit/s"
 
 
-def ask_for_speeds(path: Path) -> str:
-    """`show interface` is read in two dialects only."""
+def ask_for_speeds(path: StoragePath) -> str:
+    """The end of a message about unknown speeds. Only NX-OS and EOS have a parser for `show interface`."""
     return "; add `show interface`" if path.switch.dialect in (nxos.DIALECT, eos.DIALECT) else " is not in the files"
 
 
-def check_speeds(site: Site) -> Iterator[Outcome]:
-    for host in site.hosts:
+def check_speeds(fabric: Fabric) -> Iterator[Outcome]:
+    for host in fabric.hosts:
         for nic in host.nics:
             yield from _speed_of_nic(host, nic)
-    for path in site.paths:
+    for path in fabric.paths:
         yield from _speeds_of_switch(path)
 
 
 def _speed_of_nic(host: Host, nic: Interface) -> Iterator[Outcome]:
-    check, where, speed = "link_speed", [host.name], nic.bytes_per_second
+    check = "link_speed"
+    where = [host.name]
+    speed = nic.bytes_per_second
     if not nic.is_up:
-        yield Finding(check, ERROR, where, "A storage link is down", [f"{nic.name} is down"], _CABLES, _BOTH)
+        yield Finding(check, ERROR, where, "A storage link is down", [f"{nic.name} is down"], _CABLES, _BOTH_ADMINS)
         return
     if not speed:
         yield Missing(check, where, f"the driver of {nic.name} gives no speed")
         return
     siblings = [name for bond in host.interfaces if nic.name in bond.lowers for name in bond.lowers]
-    fastest = max(
-        (one for one in host.nics if one.name in siblings), key=lambda one: one.bytes_per_second or 0, default=nic
-    )
+    members = [member for member in host.nics if member.name in siblings]
+    fastest = max(members, key=lambda member: member.bytes_per_second or 0, default=nic)
     runs = f"{nic.name} runs at {spell_speed(speed)}"
     if (fastest.bytes_per_second or 0) > speed:
         evidence = [f"{runs}, and {fastest.name} in the same bond at {spell_speed(fastest.bytes_per_second or 0)}"]
-        yield Finding(check, WARNING, where, "The links of a bond differ in speed", evidence, _CABLES, _BOTH)
+        yield Finding(check, WARNING, where, "The links of a bond differ in speed", evidence, _CABLES, _BOTH_ADMINS)
     elif not nic.max_bytes_per_second:
-        yield Missing(check, where, f"the best speed of {nic.name}: {host.why('max_bytes_per_second')}")
-    elif nic.max_bytes_per_second >= 2 * speed:  # 56 Gbit/s modes on a 40G card are not meant
+        yield Missing(check, where, f"the best speed of {nic.name}: {host.why_unknown('max_bytes_per_second')}")
+    elif nic.max_bytes_per_second >= 2 * speed:  # a 40G card that also lists 56 Gbit/s modes is not reported
         evidence = [f"{runs}, and supports {spell_speed(nic.max_bytes_per_second)}"]
         severity = WARNING if nic.max_bytes_per_second >= 4 * speed else NOTE
-        yield Finding(check, severity, where, "A link runs below its best speed", evidence, _CABLES, _BOTH)
-    yield Looked(check)
+        yield Finding(check, severity, where, "A link runs below its best speed", evidence, _CABLES, _BOTH_ADMINS)
+    yield Checked(check)
 
 
-def _speeds_of_switch(path: Path) -> Iterator[Outcome]:
-    check, where = "link_speed", [path.switch.name]
-    members = [port for port in path.queued if port.bundle]
+def _speeds_of_switch(path: StoragePath) -> Iterator[Outcome]:
+    check = "link_speed"
+    where = [path.switch.name]
+    members = [port for port in path.qos_ports if port.bundle]
     if unknown := [port for port in members if not port.bytes_per_second]:
         yield Missing(check, where, f"the speed of {name_ports(unknown)}{ask_for_speeds(path)}")
     for bundle, ports in group([port for port in members if port not in unknown], lambda port: port.bundle).items():
-        yield Looked(check)
-        if len(speeds := group(ports, lambda port: port.bytes_per_second or 0)) > 1:
-            evidence = [f"{name_ports(some)} of {bundle}: {spell_speed(speed)}" for speed, some in speeds.items()]
+        yield Checked(check)
+        speeds = group(ports, lambda port: port.bytes_per_second or 0)
+        if len(speeds) > 1:
+            evidence = [f"{name_ports(alike)} of {bundle}: {spell_speed(speed)}" for speed, alike in speeds.items()]
             yield Finding(
                 check, WARNING, where, "The links of a bond differ in speed", evidence, _CABLES, [NETWORK_ADMIN]
             )
 
 
-def check_pcie(site: Site) -> Iterator[Outcome]:
-    for host in site.hosts:
+def check_pcie(fabric: Fabric) -> Iterator[Outcome]:
+    for host in fabric.hosts:
         for nic in host.nics:
             yield from _pcie_link(host, nic.name, nic.pci, nic.bytes_per_second)
         for disk in host.disks:
@@ -86,29 +90,33 @@ def _pcie_link(host: Host, name: str, pci: PciDevice | None, needed: float | Non
     if not (pci and pci.lanes and pci.max_lanes and pci.gigatransfers and pci.max_gigatransfers):
         yield Missing("pcie", where, f"the kernel shows no PCIe link for {name}")
         return
-    yield Looked("pcie")
+    yield Checked("pcie")
     carried = pci.gigatransfers * 125e6 * pci.lanes * (0.8 if pci.gigatransfers < 8 else 128 / 130)
-    is_narrow, is_short = pci.lanes < pci.max_lanes, carried < (needed or 0)
+    is_narrow = pci.lanes < pci.max_lanes
+    is_short = carried < (needed or 0)
     if is_narrow or is_short or (pci.gigatransfers < pci.max_gigatransfers and pci not in host.gpus):
         evidence = [
             f"{name} at {pci.address} has x{pci.lanes} at {pci.gigatransfers:g} GT/s, "
             f"and is made for x{pci.max_lanes} at {pci.max_gigatransfers:g} GT/s"
         ]
-        evidence += [f"that carries {spell_speed(carried)} of the link's {spell_speed(needed or 0)}"] * is_short
+        if is_short:
+            evidence.append(f"that carries {spell_speed(carried)} of the link's {spell_speed(needed or 0)}")
         severity = WARNING if is_narrow or is_short else NOTE
-        yield Finding("pcie", severity, where, "A PCIe link is below its device", evidence, _SLOT, [HOST_ADMIN])
+        yield Finding(
+            "pcie", severity, where, "A PCIe link is slower than its device supports", evidence, _SLOT, [HOST_ADMIN]
+        )
 
 
-def check_offloads(site: Site) -> Iterator[Outcome]:
-    for host in site.hosts:
+def check_offloads(fabric: Fabric) -> Iterator[Outcome]:
+    for host in fabric.hosts:
         for nic in host.nics:
             if nic.offloads is None:
-                yield Missing("offloads", [host.name], f"the offloads of {nic.name}: {host.why('offloads')}")
+                yield Missing("offloads", [host.name], f"the offloads of {nic.name}: {host.why_unknown('offloads')}")
                 continue
             if not nic.pci:
                 yield Missing("offloads", [host.name], f"{nic.name} is virtual, and the NIC behind it cannot be seen")
                 continue
-            yield Looked("offloads")
+            yield Checked("offloads")
             if off := [name for name, is_on in nic.offloads.items() if not is_on]:
                 is_tcp = any(nic in host.stack(mount) and not mount.uses_rdma for mount in host.mounts)
                 remedy = (

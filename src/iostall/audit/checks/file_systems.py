@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from iostall.audit.checks.devices import spell_speed
 from iostall.audit.facts import Host, Lustre, Mount
-from iostall.audit.path import Site
+from iostall.audit.path import Fabric
 from iostall.audit.result import (
     ERROR,
     HOST_ADMIN,
@@ -12,40 +12,44 @@ from iostall.audit.result import (
     STORAGE_ADMIN,
     USER,
     WARNING,
+    Checked,
     Finding,
-    Looked,
     Missing,
     Outcome,
 )
 from iostall.units import spell_size
 
 _MIB = 1 << 20
-_ONE_CONNECTION = 25 * 125e6  # about what one TCP connection of NFS carries
+_CONNECTION_BYTES_PER_SECOND = 25 * 125e6  # about what one TCP connection of NFS carries
 _USUAL_TIMEOUT = 600  # tenths of a second
 _FEW_RPCS = 8  # Lustre's default
 
 Advice = tuple[str, str, str, str]  # severity, title, evidence, remedy
 
 
-def check_answers(site: Site) -> Iterator[Outcome]:
-    for host in site.hosts:
-        for mount in (mount for mount in host.mounts if mount.answers is not None):
-            yield Looked("mount")
+def check_answers(fabric: Fabric) -> Iterator[Outcome]:
+    for host in fabric.hosts:
+        for mount in host.mounts:
+            if mount.answers is None:
+                continue
+            yield Checked("mount")
             if not mount.answers:
-                evidence = [f"{host.path}: {host.why('answers')}"]
-                remedy = "Check the server and the way to it. The kernel's log usually names the server that is silent."
+                evidence = [f"{host.path}: {host.why_unknown('answers')}"]
+                remedy = "Check the server and the route to it. The kernel's log usually names that server."
                 yield Finding(
                     "mount", ERROR, [host.name], "The path does not answer", evidence, remedy, [STORAGE_ADMIN]
                 )
 
 
-def check_nfs(site: Site) -> Iterator[Outcome]:
-    for host in site.hosts:
-        for mount in (mount for mount in host.mounts if mount.is_nfs):
+def check_nfs(fabric: Fabric) -> Iterator[Outcome]:
+    for host in fabric.hosts:
+        for mount in host.mounts:
+            if not mount.is_nfs:
+                continue
             if "rsize" not in mount.options:
                 yield Missing("nfs", [host.name], f"the options of {mount.point} are not in the mount table")
                 continue
-            yield Looked("nfs")
+            yield Checked("nfs")
             if mount.readahead_bytes is None:
                 yield Missing("nfs", [host.name], f"the kernel shows no readahead for {mount.point}")
             if not any(interface.bytes_per_second for interface in host.stack(mount)):
@@ -57,16 +61,18 @@ def check_nfs(site: Site) -> Iterator[Outcome]:
 
 
 def _number(options: dict[str, str], key: str) -> int | None:
-    return int(text) if (text := options.get(key, "")).isdecimal() else None
+    text = options.get(key, "")
+    return int(text) if text.isdecimal() else None
 
 
 def _nfs_safety(options: dict[str, str]) -> Iterator[Advice]:
     if {"soft", "softerr"} & set(options):
         severity = NOTE if "ro" in options else WARNING
         yield severity, "NFS gives up on a stall", "is soft, so a stall becomes an I/O error", "Mount it with `hard`."
+    timeout = _number(options, "timeo") or _USUAL_TIMEOUT
     if options.get("proto", "").startswith("udp"):
         yield WARNING, "NFS runs over UDP", "has proto=udp, with no congestion control", "Mount it with `proto=tcp`."
-    elif (timeout := _number(options, "timeo") or _USUAL_TIMEOUT) < _USUAL_TIMEOUT / 4:
+    elif timeout < _USUAL_TIMEOUT / 4:
         yield (
             NOTE,
             "NFS retries early",
@@ -77,19 +83,28 @@ def _nfs_safety(options: dict[str, str]) -> Iterator[Advice]:
 
 def _nfs_speed(host: Host, mount: Mount) -> Iterator[Advice]:
     options = mount.options
-    sizes = {key: size for key in ("rsize", "wsize") if (size := _number(options, key)) and size < _MIB // 4}
-    if sizes:
-        evidence = "has " + " and ".join(f"{key}={size}" for key, size in sizes.items())
+    small = []
+    for key in ("rsize", "wsize"):
+        size = _number(options, key)
+        if size and size < _MIB // 4:
+            small.append(f"{key}={size}")
+    if small:
+        evidence = "has " + " and ".join(small)
         remedy = "Mount it with `rsize=1048576,wsize=1048576`. If they stay lower, the server limits them."
         yield WARNING, "NFS requests are small", evidence, remedy
     if "sync" in options:
-        yield WARNING, "Every NFS write waits", "has sync", "Mount it without `sync`: fsync and close still flush."
+        yield (
+            WARNING,
+            "Every NFS write is synchronous",
+            "has sync",
+            "Mount it without `sync`: fsync and close still flush.",
+        )
     if "noac" in options or options.get("acregmax") == "0" or options.get("lookupcache") == "none":
         remedy = "Mount it without `noac`, `actimeo=0` and `lookupcache=none`, unless other hosts change open files."
         yield WARNING, "NFS caches no metadata", "asks the server at every open and stat", remedy
     speed = max((interface.bytes_per_second or 0 for interface in host.stack(mount)), default=0)
     if (
-        speed > _ONE_CONNECTION
+        speed > _CONNECTION_BYTES_PER_SECOND
         and options.get("proto", "").startswith("tcp")
         and (_number(options, "nconnect") or 1) == 1
     ):
@@ -104,17 +119,20 @@ def _nfs_speed(host: Host, mount: Mount) -> Iterator[Advice]:
         yield WARNING, "NFS reads too little ahead", evidence, remedy
 
 
-def check_lustre(site: Site) -> Iterator[Outcome]:
-    for host in site.hosts:
-        for mount in (mount for mount in host.mounts if mount.fstype == "lustre"):
-            lustre, where = mount.lustre or Lustre(), [host.name]
+def check_lustre(fabric: Fabric) -> Iterator[Outcome]:
+    for host in fabric.hosts:
+        for mount in host.mounts:
+            if mount.fstype != "lustre":
+                continue
+            lustre = mount.lustre or Lustre()
+            where = [host.name]
             if lustre.stripe_count is None:
                 reason = host.reasons.get("stripe_count", "--path names the folder to ask")
                 yield Missing("lustre", where, f"the striping of {mount.point}: {reason}")
             if None in (lustre.rpcs_in_flight, lustre.rpc_bytes, lustre.dirty_bytes, lustre.readahead_bytes):
                 yield Missing("lustre", where, f"not all tunables of {mount.point} can be read without root")
             if lustre != Lustre():
-                yield Looked("lustre")
+                yield Checked("lustre")
             for who, advice in ((USER, _striping(lustre)), (HOST_ADMIN, _rpc_limits(lustre))):
                 for severity, title, evidence, remedy in advice:
                     yield Finding("lustre", severity, where, title, [f"{mount.point} {evidence}"], remedy, [who])
@@ -130,7 +148,8 @@ def _striping(lustre: Lustre) -> Iterator[Advice]:
 
 
 def _rpc_limits(lustre: Lustre) -> Iterator[Advice]:
-    rpcs, size = lustre.rpcs_in_flight, lustre.rpc_bytes
+    rpcs = lustre.rpcs_in_flight
+    size = lustre.rpc_bytes
     if rpcs and rpcs <= _FEW_RPCS:
         remedy = "`lctl set_param osc.*.max_rpcs_in_flight=32`, if the servers have room for it from every client."
         yield (
@@ -151,7 +170,7 @@ def _rpc_limits(lustre: Lustre) -> Iterator[Advice]:
             f"caches {spell_size(lustre.dirty_bytes)} of writes, too little for {rpcs} RPCs of {spell_size(size)}"
         )
         remedy = f"`lctl set_param osc.*.max_dirty_mb={min(2000, 4 * rpcs * size // _MIB)}`."
-        yield WARNING, "Lustre cannot fill its RPCs", evidence, remedy
+        yield WARNING, "Lustre's write cache is too small for its RPCs", evidence, remedy
     if size and lustre.readahead_bytes is not None and lustre.readahead_bytes < _FEW_RPCS * size:
         evidence = f"reads {spell_size(lustre.readahead_bytes)} ahead, for all files together"
         yield WARNING, "Lustre reads too little ahead", evidence, "`lctl set_param llite.*.max_read_ahead_mb=1024`."

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from iostall.audit.facts import Disk, Gds, Host, Mount
-from iostall.audit.path import Site
-from iostall.audit.result import HOST_ADMIN, NOTE, USER, WARNING, Finding, Looked, Missing, Outcome
+from iostall.audit.path import Fabric
+from iostall.audit.result import HOST_ADMIN, NOTE, USER, WARNING, Checked, Finding, Missing, Outcome
 from iostall.units import format_size, spell_size
 
-_LEAST_READAHEAD_BYTES, _LEAST_REQUESTS = 128 << 10, 32
+_LEAST_READAHEAD_BYTES = 128 << 10
+_LEAST_REQUESTS = 32
 _LEAST_SHM_BYTES = 1 << 30  # for each GPU
 _GDS_DRIVERS = {
     "nfs": ("NFS",),
@@ -20,8 +21,8 @@ _GDS_DRIVERS = {
 }
 
 
-def check_disks(site: Site) -> Iterator[Outcome]:
-    for host in site.hosts:
+def check_disks(fabric: Fabric) -> Iterator[Outcome]:
+    for host in fabric.hosts:
         if not host.disks and any(not mount.remote for mount in host.mounts):
             yield Missing("block_queue", [host.name], "the kernel shows no disk below the mount")
         for disk in host.disks:
@@ -29,12 +30,14 @@ def check_disks(site: Site) -> Iterator[Outcome]:
 
 
 def _queue(disk: Disk, where: list[str]) -> Iterator[Outcome]:
-    check, queue = "block_queue", f"/sys/block/{disk.name}/queue"
-    if disk.pci and None in (disk.scheduler, disk.nr_requests):  # devices that stand for others have neither
+    check = "block_queue"
+    queue = f"/sys/block/{disk.name}/queue"
+    if disk.pci and None in (disk.scheduler, disk.nr_requests):  # stacked devices, such as RAID, have neither
         yield Missing(check, where, f"not all of {queue} can be read")
-    yield Looked(check)
+    yield Checked(check)
     if disk.name.startswith("nvme") and disk.scheduler not in (None, "none"):
-        evidence, remedy = [f"{disk.name} uses {disk.scheduler}"], f"Write none to {queue}/scheduler, by a udev rule."
+        evidence = [f"{disk.name} uses {disk.scheduler}"]
+        remedy = f"Write none to {queue}/scheduler, by a udev rule."
         severity = WARNING if disk.scheduler in ("bfq", "cfq") else NOTE
         yield Finding(check, severity, where, "A scheduler slows an NVMe disk", evidence, remedy, [HOST_ADMIN])
     if disk.readahead_bytes is not None and disk.readahead_bytes < _LEAST_READAHEAD_BYTES:
@@ -47,12 +50,12 @@ def _queue(disk: Disk, where: list[str]) -> Iterator[Outcome]:
         yield Finding(check, WARNING, where, "A disk's queue is short", evidence, remedy, [HOST_ADMIN])
 
 
-def check_shm(site: Site) -> Iterator[Outcome]:
-    for host in site.hosts:
+def check_shm(fabric: Fabric) -> Iterator[Outcome]:
+    for host in fabric.hosts:
         if host.shm_bytes is None:
             yield Missing("shm", [host.name], "/dev/shm is not a mount of its own")
             continue
-        yield Looked("shm")
+        yield Checked("shm")
         if host.shm_bytes < _LEAST_SHM_BYTES * max(1, len(host.gpus)):
             evidence = [f"it holds {format_size(host.shm_bytes)}, and loaders pass every batch through it"]
             remedy = "Give it several GB for each GPU: `docker run --shm-size=32g`, or an emptyDir with medium: Memory."
@@ -60,17 +63,17 @@ def check_shm(site: Site) -> Iterator[Outcome]:
             yield Finding("shm", severity, [host.name], "/dev/shm is small", evidence, remedy, [USER])
 
 
-def check_gds(site: Site) -> Iterator[Outcome]:
-    """Only notes: most jobs never use it."""
-    for host in site.hosts:
-        if not (gds := host.gds):
+def check_gds(fabric: Fabric) -> Iterator[Outcome]:
+    """Gives only notes, since most jobs never use GPUDirect Storage."""
+    for host in fabric.hosts:
+        gds = host.gds
+        if not gds:
             yield Missing("gds", [host.name], "no NVIDIA GPU was seen")
             continue
-        yield (
-            Looked("gds")
-            if gds.drivers
-            else Missing("gds", [host.name], f"the drivers' support: {host.why('drivers')}")
-        )
+        if gds.drivers:
+            yield Checked("gds")
+        else:
+            yield Missing("gds", [host.name], f"the drivers' support: {host.why_unknown('drivers')}")
         if evidence := [line for mount in host.mounts for line in _obstacles(host, gds, mount)]:
             remedy = (
                 "If the job uses cuFile: load nvidia-fs, boot with iommu=pt, and use a client with GDS support over "

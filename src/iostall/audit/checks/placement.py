@@ -3,26 +3,27 @@
 from collections.abc import Iterator
 
 from iostall.audit.facts import Host, Interface
-from iostall.audit.path import Site
-from iostall.audit.result import HOST_ADMIN, NOTE, USER, WARNING, Finding, Looked, Missing, Outcome
+from iostall.audit.path import Fabric
+from iostall.audit.result import HOST_ADMIN, NOTE, USER, WARNING, Checked, Finding, Missing, Outcome
 from iostall.audit.switches.ranges import numbers
 from iostall.units import format_ranges
 
 _SEVERAL_INTERRUPTS = 4
 
 
-def check_numa(site: Site) -> Iterator[Outcome]:
-    for host in site.hosts:
+def check_numa(fabric: Fabric) -> Iterator[Outcome]:
+    for host in fabric.hosts:
         if not host.node_cpus:
             yield Missing("numa", [host.name], "the kernel shows no NUMA nodes")
         elif len(host.node_cpus) == 1:
-            yield Looked("numa")
+            yield Checked("numa")
         else:
             yield from _placement(host)
 
 
 def _placement(host: Host) -> Iterator[Outcome]:
-    where, gpus = [host.name], set(host.gpu_nodes)
+    where = [host.name]
+    gpus = set(host.gpu_nodes)
     kinds: dict[str, dict[str, int | None]] = {
         "storage NIC": {nic.name: nic.pci.numa_node if nic.pci else None for nic in host.nics},
         "NVMe disk": {
@@ -30,23 +31,31 @@ def _placement(host: Host) -> Iterator[Outcome]:
         },
     }
     unknown = [name for devices in kinds.values() for name, node in devices.items() if node is None]
-    if unknown := unknown + ["the GPUs"] * bool(host.gpus and not gpus) + ["the process"] * (not host.process_cpus):
+    if host.gpus and not gpus:
+        unknown.append("the GPUs")
+    if not host.process_cpus:
+        unknown.append("the process")
+    if unknown:
         yield Missing("numa", where, f"the kernel gives no NUMA node for {', '.join(unknown)}")
-    yield Looked("numa")
+    yield Checked("numa")
     process = _nodes(host, host.process_cpus or "")
-    runs = f"the process may run only on CPUs {host.process_cpus}, of node {format_ranges(list(process))}"
+    process_line = f"the process may run only on CPUs {host.process_cpus}, of node {format_ranges(list(process))}"
     if process and gpus and not process & gpus:
-        evidence = [runs, f"its GPUs are on node {format_ranges(list(gpus))}"]
+        evidence = [process_line, f"its GPUs are on node {format_ranges(list(gpus))}"]
         remedy = (
             "Bind each rank to its GPU's node: `numactl --cpunodebind=N --membind=N`, or `srun --gpu-bind=closest`."
         )
         yield Finding("numa", WARNING, where, "The process is far from its GPUs", evidence, remedy, [USER])
     for kind, devices in kinds.items():
-        if not (nodes := {node for node in devices.values() if node is not None}):
+        nodes = {node for node in devices.values() if node is not None}
+        if not nodes:
             continue
-        lies = f"every {kind} ({', '.join(devices)}) is on node {format_ranges(list(nodes))}"
+        devices_line = f"every {kind} ({', '.join(devices)}) is on node {format_ranges(list(nodes))}"
         if gpus - nodes:
-            evidence = [lies, f"the GPUs of node {format_ranges(list(gpus - nodes))} reach it across the sockets"]
+            evidence = [
+                devices_line,
+                f"the GPUs of node {format_ranges(list(gpus - nodes))} reach it across the sockets",
+            ]
             remedy = f"Put a {kind} on each node that has GPUs. Until then, run the I/O on CPUs of the {kind}'s node."
             severity = NOTE if gpus & nodes else WARNING
             yield Finding(
@@ -54,7 +63,9 @@ def _placement(host: Host) -> Iterator[Outcome]:
             )
         elif process and not process & nodes:
             remedy = f"Run it on the {kind}'s node: `numactl --cpunodebind={min(nodes)} --membind={min(nodes)}`."
-            yield Finding("numa", NOTE, where, f"The process is far from the {kind}", [runs, lies], remedy, [USER])
+            yield Finding(
+                "numa", NOTE, where, f"The process is far from the {kind}", [process_line, devices_line], remedy, [USER]
+            )
 
 
 def _nodes(host: Host, cpus: str) -> set[int]:
@@ -62,8 +73,8 @@ def _nodes(host: Host, cpus: str) -> set[int]:
     return {int(node) for node, own in host.node_cpus.items() if node.isdecimal() and wanted.intersection(numbers(own))}
 
 
-def check_interrupts(site: Site) -> Iterator[Outcome]:
-    for host in site.hosts:
+def check_interrupts(fabric: Fabric) -> Iterator[Outcome]:
+    for host in fabric.hosts:
         for nic in host.nics:
             if nic.irq_cpus:
                 yield from _interrupts(host, nic, nic.irq_cpus)
@@ -72,9 +83,10 @@ def check_interrupts(site: Site) -> Iterator[Outcome]:
 
 
 def _interrupts(host: Host, nic: Interface, irq_cpus: list[str]) -> Iterator[Outcome]:
-    """A driver with a queue for every CPU rightly has some on each node."""
-    yield Looked("irq")
-    where, node = [host.name], nic.pci.numa_node if nic.pci else None
+    """Interrupts on other NUMA nodes are normal for a driver with a queue for every CPU, if some stay local."""
+    yield Checked("irq")
+    where = [host.name]
+    node = nic.pci.numa_node if nic.pci else None
     cpus = {cpu for listed in irq_cpus for cpu in numbers(listed)}
     available = {cpu for listed in host.node_cpus.values() for cpu in numbers(listed)}
     remedy = "Spread them over the CPUs of the NIC's own node, through irqbalance or /proc/irq/*/smp_affinity_list."

@@ -1,4 +1,4 @@
-"""The remedies that change the network. They are worded in one place, since half of any of them does harm."""
+"""The remedies that change the network. They are kept together, since applying only half of one does harm."""
 
 from iostall.audit.switches import cumulus, eos, nxos, sonic
 

@@ -16,7 +16,8 @@ from iostall.pacing.policy import fingerprint_of
 from iostall.system.procfs import KernelFile, read_optional
 from iostall.system.topology import describe_topology
 
-_NVIDIA, _AMD = "0x10de", "0x1002"
+_NVIDIA = "0x10de"
+_AMD = "0x1002"
 _GPU_CLASSES = ("0x0300", "0x0302", "0x0380", "0x1200")
 _NOT_DATA = re.compile(r"fuse\.(gvfsd|portal|lxcfs|snapfuse)")
 _RESOLVE = """
@@ -32,25 +33,34 @@ _USERS_ERRORS = (errno.ENOENT, errno.EACCES, errno.ENOTDIR, errno.ENAMETOOLONG, 
 
 
 def read_host(machine: Machine, path: str | None, *, ping: bool) -> Host:
-    """Without a path, of every remote mount and the root's disks."""
-    real, answers = _resolve(machine, os.path.abspath(path)) if path else (None, None)
+    """Without a path, reads every remote mount and the disks of the root file system."""
+    real = None
+    answers = None
+    if path:
+        real, answers = _resolve(machine, os.path.abspath(path))
     table = mountinfo.parse(KernelFile(machine.proc / "self/mountinfo").text())
-    entries = [entry for entry in [mountinfo.containing(table, real or "/")] if entry]
+    containing = mountinfo.containing(table, real or "/")
+    entries = [containing] if containing else []
     if not real:
         entries += [entry for entry in table if entry.remote and not _NOT_DATA.match(entry.fstype)]
     entries = list({entry.point: entry for entry in entries}.values())
     options = storage.read_options(machine)
-    mounts = [
-        storage.read_mount(machine, one, options.get(one.point, {}), real if answers else None) for one in entries
-    ]
+    safe_folder = real if answers else None
+    mounts = [storage.read_mount(machine, entry, options.get(entry.point, {}), safe_folder) for entry in entries]
     gpus = [
         folder
         for folder in sorted(machine.sys.glob("bus/pci/devices/*"))
         if read_optional(folder / "vendor") in (_NVIDIA, _AMD) and read_optional(folder / "class")[:6] in _GPU_CLASSES
     ]
     has_nvidia = any(read_optional(folder / "vendor") == _NVIDIA for folder in gpus)
-    seen = machine.ask("gpu_nodes", gpu_paths.parse_topology, "nvidia-smi", "topo", "-m") if has_nvidia else None
+    topology = None
+    if has_nvidia:
+        topology = machine.read_tool("gpu_nodes", gpu_paths.parse_topology, "nvidia-smi", "topo", "-m")
     devices = list(filter(None, map(pci_device, gpus)))
+    if topology and topology.numa_nodes:
+        gpu_nodes = topology.numa_nodes
+    else:
+        gpu_nodes = sorted({gpu.numa_node for gpu in devices if gpu.numa_node is not None})
     names = [mount.route.interface for mount in mounts if mount.route]
     fingerprint = fingerprint_of([describe_topology(machine.proc, machine.sys, real or "/")])
     cpus = re.search(r"Cpus_allowed_list:\s*(\S+)", read_optional(machine.proc / "self/status"))
@@ -61,15 +71,11 @@ def read_host(machine: Machine, path: str | None, *, ping: bool) -> Host:
         client_version=fingerprint.client_version or "",
         links=list(fingerprint.links or ()),
         mounts=[dataclasses.replace(mount, answers=answers) for mount in mounts],
-        interfaces=network.read_interfaces(machine, names, seen.nearest_gpu if seen else {}),
+        interfaces=network.read_interfaces(machine, names, topology.nearest_gpu if topology else {}),
         disks=storage.read_disks(machine, entries),
         gpus=devices,
-        gpu_nodes=(seen and seen.numa_nodes) or sorted({gpu.numa_node for gpu in devices if gpu.numa_node is not None}),
-        node_cpus={
-            node.name.removeprefix("node"): listed
-            for node in sorted(machine.sys.glob("devices/system/node/node*"))
-            if (listed := read_optional(node / "cpulist"))
-        },
+        gpu_nodes=gpu_nodes,
+        node_cpus=_node_cpus(machine),
         process_cpus=cpus[1] if cpus else None,
         shm_bytes=_shm_bytes(machine, options.get("/dev/shm")),
         tcp_ecn=read_number(machine.proc / "sys/net/ipv4/tcp_ecn"),
@@ -79,6 +85,14 @@ def read_host(machine: Machine, path: str | None, *, ping: bool) -> Host:
     )
     mounts = [_probed(machine, host, mount) if ping else mount for mount in host.mounts]
     return dataclasses.replace(host, mounts=mounts, reasons=dict(machine.reasons))
+
+
+def _node_cpus(machine: Machine) -> dict[str, str]:
+    found = {}
+    for node in sorted(machine.sys.glob("devices/system/node/node*")):
+        if cpus := read_optional(node / "cpulist"):
+            found[node.name.removeprefix("node")] = cpus
+    return found
 
 
 def _resolve(machine: Machine, path: str) -> tuple[str, bool]:
@@ -97,15 +111,17 @@ def _resolve(machine: Machine, path: str) -> tuple[str, bool]:
 
 
 def _probed(machine: Machine, host: Host, mount: Mount) -> Mount:
-    if not (route := mount.route):
+    route = mount.route
+    if not route:
         return mount
 
     def probe() -> int:
-        if not (own := next((interface.mtu_bytes for interface in host.stack(mount)), None)):
+        own = next((interface.mtu_bytes for interface in host.stack(mount)), None)
+        if not own:
             raise NotMeasurableError(f"the MTU of {route.interface} is not known")
         return routes.probe_mtu(route.server, min(own, route.mtu_bytes or own))
 
-    probed = machine.learn("probed_mtu_bytes", probe)
+    probed = machine.try_read("probed_mtu_bytes", probe)
     return dataclasses.replace(mount, route=dataclasses.replace(route, probed_mtu_bytes=probed))
 
 
@@ -113,7 +129,8 @@ def _shm_bytes(machine: Machine, options: dict[str, str] | None) -> int | None:
     """The kernel leaves out a size that is the default, which is half of the memory."""
     if options is None:
         return None
-    if (kibibytes := options.get("size", "").removesuffix("k")).isdecimal() and int(kibibytes):
+    kibibytes = options.get("size", "").removesuffix("k")
+    if kibibytes.isdecimal() and int(kibibytes):
         return int(kibibytes) * 1024
     memory = re.search(r"MemTotal:\s*(\d+)", read_optional(machine.proc / "meminfo"))
     return int(memory[1]) * 512 if memory else None
@@ -124,5 +141,5 @@ def _gds(machine: Machine) -> Gds:
     return Gds(
         module_loaded=(machine.sys / "module/nvidia_fs").exists(),
         iommu_translates=any(domain.startswith("DMA") for domain in domains) and "identity" not in domains,
-        drivers=machine.ask("drivers", gpu_paths.parse_gds_drivers, "gdscheck", "-p"),
+        drivers=machine.read_tool("drivers", gpu_paths.parse_gds_drivers, "gdscheck", "-p"),
     )

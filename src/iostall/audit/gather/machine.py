@@ -24,24 +24,27 @@ class NoAnswerError(NotMeasurableError):
 
 class Machine:
     def __init__(self, proc: Path, sys: Path, environment: Mapping[str, str]) -> None:
-        self.proc, self.sys, self.environment = proc, sys, environment
+        self.proc = proc
+        self.sys = sys
+        self.environment = environment
         self.reasons: dict[str, str] = {}  # why a fact is unknown
 
-    def learn(self, fact: str, find: Callable[[], T]) -> T | None:
-        """One failure costs one fact."""
+    def try_read(self, fact: str, find: Callable[[], T]) -> T | None:
+        """Returns None and keeps the reason if ``find`` fails, so that the other facts are still read."""
         try:
             return find()
         except (NotMeasurableError, FormatError, OSError) as error:
             self.reasons[fact] = str(error)
             return None
 
-    def ask(self, fact: str, parse: Callable[[str], T], *command: str) -> T | None:
-        return self.learn(fact, lambda: parse(self.run(*command)))
+    def read_tool(self, fact: str, parse: Callable[[str], T], *command: str) -> T | None:
+        return self.try_read(fact, lambda: parse(self.run(*command)))
 
     def run(self, *command: str) -> str:
         folders = os.pathsep.join([self.environment.get("PATH", os.defpath), *_TOOL_FOLDERS])
         name = os.path.basename(command[0])
-        if not (program := shutil.which(command[0], path=folders)):
+        program = shutil.which(command[0], path=folders)
+        if not program:
             raise NotMeasurableError(f"{name} is not installed")
         try:
             finished = run_command(
@@ -69,7 +72,7 @@ def read_number(path: Path, scale: int = 1) -> int | None:
 def pci_device(folder: Path) -> PciDevice | None:
     """The nearest PCI device at or above a folder of /sys."""
     real = Path(os.path.realpath(folder))
-    device = next((one for one in (real, *real.parents) if one.name.count(":") == 2 and "." in one.name), None)
+    device = next((path for path in (real, *real.parents) if path.name.count(":") == 2 and "." in path.name), None)
     if not device:
         return None
 

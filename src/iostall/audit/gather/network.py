@@ -15,7 +15,7 @@ _INFINIBAND = 32  # ARPHRD_INFINIBAND
 
 
 def read_interfaces(machine: Machine, names: list[str], nearest_gpu: dict[str, str]) -> list[Interface]:
-    """Those named, and all below them."""
+    """The named interfaces, and all interfaces below them."""
     found: dict[str, Interface] = {}
     waiting = [name for name in names if name != "lo"]
     for name in waiting:
@@ -28,7 +28,7 @@ def read_interfaces(machine: Machine, names: list[str], nearest_gpu: dict[str, s
 def _interface(machine: Machine, name: str, nearest_gpu: dict[str, str]) -> Interface:
     folder = machine.sys / "class/net" / name
     lowers = sorted(path.name.removeprefix("lower_") for path in folder.glob("lower_*"))
-    if (folder / "bridge").exists():  # its guests are not on the way out
+    if (folder / "bridge").exists():  # the interfaces of containers and VMs do not lead to the storage
         lowers = [lower for lower in lowers if not re.match("veth|tap|vnet", lower)]
     vlan = re.search(r"(?:\.|^vlan)(\d+)$", name) if "DEVTYPE=vlan" in read_optional(folder / "uevent") else None
     boot = re.search(r"\bBOOTIF=(?:01-)?(\S+)", read_optional(machine.proc / "cmdline"))
@@ -48,7 +48,7 @@ def _interface(machine: Machine, name: str, nearest_gpu: dict[str, str]) -> Inte
         interface,
         pci=pci_device(folder / "device"),
         rdma=_rdma(machine, folder, nearest_gpu),
-        offloads=machine.ask("offloads", nic_settings.parse_offloads, "ethtool", "-k", name),
+        offloads=machine.read_tool("offloads", nic_settings.parse_offloads, "ethtool", "-k", name),
         irq_cpus=_irq_cpus(machine, folder),
     )
     return interface if interface.is_infiniband else _with_ethernet(machine, interface)
@@ -56,11 +56,11 @@ def _interface(machine: Machine, name: str, nearest_gpu: dict[str, str]) -> Inte
 
 def _with_ethernet(machine: Machine, interface: Interface) -> Interface:
     name = interface.name
-    priorities = machine.learn("pfc_priorities", lambda: nic_settings.parse_priorities(_dcb_text(machine, name)))
+    priorities = machine.try_read("pfc_priorities", lambda: nic_settings.parse_priorities(_dcb_text(machine, name)))
     return dataclasses.replace(
         interface,
-        max_bytes_per_second=machine.ask("max_bytes_per_second", nic_settings.parse_best_speed, "ethtool", name),
-        link_pause=machine.ask("link_pause", nic_settings.parse_link_pause, "ethtool", "-a", name),
+        max_bytes_per_second=machine.read_tool("max_bytes_per_second", nic_settings.parse_best_speed, "ethtool", name),
+        link_pause=machine.read_tool("link_pause", nic_settings.parse_link_pause, "ethtool", "-a", name),
         pfc_priorities=priorities[0] if priorities else None,
         dscps={str(priority): dscps for priority, dscps in priorities[1].items()} if priorities else None,
     )
@@ -74,15 +74,18 @@ def _dcb_text(machine: Machine, name: str) -> str:
 
 
 def _rdma(machine: Machine, folder: Path, nearest_gpu: dict[str, str]) -> Rdma | None:
-    """The NICs of a bond share one device, which lies below the first of them."""
+    """The NICs of a bond share one RDMA device, which sysfs lists below the first of them."""
     own = [*folder.glob("device/infiniband/*"), *folder.glob("master/lower_*/device/infiniband/*")]
     if not own:
         return None
-    name, port = own[0].name, str((read_number(folder / "dev_port") or 0) + 1)
+    name = own[0].name
+    port = str((read_number(folder / "dev_port") or 0) + 1)
     forced = re.search(r"tclass=(\d+)", read_optional(own[0] / "tc" / port / "traffic_class"))
     default = read_number(machine.sys / "kernel/config/rdma_cm" / name / "ports" / port / "default_roce_tos")
     tos = int(forced[1]) if forced else default
-    flags = [[read_number(folder / f"ecn/roce_{end}/enable/{p}") for end in ("np", "rp")] for p in range(8)]
+    flags = []  # for each priority, whether the NIC sends (np) and obeys (rp) congestion notifications
+    for priority in range(8):
+        flags.append([read_number(folder / f"ecn/roce_{end}/enable/{priority}") for end in ("np", "rp")])
     return Rdma(
         name=name,
         is_roce=read_optional(own[0] / "ports" / port / "link_layer") == "Ethernet",
@@ -96,17 +99,23 @@ def _irq_cpus(machine: Machine, folder: Path) -> list[str] | None:
     device = Path(os.path.realpath(folder / "device"))
     vectors = [*device.glob("msi_irqs/*")] or [*device.parent.glob("msi_irqs/*")]  # virtio has them one level up
     files = ("effective_affinity_list", "smp_affinity_list")
-    found = [[read_optional(machine.proc / "irq" / vector.name / name) for name in files] for vector in vectors]
-    return sorted(effective or allowed for effective, allowed in found if effective or allowed) or None
+    found = []
+    for vector in vectors:
+        effective, allowed = (read_optional(machine.proc / "irq" / vector.name / name) for name in files)
+        if effective or allowed:
+            found.append(effective or allowed)
+    return sorted(found) or None
 
 
 def collective_devices(machine: Machine) -> list[str] | None:
-    """NCCL takes every active RDMA port that it is not told to leave, and a socket only where there is none."""
+    """NCCL uses every active RDMA port that is not excluded, and a socket only if there is no such port."""
     environment = machine.environment
     ports = machine.sys.glob("class/infiniband/*/ports/*")
     active = sorted({port.parents[1].name for port in ports if "ACTIVE" in read_optional(port / "state")})
-    if environment.get("NCCL_IB_DISABLE") != "1" and (chosen := _select(active, environment.get("NCCL_IB_HCA", ""))):
-        return chosen
+    if environment.get("NCCL_IB_DISABLE") != "1":
+        chosen = _select(active, environment.get("NCCL_IB_HCA", ""))
+        if chosen:
+            return chosen
     interfaces = sorted(path.name for path in machine.sys.glob("class/net/*"))
     if rule := environment.get("NCCL_SOCKET_IFNAME") or environment.get("GLOO_SOCKET_IFNAME"):
         return _select(interfaces, rule)
@@ -117,7 +126,7 @@ def collective_devices(machine: Machine) -> list[str] | None:
 
 
 def _select(names: list[str], rule: str) -> list[str]:
-    """A list of prefixes. After ^ they are those to leave out, and after = they are whole names."""
+    """Applies an NCCL rule, which is a list of prefixes. A leading ^ excludes them, and = makes them whole names."""
     listed = [item.partition(":")[0] for item in rule.lstrip("^=").split(",")]
     hits = [name for name in names if name in listed or ("=" not in rule[:2] and name.startswith(tuple(listed)))]
     return [name for name in names if (name in hits) != rule.startswith("^")]

@@ -1,4 +1,4 @@
-"""The way to a server: which interface the kernel would take (rtnetlink(7)), and the largest packet that returns."""
+"""The route to a server: the interface that the kernel would use (rtnetlink(7)), and the path MTU."""
 
 import contextlib
 import os
@@ -9,28 +9,37 @@ import time
 from iostall.audit.facts import Route
 from iostall.errors import NotMeasurableError
 
-_RTM_NEWROUTE, _RTM_GETROUTE = 24, 26
-_DESTINATION, _INTERFACE, _GATEWAY, _METRICS, _METRIC_MTU = 1, 4, 5, 8, 2
-_HEADER, _MESSAGE = struct.Struct("=IHHII"), struct.Struct("=BB10x")
+_RTM_NEWROUTE = 24
+_RTM_GETROUTE = 26
+_DESTINATION = 1
+_INTERFACE = 4
+_GATEWAY = 5
+_METRICS = 8
+_METRIC_MTU = 2
+_HEADER = struct.Struct("=IHHII")
+_MESSAGE = struct.Struct("=BB10x")
 # By family: ICMP's number, its echo and reply types, the level and option of MTU_DISCOVER, and the headers' bytes.
 _ECHOES = {
     socket.AF_INET: (socket.IPPROTO_ICMP, 8, 0, socket.IPPROTO_IP, 10, 28),
     socket.AF_INET6: (socket.IPPROTO_ICMPV6, 128, 129, socket.IPPROTO_IPV6, 23, 48),
 }
 _NEVER_FRAGMENT = 3  # IP_PMTUDISC_PROBE
-_SMALLEST_MTU, _LARGEST_MTU = 576, 65535
-_TRIES, _FIRST_WAIT_SECONDS, _LEAST_WAIT_SECONDS = 3, 1.0, 0.05
+_SMALLEST_MTU = 576
+_LARGEST_MTU = 65535
+_TRIES = 3
+_FIRST_WAIT_SECONDS = 1.0
+_LEAST_WAIT_SECONDS = 0.05
 
 
 def look_up(server: str) -> Route:
-    """It sends no packet, and follows the rules of policy routing, which /proc/net/route does not show."""
+    """Sends no packet, and follows the rules of policy routing, which /proc/net/route does not show."""
     family = _family(server)
     address = socket.inet_pton(family, server)
     body = _MESSAGE.pack(family, 8 * len(address)) + struct.pack("=HH", 4 + len(address), _DESTINATION) + address
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as link:
-        link.settimeout(1)
-        link.send(_HEADER.pack(_HEADER.size + len(body), _RTM_GETROUTE, 1, 1, 0) + body)
-        answer = link.recv(1 << 16)
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as netlink:
+        netlink.settimeout(1)
+        netlink.send(_HEADER.pack(_HEADER.size + len(body), _RTM_GETROUTE, 1, 1, 0) + body)
+        answer = netlink.recv(1 << 16)
     found = _attributes(answer[_HEADER.size + _MESSAGE.size :])
     if _HEADER.unpack_from(answer)[1] != _RTM_NEWROUTE or _INTERFACE not in found:
         raise NotMeasurableError(f"there is no route to {server} from this network namespace")
@@ -47,23 +56,28 @@ def _attributes(data: bytes) -> dict[int, bytes]:
     found = {}
     while len(data) >= 4:
         length, kind = struct.unpack_from("=HH", data)
-        found[kind & 0x3FFF], data = data[4:length], data[max(4, (length + 3) & ~3) :]
+        found[kind & 0x3FFF] = data[4:length]
+        data = data[max(4, (length + 3) & ~3) :]
     return found
 
 
 def probe_mtu(server: str, own_mtu_bytes: int) -> int:
-    """By pings that may not be fragmented, at most 54 of them. A switch drops a larger frame without a word."""
+    """Bisects with at most 54 pings that may not be fragmented. A switch silently drops a frame that is too large."""
     with contextlib.closing(_Pinger(server)) as pinger:
         start = time.monotonic()
-        if not pinger.returns(min(_SMALLEST_MTU, own_mtu_bytes), _FIRST_WAIT_SECONDS):
+        if not pinger.is_answered(min(_SMALLEST_MTU, own_mtu_bytes), _FIRST_WAIT_SECONDS):
             raise NotMeasurableError(f"{server} answers no ping")
         wait_seconds = min(_FIRST_WAIT_SECONDS, _LEAST_WAIT_SECONDS + 4 * (time.monotonic() - start))
-        low, high = _SMALLEST_MTU, min(own_mtu_bytes, _LARGEST_MTU)
-        if pinger.returns(high, 4 * wait_seconds):
+        low = _SMALLEST_MTU
+        high = min(own_mtu_bytes, _LARGEST_MTU)
+        if pinger.is_answered(high, 4 * wait_seconds):
             return own_mtu_bytes
         while high - low > 1:
             middle = (low + high) // 2
-            low, high = (middle, high) if pinger.returns(middle, wait_seconds) else (low, middle)
+            if pinger.is_answered(middle, wait_seconds):
+                low = middle
+            else:
+                high = middle
     return low
 
 
@@ -83,7 +97,7 @@ class _Pinger:
     def close(self) -> None:
         self._socket.close()
 
-    def returns(self, packet_bytes: int, wait_seconds: float) -> bool:
+    def is_answered(self, packet_bytes: int, wait_seconds: float) -> bool:
         token = os.urandom(8)
         data = token.ljust(packet_bytes - self._header_bytes, b"\0")
         total = (self._echo << 8) + sum(struct.unpack("!4H", token))  # all the other words are zero

@@ -15,27 +15,29 @@ from iostall.system.procfs import KernelFile, read_optional
 
 # Other file systems' options can hold passwords, and a saved audit is passed around.
 _KEPT_OPTIONS = re.compile(r"r[ow]|sync|addr|size")
-_OWN_OPTIONS = ("clientaddr", "mountaddr", "mountport", "port")
+_PER_CLIENT_OPTIONS = ("clientaddr", "mountaddr", "mountport", "port")
 _MIB = 1 << 20
 
 
 def read_options(machine: Machine) -> dict[str, dict[str, str]]:
-    """By mount point. A later mount hides an earlier one."""
+    """The options of each mount point. A later mount hides an earlier one."""
     found = {}
     for line in KernelFile(machine.proc / "self/mounts").text().splitlines():
-        if len(fields := line.split(" ")) >= 4:
-            pairs = (option.partition("=") for option in fields[3].split(","))
-            is_known = fields[2] in ("nfs", "nfs4", "lustre")
-            found[mountinfo.unescape(fields[1])] = {
-                key: value
-                for key, _, value in pairs
-                if (is_known and key not in _OWN_OPTIONS) or _KEPT_OPTIONS.fullmatch(key)
-            }
+        fields = line.split(" ")
+        if len(fields) < 4:
+            continue
+        is_known = fields[2] in ("nfs", "nfs4", "lustre")
+        options = {}
+        for option in fields[3].split(","):
+            key, _, value = option.partition("=")
+            if (is_known and key not in _PER_CLIENT_OPTIONS) or _KEPT_OPTIONS.fullmatch(key):
+                options[key] = value
+        found[mountinfo.unescape(fields[1])] = options
     return found
 
 
 def read_mount(machine: Machine, entry: mountinfo.Mount, options: dict[str, str], folder: str | None) -> Mount:
-    """``folder`` lies on the mount and has just answered. No other is ever touched."""
+    """``folder`` is on the mount and has just answered. No other path on the mount is touched, since it could hang."""
     is_lustre = entry.fstype == "lustre"
     source = entry.source if is_lustre else redact_mount_source(entry.source)  # in Lustre's, @ names a network
     return Mount(
@@ -45,13 +47,13 @@ def read_mount(machine: Machine, entry: mountinfo.Mount, options: dict[str, str]
         remote=entry.remote,
         options=options,
         readahead_bytes=read_number(machine.sys / "class/bdi" / entry.device / "read_ahead_kb", 1024),
-        route=machine.learn("route", lambda: _route(machine, source, options)) if entry.remote else None,
+        route=machine.try_read("route", lambda: _route(machine, source, options)) if entry.remote else None,
         lustre=_lustre(machine, source.rpartition(":/")[2].partition("/")[0], folder) if is_lustre else None,
     )
 
 
 def _route(machine: Machine, source: str, options: dict[str, str]) -> Route:
-    """A name is not looked up, since that would send a packet and could block."""
+    """A server's host name is not resolved, since that would send a packet and could block."""
     for text in (options.get("addr", ""), *re.findall(r"^\[([\da-f:]+)\]", source), re.split("[:,@]", source)[0]):
         with contextlib.suppress(ValueError):
             return machine.route(str(ipaddress.ip_address(text.partition("%")[0])))
@@ -60,14 +62,14 @@ def _route(machine: Machine, source: str, options: dict[str, str]) -> Route:
 
 def _lustre(machine: Machine, name: str, folder: str | None) -> Lustre:
     def lowest(pattern: str, scale: int = 1) -> int | None:
-        """Release by release, the files have moved from /proc to /sys."""
+        """Looks in both /sys and /proc, since Lustre's releases have moved the files one by one."""
         paths = [path for root in (machine.sys, machine.proc) for path in root.glob(f"fs/lustre/{pattern}")]
         texts = (re.fullmatch(r"(-?\d+)(\.\d*)?", read_optional(path)) for path in paths)
         return min((int(match[1]) * scale for match in texts if match), default=None)
 
     if not re.fullmatch(r"[\w-]+", name):
         return Lustre()
-    layout = machine.ask("stripe_count", _parse_layout, "lfs", "getstripe", "-d", folder) if folder else None
+    layout = machine.read_tool("stripe_count", _parse_layout, "lfs", "getstripe", "-d", folder) if folder else None
     return Lustre(
         targets=lowest(f"lov/{name}-*/numobd"),
         stripe_count=layout[0] if layout else None,
@@ -80,20 +82,22 @@ def _lustre(machine: Machine, name: str, folder: str | None) -> Lustre:
 
 
 def _parse_layout(text: str) -> tuple[int, int]:
-    """Of the last component, which holds most of a large file."""
-    if not (components := re.findall(r"stripe_count:\s*(-?\d+)\s+(?:lmm_)?stripe_size:\s*(\d+)", text)):
+    """The stripe count and size of the last component, which holds most of a large file."""
+    components = re.findall(r"stripe_count:\s*(-?\d+)\s+(?:lmm_)?stripe_size:\s*(\d+)", text)
+    if not components:
         raise FormatError("lfs getstripe printed no layout")
     return int(components[-1][0]), int(components[-1][1])
 
 
 def read_disks(machine: Machine, entries: list[mountinfo.Mount]) -> list[Disk]:
-    """Those below some mounts, and every NVMe disk, since checkpoints and caches may be staged there."""
+    """The disks below the mounts, and every NVMe disk, since checkpoints and caches may be staged there."""
     folders = [machine.sys / "dev/block" / entry.device for entry in entries]
     folders += machine.sys.glob("block/nvme*")
     found = {}
     for link in folders:
         folder = Path(os.path.realpath(link))
-        folder = folder.parent if (folder / "partition").exists() else folder
+        if (folder / "partition").exists():
+            folder = folder.parent
         if folder.name not in found and (folder / "queue").exists():
             found[folder.name] = _disk(folder)
             folders += [*folder.glob("slaves/*"), *folder.glob("multipath/*")]

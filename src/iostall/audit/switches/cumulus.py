@@ -15,14 +15,15 @@ from iostall.audit.switches.cumulus_forms import Words
 from iostall.audit.switches.model import DSCPS, PRIORITIES, Ecn, Port, Qos, Switch
 
 DIALECT = "Cumulus"
-_DEFAULT_MTU, _MTU_OF_RELEASE_3 = 9216, 1500
+_DEFAULT_MTU = 9216
+_MTU_OF_RELEASE_3 = 1500
 _DEFAULT_ECN = Ecn(150_000, 1_500_000)
 _PROFILES = ("pfc", "congestion-control", "mapping")
 _OFF = ("off", "disable", "disabled")
 
 
 class _Tree:
-    """Settings as words, of which the later one wins."""
+    """Settings, each as the words of an `nv set` command. A later setting overrides an earlier one."""
 
     def __init__(self, settings: list[Words]) -> None:
         self.settings = settings
@@ -40,7 +41,7 @@ class _Tree:
         return found
 
     def at(self, number: int) -> "_Tree":
-        """What lies below each list that holds the number."""
+        """The settings below each key, such as ``0-3``, that includes the number."""
         return _Tree([words[1:] for words in self.settings if words and number in ranges.numbers(words[0])])
 
     def values(self, *path: str) -> list[str]:
@@ -65,35 +66,52 @@ def parse(text: str, documents: list[Any]) -> Switch:
     default_mtu = _MTU_OF_RELEASE_3 if re.search(r"\+cl3|Cumulus Linux 3\.", text) else _DEFAULT_MTU
     interfaces = tree.under("interface").children()
     bridge = _any_domain(tree)
-    bonds = {
-        member: name
-        for name, interface in interfaces.items()
-        for member in ranges.linux_names(" ".join(interface.values("bond", "member")))
-    }
+    bonds = {}  # the bond of each member
+    for name, interface in interfaces.items():
+        for member in ranges.linux_names(" ".join(interface.values("bond", "member"))):
+            bonds[member] = name
     ports = []
     broken_out = {name.rpartition("s")[0] for name in [*interfaces, *bonds]}  # swp1, where there is swp1s0
     for name in dict.fromkeys(name for name in [*interfaces, *bonds] if name not in broken_out):
-        levels = [interfaces.get(one, _Tree([])) for one in (name, bonds.get(name, ""))]
-        if re.match(r"swp|vlan|bond.*\.", name) and (
-            port := _port(name, bonds.get(name), levels, bridge, qos, default_mtu)
-        ):
+        if not re.match(r"swp|vlan|bond.*\.", name):
+            continue
+        levels = [interfaces.get(level, _Tree([])) for level in (name, bonds.get(name, ""))]
+        if port := _port(name, bonds.get(name), levels, bridge, qos, default_mtu):
             ports.append(port)
-    vlan_interfaces = {_vlan_of(name, one): one for name, one in interfaces.items() if name.startswith("vlan")}
-    tunnelled = [n for one in interfaces.values() if one.under("vni") for n in _any_domain(one).numbers("access")]
-    tunnelled += [int(n) for n, one in bridge.under("vlan").children().items() if n.isdecimal() and one.under("vni")]
     hostname = re.search(r"^(?:# hostname\n|(?:net add )?hostname +)(\S+)", text, re.M)
     return Switch(
         dialect=DIALECT,
         name=tree.value("system", "hostname") or (hostname[1] if hostname else ""),
         ports=ports,
-        vlan_names={n: words for n, one in vlan_interfaces.items() if n and (words := one.value("description"))},
-        tunnelled_vlans=frozenset(tunnelled),
+        vlan_names=_vlan_names(interfaces),
+        tunnelled_vlans=_tunnelled_vlans(interfaces, bridge),
         gaps=tuple(gaps),
     )
 
 
+def _vlan_names(interfaces: dict[str, _Tree]) -> dict[int, str]:
+    by_vlan = {_vlan_of(name, tree): tree for name, tree in interfaces.items() if name.startswith("vlan")}
+    names = {}
+    for vlan, interface in by_vlan.items():
+        description = interface.value("description")
+        if vlan and description:
+            names[vlan] = description
+    return names
+
+
+def _tunnelled_vlans(interfaces: dict[str, _Tree], bridge: _Tree) -> frozenset[int]:
+    vlans = []
+    for interface in interfaces.values():
+        if interface.under("vni"):
+            vlans += _any_domain(interface).numbers("access")
+    for vlan, settings in bridge.under("vlan").children().items():
+        if vlan.isdecimal() and settings.under("vni"):
+            vlans.append(int(vlan))
+    return frozenset(vlans)
+
+
 def _gaps(tree: _Tree, *, is_whole: bool) -> list[str]:
-    """Why the QoS of the ports cannot be told."""
+    """The reasons why the QoS of the ports is unknown."""
     qos = tree.under("qos")
     if not (qos or is_whole):
         return ["QoS is set in qos_features.conf, which is not among the files"]
@@ -103,7 +121,9 @@ def _gaps(tree: _Tree, *, is_whole: bool) -> list[str]:
         for words in qos.settings + of_ports
         if {"pfc", "ecn"} & set(words) and words[0] not in _PROFILES
     ]
-    for words in (words for words in of_ports if words and words[0] in _PROFILES):
+    for words in of_ports:
+        if not words or words[0] not in _PROFILES:
+            continue
         if words[1:2] != ("profile",):
             gaps.append(f"the setting `qos {' '.join(words)}` is not understood")
         elif words[-1] != "default-global" and not qos.under(words[0], words[-1]):
@@ -126,7 +146,8 @@ def _port(
     """``levels`` are the settings of the interface, and those of its bond."""
     both = _Tree(levels[0].settings + levels[1].settings)
     addresses = [text for kind in ("ip", "ipv4", "ipv6") for text in both.values(kind) if "address" in text]
-    logical, member = name.startswith("vlan") or "." in name, _any_domain(both)
+    logical = name.startswith("vlan") or "." in name
+    member = _any_domain(both)
     if any(level.value("link", "state") == "down" for level in levels) or (logical and not addresses):
         return None
     if logical:
@@ -137,7 +158,6 @@ def _port(
         untagged = member.number("untagged") or bridge.number("untagged") or 1
         vlans = [*(member.numbers("vlan") or bridge.numbers("vlan")), untagged] if member else []
     mtus = [level.number("link", "mtu") or 0 for level in levels if level.value("link", "mtu")]
-    speed = re.fullmatch(r"(\d+)([GM]?)", both.value("link", "speed"))
     return Port(
         name=name,
         description=", ".join(dict.fromkeys(filter(None, (level.value("description") for level in levels)))),
@@ -148,9 +168,17 @@ def _port(
         vlans=frozenset(vlans),
         mtu_bytes=min(mtus, default=default_mtu) or None,
         mtu_is_default=not mtus,
-        bytes_per_second=int(speed[1]) * (125e6 if speed[2] == "G" else 125e3) if speed else None,
+        bytes_per_second=_speed(both.value("link", "speed")),
         qos=Qos() if logical or qos is None else _qos(qos, both),
     )
+
+
+def _speed(text: str) -> float | None:
+    """Reads ``100G``, or a number of Mbit/s, as bytes per second."""
+    match = re.fullmatch(r"(\d+)([GM]?)", text)
+    if not match:
+        return None
+    return int(match[1]) * (125e6 if match[2] == "G" else 125e3)
 
 
 def _qos(qos: _Tree, port: _Tree) -> Qos:
@@ -164,11 +192,17 @@ def _qos(qos: _Tree, port: _Tree) -> Qos:
     queues = _remap(queues, qos.under("egress-queue-mapping", "default-global", "switch-priority"), "traffic-class")
     pfc, is_global = profile("pfc")
     is_lossless = is_global and is_roce and not roce.value("mode").startswith("lossy")
-    paused = pfc.numbers("switch-priority") or [3] * is_lossless
+    paused = pfc.numbers("switch-priority")
+    if is_lossless and not paused:
+        paused = [3]
     if pfc.value("tx") in _OFF and pfc.value("rx") in _OFF:
         paused = []
-    buffer_bytes, pause_bytes = pfc.number("port-buffer"), pfc.number("xoff-threshold")
+    buffer_bytes = pfc.number("port-buffer")
+    pause_bytes = pfc.number("xoff-threshold")
     congestion, is_global = profile("congestion-control")
+    default_ecn_queues = []
+    if is_global:
+        default_ecn_queues = [0, 3] if is_roce else [0]
     mapping, _ = profile("mapping")
     trust = mapping.value("trust") or ("both" if is_roce else "l2")
     by_dscp = _remap({dscp: dscp // 8 for dscp in DSCPS}, mapping.under("dscp"), "switch-priority")
@@ -176,7 +210,7 @@ def _qos(qos: _Tree, port: _Tree) -> Qos:
     return Qos(
         pfc_mode="on" if paused else "off",
         pfc={priority: queues.get(priority, 0) for priority in paused},
-        ecn=_ecn(congestion.under("traffic-class"), ([0, 3] if is_roce else [0]) * is_global),
+        ecn=_ecn(congestion.under("traffic-class"), default_ecn_queues),
         by_dscp={dscp: queues.get(to, 0) for dscp, to in by_dscp.items() if trust in ("l3", "both")},
         by_pcp={pcp: queues.get(to, 0) for pcp, to in by_pcp.items() if trust in ("l2", "both")},
         default_queue=queues.get(mapping.number("port-default-sp") or 0, 0),
@@ -186,15 +220,21 @@ def _qos(qos: _Tree, port: _Tree) -> Qos:
 
 
 def _remap(defaults: dict[int, int], changes: _Tree, target: str) -> dict[int, int]:
-    return {key: to if (to := changes.at(key).number(target)) is not None else defaults[key] for key in defaults}
+    mapping = dict(defaults)
+    for key in defaults:
+        changed = changes.at(key).number(target)
+        if changed is not None:
+            mapping[key] = changed
+    return mapping
 
 
 def _ecn(classes: _Tree, by_default: list[int]) -> dict[int, Ecn]:
-    """A class that is named at all marks, unless it says otherwise."""
-    return {
-        queue: Ecn(
-            own.number("min-threshold") or _DEFAULT_ECN.min_bytes, own.number("max-threshold") or _DEFAULT_ECN.max_bytes
-        )
-        for queue in PRIORITIES
-        if ((own := classes.at(queue)) or queue in by_default) and own.value("ecn") not in _OFF
-    }
+    """A traffic class that has any setting marks ECN, unless ECN is turned off for it."""
+    found = {}
+    for queue in PRIORITIES:
+        own = classes.at(queue)
+        if (own or queue in by_default) and own.value("ecn") not in _OFF:
+            min_bytes = own.number("min-threshold") or _DEFAULT_ECN.min_bytes
+            max_bytes = own.number("max-threshold") or _DEFAULT_ECN.max_bytes
+            found[queue] = Ecn(min_bytes, max_bytes)
+    return found

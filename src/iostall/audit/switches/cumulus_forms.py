@@ -41,16 +41,17 @@ def from_commands(text: str) -> list[Words]:
     settings: list[Words] = []
     for verb, rest in re.findall(r"^(?:\S+[$#] *| *)(?:sudo +)?nv +(set|unset) +(.*)", text, re.M):
         words = tuple(word.strip("'\"") for word in re.findall(r"'[^']*'|\"[^\"]*\"|\S+", rest))
-        for one in _for_each_interface(words):
+        for setting in _for_each_interface(words):
             if verb == "set":
-                settings.append(one)
+                settings.append(setting)
             else:
-                settings = [kept for kept in settings if kept[: len(one)] != one]
+                settings = [kept for kept in settings if kept[: len(setting)] != setting]
     return settings
 
 
 def from_yaml(text: str) -> list[Words]:
-    if not (start := YAML_START.search(text)):
+    start = YAML_START.search(text)
+    if not start:
         return []
     import yaml
 
@@ -75,8 +76,10 @@ def _leaves(node: Any, path: Words) -> Iterator[Words]:
     if isinstance(node, dict) and node:
         for key, child in node.items():
             yield from _leaves(child, (*path, str(key)))
+    elif isinstance(node, (dict, list)) or node in (None, ""):
+        yield path
     else:
-        yield path if isinstance(node, (dict, list)) or node in (None, "") else (*path, str(node))
+        yield (*path, str(node))
 
 
 def _for_each_interface(words: Words) -> list[Words]:
@@ -87,7 +90,8 @@ def _for_each_interface(words: Words) -> list[Words]:
 
 def from_interfaces(text: str) -> list[Words]:
     """The stanzas of ifupdown2, and the commands of NCLU that write them."""
-    attributes, name = [], None
+    attributes = []
+    name = None
     for line in text.splitlines():
         key, _, rest = " ".join(line.split()).partition(" ")
         if key == "iface":
@@ -100,7 +104,9 @@ def from_interfaces(text: str) -> list[Words]:
     for kind, listed, rest in re.findall(r"\bnet add (interface|bond|vlan|bridge|vxlan) +(\S+) *(.*)", text):
         key, _, rest = re.sub(r"^(bridge(?: trunk)?|bond|link|ip|vxlan) ", _hyphenated, rest.strip()).partition(" ")
         names = [f"vlan{n}" for n in ranges.numbers(listed)] if kind == "vlan" else ranges.linux_names(listed)
-        attributes += [(name, key.removeprefix("bridge-") if kind == "bridge" else key, rest) for name in names]
+        if kind == "bridge":
+            key = key.removeprefix("bridge-")
+        attributes += [(name, key, rest) for name in names]
     bridges = {name for name, key, _ in attributes if key in ("bridge-ports", "ports")}
     if len(bridges) > 1:  # bridges without VLANs keep their ports apart in a way that the model lacks
         attributes = [attribute for attribute in attributes if attribute[0] not in bridges]

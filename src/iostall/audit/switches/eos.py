@@ -20,7 +20,8 @@ from iostall.audit.switches.model import DSCPS, PRIORITIES, Port, Qos, Switch
 from iostall.audit.switches.sections import Lines, number, value
 
 DIALECT = "EOS"
-_ROUTED_MTU, _SWITCHED_MTU = 1500, 9214
+_ROUTED_MTU = 1500
+_SWITCHED_MTU = 9214
 _DEFAULT_CLASSES = (1, 0, 2, 3, 4, 5, 6, 7)
 _QUEUE = r"((?:[um]c-)?tx-queue \d+)"
 
@@ -31,7 +32,8 @@ def parse(text: str) -> Switch:
 
 class _Configuration:
     def __init__(self, text: str) -> None:
-        self._sections = found = sections.parse(text)
+        found = sections.parse(text)
+        self._sections = found
         self._commands = sections.commands(found)
         self._profiles = sections.named(found, r"qos profile (\S+)")
         self._port_profiles = sections.named(found, r"interface profile (\S+)")
@@ -41,11 +43,10 @@ class _Configuration:
         self._queues = self._map("traffic-class", "(?:uc-)?tx-queue", {n: n for n in PRIORITIES})
         self._by_cos = self._map("cos", "traffic-class", dict(enumerate(_DEFAULT_CLASSES)))
         self._by_dscp = self._map("dscp", "traffic-class", {dscp: _DEFAULT_CLASSES[dscp // 8] for dscp in DSCPS})
-        self._groups = {
-            vlan: {line.split()[-1] for line in lines if line.startswith("trunk group")}
-            for listed, lines in sections.named(found, r"vlan ([\d, -]+)").items()
-            for vlan in ranges.numbers(listed)
-        }
+        self._trunk_groups: dict[int, set[str]] = {}  # by VLAN
+        for listed, lines in sections.named(found, r"vlan ([\d, -]+)").items():
+            for vlan in ranges.numbers(listed):
+                self._trunk_groups[vlan] = {line.split()[-1] for line in lines if line.startswith("trunk group")}
         self._marks_globally = value(self._commands, "qos random-detect ecn global-buffer") is not None
         self._is_pfc_off = value(self._commands, "priority-flow-control all off") is not None
         self._gaps: list[str] = []
@@ -94,24 +95,29 @@ class _Configuration:
         if value(lines, "switchport mode") != "trunk":
             return vlans
         joined = {line.split()[-1] for line in lines if line.startswith("switchport trunk group")}
-        return vlans - {vlan for vlan, groups in self._groups.items() if groups and not groups & joined}
+        return vlans - {vlan for vlan, groups in self._trunk_groups.items() if groups and not groups & joined}
 
     def _qos(self, lines: Lines, routed: bool, speed: float | None) -> Qos:
         for command, defined in (("service-profile", self._profiles), ("profile", self._port_profiles)):
-            if (name := value(lines, command)) and name not in defined:
+            name = value(lines, command)
+            if name and name not in defined:
                 self._gaps.append(f"the profile {name} is not defined")
                 return Qos()
         is_on = not self._is_pfc_off and value(lines, "priority-flow-control(?: mode)? on") is not None
-        paused = [p for p in PRIORITIES if is_on and _action(lines, p) == "no-drop"]
+        paused = [priority for priority in PRIORITIES if is_on and _action(lines, priority) == "no-drop"]
         queues: dict[int, Lines] = {}
         for queue, commands in sections.subsections(lines, _QUEUE):
             if not queue.startswith("mc-"):
                 queues.setdefault(int(queue.split()[1]), []).extend(commands)
-        trust = value(lines, "qos trust") or ("none" if "no qos trust" in lines else "dscp" if routed else "cos")
+        ecn = {}
+        for index, commands in queues.items():
+            if marking := sections.marking(commands, speed):
+                ecn[index] = marking
+        trust = _trust(lines, routed)
         qos = Qos(
             pfc_mode="on" if is_on else "off",
             pfc={priority: self._queue(self._by_cos[priority]) for priority in paused},
-            ecn={queue: ecn for queue, commands in queues.items() if (ecn := sections.marking(commands, speed))},
+            ecn=ecn,
             by_dscp={dscp: self._queue(to) for dscp, to in self._by_dscp.items() if trust == "dscp"},
             by_pcp={pcp: self._queue(to) for pcp, to in self._by_cos.items() if trust == "cos"},
             default_queue=self._queue(self._by_cos.get(number(lines, "qos cos") or 0, 1)),
@@ -127,11 +133,15 @@ class _Configuration:
     def _with_policy(self, qos: Qos, policy: str | None) -> Qos:
         if not policy:
             return qos
-        by_dscp, by_pcp, classes = dict(qos.by_dscp or {}), dict(qos.by_pcp or {}), {}
+        by_dscp = dict(qos.by_dscp or {})
+        by_pcp = dict(qos.by_pcp or {})
+        classes = {}
         has_other_rules = policy not in self._policies
         for name, commands in reversed(list(sections.subsections(self._policies.get(policy, []), r"class (\S+)"))):
-            if (traffic_class := number(commands, "set traffic-class")) is not None:
-                classes[name] = queue = self._queue(traffic_class)
+            traffic_class = number(commands, "set traffic-class")
+            if traffic_class is not None:
+                queue = self._queue(traffic_class)
+                classes[name] = queue
                 matches = sections.class_matches(self._class_maps.get(name))
                 by_dscp |= dict.fromkeys(matches.dscps, queue)
                 by_pcp |= dict.fromkeys(matches.pcps, queue)
@@ -139,6 +149,15 @@ class _Configuration:
         return dataclasses.replace(
             qos, by_dscp=by_dscp, by_pcp=by_pcp, classes=classes, has_other_rules=has_other_rules
         )
+
+
+def _trust(lines: Lines, routed: bool) -> str:
+    """The mark by which a port classifies packets."""
+    if stated := value(lines, "qos trust"):
+        return stated
+    if "no qos trust" in lines:
+        return "none"
+    return "dscp" if routed else "cos"
 
 
 def _action(lines: Lines, priority: int) -> str | None:

@@ -17,9 +17,9 @@ class Ecn:
 
 @dataclass(frozen=True, kw_only=True)
 class Qos:
-    """Vendors number their classes in their own ways, so everything is given by the queue that it ends in."""
+    """Vendors number their classes in their own ways, so every setting here is given by its egress queue."""
 
-    pfc_mode: str = "off"  # or on, or auto where the neighbour has a say
+    pfc_mode: str = "off"  # "off", "on", or "auto" if it is negotiated with the neighbour
     pfc: dict[int, int] | None = None  # the queue of each priority that is paused
     ecn: dict[int, Ecn] | None = None  # by queue
     by_dscp: dict[int, int] | None = None  # empty where the mark is not trusted
@@ -35,7 +35,7 @@ class Qos:
 
 @dataclass(frozen=True, kw_only=True)
 class Port:
-    """The members of a bundle stand for it, with what they inherit from it."""
+    """A bundle (a bond or port channel) has no Port. Its members do, with the settings that they inherit."""
 
     name: str
     description: str = ""

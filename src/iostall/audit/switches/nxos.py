@@ -19,7 +19,8 @@ from iostall.audit.switches.model import Ecn, Port, Qos, Switch
 from iostall.audit.switches.sections import Lines, number, value
 
 DIALECT = "NX-OS"
-_DEFAULT_MTU, _JUMBO_MTU = 1500, 9216
+_DEFAULT_MTU = 1500
+_JUMBO_MTU = 9216
 _CLASS = r"class (?:type \S+ )?(\S+).*"
 _EXCERPT = re.compile(r"\bsh\w* +run\S* +int|\bsh\w* +policy-map|Type \S+ policy-maps")
 _ONLY_QOS = "`show running-config ipqos` tells neither MTUs nor VLANs; save all of `show running-config`"
@@ -46,12 +47,15 @@ def is_only_qos(text: str) -> bool:
 
 class _Configuration:
     def __init__(self, text: str) -> None:
-        self._sections = found = sections.parse(text)
+        found = sections.parse(text)
+        self._sections = found
         self._commands = sections.commands(found)
-        self._policies = {
-            kind: sections.named(found, rf"policy-map (?:type {kind} ){'?' * (kind == 'qos')}(?:match-first )?(\S+)")
-            for kind in _ATTACHMENTS
-        }
+        self._policies: dict[str, dict[str, Lines]] = {}
+        for kind in _ATTACHMENTS:
+            type_words = f"(?:type {kind} )"
+            if kind == "qos":  # the default type, which may be left out
+                type_words += "?"
+            self._policies[kind] = sections.named(found, rf"policy-map {type_words}(?:match-first )?(\S+)")
         self._class_maps = sections.named(found, r"class-map (?:type qos )?(?:match-\w+ )?(\S+)")
         self._group_maps = sections.named(found, r"class-map type (?:queuing|network-qos) (?:match-\w+ )?(\S+)")
         self._profiles = sections.named(found, r"port-profile (?:type \S+ )?(\S+)")
@@ -84,7 +88,8 @@ class _Configuration:
         )
 
     def _with_profiles(self, lines: Lines, depth: int = 4) -> Lines:
-        if not (name := value(lines, "inherit port-profile")) or not depth:
+        name = value(lines, "inherit port-profile")
+        if not name or not depth:
             return lines
         if name not in self._profiles:
             self._gaps.append(f"the port profile {name} is not defined")
@@ -92,7 +97,8 @@ class _Configuration:
         return self._with_profiles(self._profiles[name], depth - 1) + lines
 
     def _complete(self, port: Port, lines: Lines, sets_mtus: bool) -> Port:
-        is_default, speed = value(lines, "mtu") is None, port.bytes_per_second
+        is_default = value(lines, "mtu") is None
+        speed = port.bytes_per_second
         mtu = self._default_mtu(port, lines, sets_mtus) if is_default else number(lines, "mtu")
         qos = Qos() if port.logical else self._classify(self._queues(self._pauses(lines), lines, speed), lines)
         if self._is_only_qos:
@@ -100,7 +106,7 @@ class _Configuration:
         return dataclasses.replace(port, mtu_bytes=mtu, mtu_is_default=is_default, qos=qos)
 
     def _default_mtu(self, port: Port, lines: Lines, sets_mtus: bool) -> int | None:
-        """``sets_mtus`` says that other switched ports have their own, as only the later models allow."""
+        """``sets_mtus`` says that other switched ports set their own MTU, which only the later models allow."""
         default = self._jumbo_mtu if "vpc peer-link" in lines else _DEFAULT_MTU
         of_class = number(dict(self._network or []).get("class-default", []), "mtu")
         if port.routed or not of_class:
@@ -123,7 +129,7 @@ class _Configuration:
         return None
 
     def _group(self, name: str, lines: Lines) -> int:
-        """The names of the built-in classes end in their group. A class that is not defined goes by its priority."""
+        """A class's QoS group. A built-in class's name ends in it, and an undefined class uses its PFC priority."""
         stated = number([*self._group_maps.get(name, []), *lines], "match (?:qos-group|cos)")
         if stated is not None:
             return stated
@@ -134,9 +140,11 @@ class _Configuration:
         mode = "off" if self._is_pfc_off else (value(lines, "priority-flow-control mode") or "auto").split()[0]
         if mode == "off" or self._network is None:
             return Qos(pfc_mode=mode, pfc={} if mode == "off" else None)
-        pfc, mtus = dict[int, int](), list[int]()
+        pfc: dict[int, int] = {}
+        mtus: list[int] = []
         for name, commands in self._network:
-            if (pause := value(commands, "pause")) is None:
+            pause = value(commands, "pause")
+            if pause is None:
                 continue
             group = self._group(name, commands)
             pfc |= dict.fromkeys(ranges.numbers(pause.partition("pfc-cos")[2]) or [group], group)
@@ -149,7 +157,8 @@ class _Configuration:
         return Qos(pfc_mode=mode, pfc=pfc, class_mtu_bytes=min(mtus, default=None), headroom_bytes=headroom)
 
     def _queues(self, qos: Qos, lines: Lines, speed: float | None) -> Qos:
-        if (classes := self._attached("queuing", lines)) is None:
+        classes = self._attached("queuing", lines)
+        if classes is None:
             return qos
         # The Nexus 3000 turns ECN on in the network policy.
         ecn = {
@@ -162,16 +171,20 @@ class _Configuration:
             if marking := sections.marking(commands, speed):
                 ecn[self._group(name, commands)] = marking
             limit = re.fullmatch(r"(\d+) ?([a-z]+)?", value(commands, "queue-limit") or "")
-            if limit and (size := sections.queue_bytes(int(limit[1]), limit[2], speed)):
+            size = sections.queue_bytes(int(limit[1]), limit[2], speed) if limit else None
+            if size:
                 limits[self._group(name, commands)] = size
         return dataclasses.replace(qos, ecn=ecn, queue_limit_bytes=limits)
 
     def _classify(self, qos: Qos, lines: Lines) -> Qos:
-        if (classes := self._attached("qos", lines)) is None:
+        classes = self._attached("qos", lines)
+        if classes is None:
             return qos
         groups = {name: number(commands, "set qos-group") or 0 for name, commands in classes}
         default = groups.pop("class-default", 0)
-        by_dscp, by_pcp, has_other_rules = dict[int, int](), dict[int, int](), False
+        by_dscp: dict[int, int] = {}
+        by_pcp: dict[int, int] = {}
+        has_other_rules = False
         for name, group in reversed(groups.items()):  # the first match wins
             matches = sections.class_matches(self._class_maps.get(name))
             by_dscp |= dict.fromkeys(matches.dscps, group)

@@ -10,10 +10,11 @@ _NUMBERED = re.compile(r"([a-z][a-z-]*)?\s*(\d+(?:/\d+)*)(\.\d+)?(?:\s*-\s*[a-z-
 
 
 def numbers(text: str) -> list[int]:
-    """Up to the first word that is no number."""
+    """The numbers in a list, up to the first word that is not a number."""
     found: list[int] = []
     for item in re.findall(r"[^\s,\[\]]+", re.sub(r"\s*(-|\.\.)\s*", "-", text)):
-        if not (match := re.fullmatch(r"(\d+)(?:-(\d+))?", item)):
+        match = re.fullmatch(r"(\d+)(?:-(\d+))?", item)
+        if not match:
             break
         found += _span(match[1], match[2])
     return found
@@ -28,23 +29,28 @@ def dscps(text: str) -> list[int]:
 
 def slotted_names(text: str, kinds: tuple[str, ...]) -> list[str]:
     """Interfaces of NX-OS and EOS, spelled in full. Those of other kinds are left out."""
-    names, kind = [], None
+    names = []
+    kind = None
     for item in text.split(","):
-        if not (match := _NUMBERED.fullmatch(item.strip())):
+        match = _NUMBERED.fullmatch(item.strip())
+        if not match:
             continue
         if match[1]:
-            kind = next((one for one in kinds if one.lower().startswith(match[1].lower())), None)
-        first, last = match[2].split("/"), (match[4] or match[2]).split("/")
+            kind = next((known for known in kinds if known.lower().startswith(match[1].lower())), None)
+        first = match[2].split("/")
+        last = (match[4] or match[2]).split("/")
         last = first[: max(0, len(first) - len(last))] + last  # 1/1-32
         first += last[len(first) :]  # 1-32/1
         places = itertools.islice(itertools.product(*map(_span, first, last)), _MOST)
-        names += [kind + "/".join(map(str, place)) + (match[3] or "") for place in places if kind]
+        if kind:
+            names += [kind + "/".join(map(str, place)) + (match[3] or "") for place in places]
     return names
 
 
 def linux_names(text: str) -> list[str]:
     """Interfaces of Cumulus Linux. A bare number continues the name before it."""
-    names, stem = [], ""
+    names = []
+    stem = ""
     for item in re.findall(r"[^\s,]+", text):
         if match := re.fullmatch(r"(swp|bond|vlan)?(\d+)-(?:\1)?(\d+)(s\d+|\.\d+)?", item):
             stem = match[1] or stem

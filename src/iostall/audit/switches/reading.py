@@ -1,4 +1,4 @@
-"""Tells the dialect of each saved file, and joins the files that describe one switch."""
+"""Detects the dialect of each saved file, and joins the files that describe one switch."""
 
 import dataclasses
 import json
@@ -59,7 +59,9 @@ class _Capture:
 
 def read_switches(texts: dict[str, str]) -> tuple[list[Switch], dict[str, str]]:
     """The switches in some files' texts, and the reason for each file that could not be read."""
-    captures, switches, unread = list[_Capture](), list[Switch](), dict[str, str]()
+    captures: list[_Capture] = []
+    switches: list[Switch] = []
+    unread: dict[str, str] = {}
     for file, text in texts.items():
         try:
             captures.append(_capture(file, text))
@@ -83,19 +85,26 @@ def _capture(file: str, text: str) -> _Capture:
         name = _parse(capture).name
     except RecursionError:
         raise FormatError("it is nested more deeply than any configuration") from None
-    prompts = (match[1] for line in text.splitlines() if (match := sections.PROMPT.fullmatch(line)))
-    return dataclasses.replace(capture, name=name or next(prompts, ""))
+    return dataclasses.replace(capture, name=name or _name_in_prompt(text))
+
+
+def _name_in_prompt(text: str) -> str:
+    for line in text.splitlines():
+        if match := sections.PROMPT.fullmatch(line):
+            return match[1]
+    return ""
 
 
 def _refuse_several(text: str) -> None:
-    """Read as one, a sound switch would hide the faults of its neighbour's ports of the same name."""
+    """If two switches were read as one, the ports of a sound one would hide faulty ports of the same name."""
     for pattern in _HOST_NAMES:
-        if len(names := list(dict.fromkeys(re.findall(pattern, text, re.M)))) > 1:
+        names = list(dict.fromkeys(re.findall(pattern, text, re.M)))
+        if len(names) > 1:
             raise FormatError(f"it holds both {names[0]} and {names[1]}; save each switch in a file of its own")
 
 
 def _documents(text: str) -> list[Any]:
-    """JSON may stand between prompts."""
+    """The JSON document in a file, if it has one. Prompts may come before and after it."""
     start = re.search(r"^[ \t]*(?=\{\s*\"|\[\s*\{)", text, re.M)
     try:
         return [json.JSONDecoder().raw_decode(text, start.end())[0]] if start else []
@@ -117,7 +126,8 @@ def _dialect(text: str, documents: list[Any]) -> str:
     if _FOREIGN.search(text) or not (any(signs.values()) or _INTERFACE.search(text)):
         raise FormatError(_UNKNOWN)
     # Where nothing else tells them apart, EOS indents by three.
-    signs[eos.DIALECT] += bool(re.search(r"^interface .*\n {3}\S", text, re.M))
+    if re.search(r"^interface .*\n {3}\S", text, re.M):
+        signs[eos.DIALECT] += 1
     return max((nxos.DIALECT, eos.DIALECT), key=lambda dialect: signs[dialect])
 
 
@@ -125,7 +135,7 @@ def _joined(captures: list[_Capture]) -> list[_Capture]:
     """A file that configures no interface adds to the one switch that it can belong to."""
     whole = [capture for capture in captures if capture.has_interfaces]
     for part in (capture for capture in captures if not capture.has_interfaces):
-        owners = [one for one in whole if one.dialect == part.dialect and part.name in ("", one.name)]
+        owners = [owner for owner in whole if owner.dialect == part.dialect and part.name in ("", owner.name)]
         if len(owners) == 1 and (part.name or owners[0].has_interfaces):
             owners[0].files += part.files
             owners[0].text += f"\nnext#\n{part.text}"  # a prompt ends the last section
@@ -140,15 +150,17 @@ def _parse(capture: _Capture) -> Switch:
         return sonic.parse(capture.documents)
     if capture.dialect == cumulus.DIALECT:
         return cumulus.parse(capture.text, capture.documents)
-    switch = (nxos.parse if capture.dialect == nxos.DIALECT else eos.parse)(running.BLOCK.sub("", capture.text))
-    seen = running.parse(capture.text, [one for one in capture.documents if running.recognises(one)])
+    parse = nxos.parse if capture.dialect == nxos.DIALECT else eos.parse
+    switch = parse(running.BLOCK.sub("", capture.text))
+    seen = running.parse(capture.text, [document for document in capture.documents if running.recognises(document)])
     if not switch.ports and seen:
         gaps = ("`show interface` tells neither VLANs nor QoS; add `show running-config`",)
         return dataclasses.replace(switch, ports=list(filter(None, seen.values())), gaps=gaps)
-    ports = [
-        dataclasses.replace(port, mtu_bytes=real.mtu_bytes or port.mtu_bytes, bytes_per_second=real.bytes_per_second)
-        if (real := seen.get(port.name))
-        else port
-        for port in switch.ports
-    ]
+    ports = []
+    for port in switch.ports:
+        if actual := seen.get(port.name):
+            mtu_bytes = actual.mtu_bytes or port.mtu_bytes
+            ports.append(dataclasses.replace(port, mtu_bytes=mtu_bytes, bytes_per_second=actual.bytes_per_second))
+        else:
+            ports.append(port)
     return dataclasses.replace(switch, ports=ports)

@@ -20,27 +20,28 @@ def recognises(document: Any) -> bool:
 
 
 def parse(text: str, documents: list[Any]) -> dict[str, Port | None]:
-    """By name, with None for those that are down."""
-    return {
-        name: Port(
-            name=name,
-            description=str(description or ""),
-            mtu_bytes=_number(mtu),
-            bytes_per_second=(_number(bits) or 0) / 8 or None,
-        )
-        if is_up
-        else None
-        for name, is_up, description, mtu, bits in _links(text, documents)
-        if name.startswith("Ethernet")
-    }
+    """The Ethernet ports by name, with None for those that are down."""
+    ports: dict[str, Port | None] = {}
+    for name, is_up, description, mtu, bits in _links(text, documents):
+        if not name.startswith("Ethernet"):
+            continue
+        if is_up:
+            ports[name] = Port(
+                name=name,
+                description=str(description or ""),
+                mtu_bytes=_number(mtu),
+                bytes_per_second=(_number(bits) or 0) / 8 or None,
+            )
+        else:
+            ports[name] = None
+    return ports
 
 
 def _links(text: str, documents: list[Any]) -> Iterator[tuple[str, bool, object, object, object]]:
     for name, state, body in BLOCK.findall(text):
-        description, mtu, kilobits = (
-            match[1].strip() if (match := re.search(pattern, body)) else ""
-            for pattern in (r"Description: (.*)", r"MTU (\d+) bytes", r"BW (\d+) [Kk]bit")
-        )
+        description = _first_group(r"Description: (.*)", body)
+        mtu = _first_group(r"MTU (\d+) bytes", body)
+        kilobits = _first_group(r"BW (\d+) [Kk]bit", body)
         yield name, state == "up", description, mtu, kilobits + "000"
     for row in (row for document in documents for row in _rows(document)):
         if "interface" in row:
@@ -51,12 +52,22 @@ def _links(text: str, documents: list[Any]) -> Iterator[tuple[str, bool, object,
             yield str(row["name"]), is_up, row.get("description"), row.get("mtu"), row.get("bandwidth")
 
 
+def _first_group(pattern: str, text: str) -> str:
+    match = re.search(pattern, text)
+    return match[1].strip() if match else ""
+
+
 def _rows(document: dict[str, Any]) -> list[dict[str, Any]]:
-    if isinstance(table := document.get("TABLE_interface"), dict):
-        rows = table.get("ROW_interface")
-        rows = rows if isinstance(rows, list) else [rows]
+    nxos_table = document.get("TABLE_interface")
+    eos_table = document.get("interfaces")
+    if isinstance(nxos_table, dict):
+        rows = nxos_table.get("ROW_interface")
+        if not isinstance(rows, list):
+            rows = [rows]
+    elif isinstance(eos_table, dict):
+        rows = list(eos_table.values())
     else:
-        rows = list(table.values()) if isinstance(table := document.get("interfaces"), dict) else []
+        rows = []
     keys = ({"interface", "eth_mtu"}, {"name", "mtu"})
     return [row for row in rows if isinstance(row, dict) and any(wanted <= set(row) for wanted in keys)]
 

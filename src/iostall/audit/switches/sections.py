@@ -40,18 +40,25 @@ class Matches:
 
 def parse(text: str) -> list[Section]:
     sections: list[Section] = []
-    margin, is_indented = None, False
+    margin = None
+    is_indented = False
     for raw in text.splitlines():
         if prompt := PROMPT.fullmatch(raw.strip()):
-            raw, margin = (prompt[3], margin) if prompt[2] else ("", None)
-        line, indent = " ".join(raw.split()), len(raw) - len(raw.lstrip())
+            if prompt[2]:  # a command in configuration mode
+                raw = prompt[3]
+            else:  # any other prompt ends the section
+                raw = ""
+                margin = None
+        line = " ".join(raw.split())
+        indent = len(raw) - len(raw.lstrip())
         if not line or line[0] in "!#=":
             continue
         if margin is not None and indent > margin:
             is_indented = True
         elif margin is None or is_indented or _HEADER.match(line) or not _HEADER.match(sections[-1].header):
             sections.append(Section(line))
-            margin, is_indented = indent, False
+            margin = indent
+            is_indented = False
             continue
         sections[-1].lines.append(line)
     return sections
@@ -71,10 +78,12 @@ def named(sections: list[Section], pattern: str) -> dict[str, Lines]:
 
 
 def value(lines: Lines, command: str) -> str | None:
-    """What follows the command where it was last given, unless it was then taken back."""
+    """What follows the command where it was last given. None if `no` or `default` then undid it."""
     for line in reversed(lines):
         if match := re.fullmatch(rf"(no |default )?(?:{command})(?: (?P<rest>.*))?", line):
-            return None if match[1] else match["rest"] or ""
+            if match[1]:
+                return None
+            return match["rest"] or ""
     return None
 
 
@@ -83,8 +92,11 @@ def number(lines: Lines, command: str) -> int | None:
 
 
 def subsections(lines: Lines, pattern: str) -> Iterator[tuple[str, Lines]]:
-    """Each runs up to the next one. The name is the pattern's group."""
-    starts = [(index, match[1]) for index, line in enumerate(lines) if (match := re.fullmatch(pattern, line))]
+    """Each subsection runs up to the next one. Its name is the pattern's group."""
+    starts = []
+    for index, line in enumerate(lines):
+        if match := re.fullmatch(pattern, line):
+            starts.append((index, match[1]))
     for (start, name), (end, _) in zip(starts, [*starts[1:], (len(lines), "")], strict=False):
         yield name, lines[start + 1 : end]
 
@@ -92,12 +104,15 @@ def subsections(lines: Lines, pattern: str) -> Iterator[tuple[str, Lines]]:
 def interfaces(
     sections: list[Section], bundle_kind: str, expand: Callable[[Lines], Lines]
 ) -> Iterator[tuple[str, str | None, Lines]]:
-    """Those in use, each with its bundle and its commands. ``expand`` adds the commands of profiles."""
+    """The interfaces in use, each with its bundle and its commands. ``expand`` adds the commands of profiles."""
     own: dict[str, Lines] = {}
     for header, lines in named(sections, r"interface (?:range )?(.*)").items():
         for name in ranges.slotted_names(header, ("Ethernet", bundle_kind, "Vlan")):
             own.setdefault(name, []).extend(expand(lines))
-    bundles = {name: f"{bundle_kind}{n}" for name, lines in own.items() if (n := number(lines, "channel-group"))}
+    bundles = {}
+    for name, lines in own.items():
+        if channel := number(lines, "channel-group"):
+            bundles[name] = f"{bundle_kind}{channel}"
     for name, lines in own.items():
         levels = [lines, own.get(bundles.get(name, ""), [])]
         if lines and name not in bundles.values() and all(value(level, "shutdown") is None for level in levels):
@@ -106,7 +121,7 @@ def interfaces(
 
 
 def port(name: str, bundle: str | None, lines: Lines) -> Port:
-    """With what the two dialects say alike."""
+    """A port with only the settings that both dialects write alike."""
     return Port(
         name=name,
         description=value(lines, "description") or "",
@@ -138,14 +153,14 @@ def _vlans(name: str, lines: Lines) -> frozenset[int]:
         return frozenset([number(lines, "switchport access vlan") or 1])
     allowed = ALL_VLANS
     for verb, listed in re.findall(r"^switchport trunk allowed vlan ?([a-z]*)(.*)", "\n".join(lines), re.M):
-        some = frozenset(ranges.numbers(listed))
-        changes = {"add": allowed | some, "remove": allowed - some, "except": ALL_VLANS - some, "all": ALL_VLANS}
-        allowed = changes.get(verb, some)
+        vlans = frozenset(ranges.numbers(listed))
+        changes = {"add": allowed | vlans, "remove": allowed - vlans, "except": ALL_VLANS - vlans, "all": ALL_VLANS}
+        allowed = changes.get(verb, vlans)
     return allowed
 
 
 def vlan_names(sections: list[Section]) -> dict[int, str]:
-    """Each with the description of its interface, which may be all that names it."""
+    """Each VLAN's name, joined with the description of its interface, which may be its only label."""
     names: dict[int, list[str]] = {}
     for pattern, command in ((r"vlan ([\d, -]+)", "name"), (r"interface [Vv]lan ?([\d, -]+)", "description")):
         for listed, lines in named(sections, pattern).items():
@@ -158,12 +173,16 @@ def vlan_names(sections: list[Section]) -> dict[int, str]:
 def _speed(lines: Lines) -> float | None:
     """``100000`` in Mbit/s, or ``forced 100gfull``."""
     match = re.match(r"(?:forced |auto )?(\d+)(g?)", (value(lines, "speed") or "").lower())
-    return int(match[1]) * (125e6 if match[2] else 125e3) if match else None
+    if not match:
+        return None
+    return int(match[1]) * (125e6 if match[2] else 125e3)
 
 
 def class_matches(lines: Lines | None) -> Matches:
     """``lines`` is None for a class that the files do not define."""
-    dscps, pcps, has_others = list[int](), list[int](), lines is None
+    dscps: list[int] = []
+    pcps: list[int] = []
+    has_others = lines is None
     for kind, listed in re.findall(r"^match (?:ip )?(\S+)(.*)", "\n".join(lines or []), re.M):
         if kind == "dscp":
             dscps += ranges.dscps(listed)
@@ -175,7 +194,7 @@ def class_matches(lines: Lines | None) -> Matches:
 
 
 def marking(lines: Lines, bytes_per_second: float | None) -> Ecn | None:
-    """Of one queue. Without the word ecn, random-detect drops packets and marks none."""
+    """The ECN thresholds of one queue. Without the word ecn, random-detect drops packets and marks none."""
     found = None
     for line in lines:
         if re.match(r"no random-detect(?! ecn count| drop)", line):

@@ -33,7 +33,12 @@ class _Database:
         for document in documents:
             for name, content in document.items():
                 table, _, key = name.partition("|")
-                rows = {key: content} if key else content if isinstance(content, dict) else {}
+                if key:
+                    rows = {key: content}
+                elif isinstance(content, dict):
+                    rows = content
+                else:
+                    rows = {}
                 self._tables.setdefault(table, {})
                 for key, row in rows.items():
                     if isinstance(row, dict):
@@ -41,8 +46,12 @@ class _Database:
 
     def _add(self, table: str, key: str, row: dict[str, Any]) -> None:
         """One key can name several ports, and a range of queues."""
-        lists = {name: one if isinstance(one, list) else [one] for name, one in row.items() if one is not None}
-        fields = {name: ",".join(map(str, items)) for name, items in lists.items()}
+        fields = {}
+        for name, value in row.items():
+            if isinstance(value, list):
+                fields[name] = ",".join(map(str, value))
+            elif value is not None:
+                fields[name] = str(value)
         names, bar, rest = key.partition("|")
         for name in names.split(","):
             for tail in map(str, ranges.numbers(rest) if table in ("QUEUE", "BUFFER_PG") else [rest]):
@@ -59,9 +68,21 @@ class _Database:
         return [key.partition("|")[2] for key in self._table(table) if key.startswith(f"{name}|")]
 
     def switch(self) -> Switch:
-        vlans = {name: number for name in self._table("VLAN") if (number := _number(name.removeprefix("Vlan")))}
-        ports = [port for name, row in self._table("PORT").items() if (port := self._port(name, row))]
-        ports += [port for name, number in vlans.items() if (port := self._vlan_interface(name, number))]
+        ports = []
+        for name, row in self._table("PORT").items():
+            if port := self._port(name, row):
+                ports.append(port)
+        vlans = {}
+        vlan_names = {}
+        for name in self._table("VLAN"):
+            number = _number(name.removeprefix("Vlan"))
+            if not number:
+                continue
+            vlans[name] = number
+            if port := self._vlan_interface(name, number):
+                ports.append(port)
+            if words := _words(self._row("VLAN", name), "alias"):
+                vlan_names[number] = words
         pools = [row for name, row in self._table("BUFFER_POOL").items() if "lossless" in name]
         used = {row.get("wred_profile", "").strip("[]").rpartition("|")[2] for row in self._table("QUEUE").values()}
         profiles = self._table("WRED_PROFILE")
@@ -70,7 +91,7 @@ class _Database:
             dialect=DIALECT,
             name=self._row("DEVICE_METADATA", "localhost").get("hostname", ""),
             ports=ports,
-            vlan_names={n: words for name, n in vlans.items() if (words := _words(self._row("VLAN", name), "alias"))},
+            vlan_names=vlan_names,
             tunnelled_vlans=frozenset(number for name, number in vlans.items() if name in tunnelled),
             buffer_bytes=min(filter(None, (_number(row.get("size")) for row in pools)), default=None),
             idle_ecn_policies=tuple(name for name, row in profiles.items() if _marking(row) and name not in used),
@@ -79,15 +100,16 @@ class _Database:
 
     def _port(self, name: str, row: Row) -> Port | None:
         bundles = self._table("PORTCHANNEL")
-        bundle = next((one for one in bundles if name in self._members("PORTCHANNEL", one)), None)
-        outer, outer_name = bundles.get(bundle or "", {}), bundle or name
+        bundle = next((channel for channel in bundles if name in self._members("PORTCHANNEL", channel)), None)
+        outer = bundles.get(bundle or "", {})
+        outer_name = bundle or name
         if "down" in (row.get("admin_status"), outer.get("admin_status")):
             return None
         interfaces = "PORTCHANNEL_INTERFACE" if bundle else "INTERFACE"
         addresses = self._under(interfaces, outer_name)
         known = {*self._table("VLAN"), *(key.partition("|")[0] for key in self._table("VLAN_MEMBER"))}
         vlans = [vlan.removeprefix("Vlan") for vlan in known if outer_name in self._members("VLAN", vlan)]
-        mtus = [_number(one["mtu"]) or 0 for one in (row, outer) if "mtu" in one]
+        mtus = [_number(level["mtu"]) or 0 for level in (row, outer) if "mtu" in level]
         neighbour = self._row("DEVICE_NEIGHBOR", name).get("name")
         return Port(
             name=name,
@@ -106,7 +128,8 @@ class _Database:
         return self._under(f"{table}_MEMBER", name) + self._row(table, name).get("members", "").split(",")
 
     def _vlan_interface(self, name: str, number: int) -> Port | None:
-        row, addresses = self._row("VLAN", name), self._under("VLAN_INTERFACE", name)
+        row = self._row("VLAN", name)
+        addresses = self._under("VLAN_INTERFACE", name)
         if not addresses or row.get("admin_status") == "down":
             return None
         return Port(
@@ -144,16 +167,20 @@ class _Database:
         )
 
     def _map(self, table: str, key: str | None) -> dict[int, int] | None:
-        row = self._row(table, key)
-        return {
-            n: to for listed in row for n in ranges.numbers(listed) if (to := _number(row[listed])) is not None
-        } or None
+        found = {}
+        for listed, text in self._row(table, key).items():
+            for source in ranges.numbers(listed):
+                target = _number(text)
+                if target is not None:
+                    found[source] = target
+        return found or None
 
     def _ecn(self, name: str) -> dict[int, Ecn] | None:
         found = {}
         for queue in PRIORITIES:
             if profile := self._row("QUEUE", f"{name}|{queue}").get("wred_profile"):
-                if not (row := self._row("WRED_PROFILE", profile)):
+                row = self._row("WRED_PROFILE", profile)
+                if not row:
                     self._gaps.append(f"the WRED profile {profile} is not defined")
                     return None
                 if ecn := _marking(row):
