@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from iostall.plan.case import Case
 from iostall.plan.fluid import simulated_seconds
 from iostall.plan.losses import Outcome
+from iostall.plan.quantities import rate, span
 from iostall.plan.tiers import CLIENTS, LEAVES, NICS, STORAGE, TITLES, UPLINKS, Tier
-from iostall.plan.words import rate, span
 from iostall.units import figure, format_share, format_size, plural
 
 
@@ -22,31 +22,35 @@ def work_through(case: Case) -> list[Step]:
 
 
 def _demand(case: Case) -> list[Step]:
-    model, job, size = case.model, case.model.jobs[0], format_size(case.model.size_bytes)
+    model = case.model
+    job = case.model.jobs[0]
+    size = format_size(case.model.size_bytes)
     if len(model.jobs) > 1:
         steps = [Step("Checkpoints", f"{size} in all, from {len(model.jobs)} jobs on {model.busy_nodes:,} nodes")]
         writes = "the sum of each job's size / interval"
     else:
-        origin = f"{job.size_working} = " * bool(job.size_working)
-        each = f", {format_size(job.bytes_per_node)} per node" * (not case.description.checkpoint.bytes_per_node)
+        origin = f"{job.size_working} = " if job.size_working else ""
+        each = "" if case.description.checkpoint.bytes_per_node else f", {format_size(job.bytes_per_node)} per node"
         whole = "cluster" if job.nodes == model.nodes else "job"
         steps = [Step("Checkpoint", f"{origin}{size} for the whole {whole}{each}")]
         writes = f"{size} / {span(job.interval_seconds)}"
-    reads = f" + {rate(model.read_bytes_per_second)} of reads" * bool(model.read_bytes_per_second)
+    reads = f" + {rate(model.read_bytes_per_second)} of reads" if model.read_bytes_per_second else ""
     steps.append(Step("Mean demand", f"{writes}{reads} = {rate(case.mean_bytes_per_second)} for the whole cluster"))
     if case.burst_bytes_per_second and case.oversubscription:
         burst = f"{plural(model.busy_nodes, 'node')} x {model.nics} = {rate(case.burst_bytes_per_second)}"
-        against = f"{rate(case.choke.bytes_per_second)} of {TITLES[case.choke.name]}"
+        against = f"{rate(case.bottleneck.bytes_per_second)} of {TITLES[case.bottleneck.name]}"
         steps.append(Step("Burst", f"{burst}, against {against}: {figure(case.oversubscription)} to 1"))
     return steps
 
 
 def _tier(case: Case, tier: Tier) -> Step:
-    model, total = case.model, rate(tier.bytes_per_second)
-    free = f" x {format_share(1 - model.other_traffic)} free" * bool(model.other_traffic)
+    model = case.model
+    total = rate(tier.bytes_per_second)
+    free = f" x {format_share(1 - model.other_traffic)} free" if model.other_traffic else ""
     leaves = f"{len(model.placement)} {'pairs' if case.description.network.dual_homed else 'leaves'}"
     if tier.name == STORAGE:
-        name, working = "Storage", f"{total} ({'measured' if case.description.storage.measured else 'unmeasured'})"
+        name = "Storage"
+        working = f"{total} ({'measured' if case.description.storage.measured else 'unmeasured'})"
         if model.storage_read_bytes_per_second:
             working += f", and {rate(model.storage_read_bytes_per_second)} for reads"
     else:
@@ -59,27 +63,33 @@ def _tier(case: Case, tier: Tier) -> Step:
             LEAVES: ("Leaf uplinks", f"{leaves} x {model.leaf_uplinks}{free} = {total}"),
             UPLINKS: ("Uplinks", f"{model.uplinks}{free} = {total}"),
         }[tier.name]
-    mark = "; the narrowest" * (tier is case.narrowest)
+    mark = "; the narrowest" if tier is case.narrowest else ""
     return Step(name, f"{working}, {format_share(tier.utilisation)} full on average{mark}")
 
 
 def _drain(case: Case) -> list[Step]:
-    model, tier, size = case.model, case.narrowest, format_size(case.model.size_bytes)
-    notes = ", if all jobs save at once" * (len(model.jobs) > 1)
+    model = case.model
+    tier = case.narrowest
+    size = format_size(case.model.size_bytes)
+    notes = ", if all jobs save at once" if len(model.jobs) > 1 else ""
     if not math.isclose(case.best_bytes_per_second, tier.bytes_per_second):
         notes += f"; the busiest {'leaf' if tier.name == LEAVES else 'node'} sets the pace"
     steps = [Step("Best drain", f"{size} / {rate(case.best_bytes_per_second)} = {span(case.drain_seconds)}{notes}")]
-    if (target := case.description.checkpoint.target_seconds) and case.target_bytes_per_second:
+    target = case.description.checkpoint.target_seconds
+    if target and case.target_bytes_per_second:
         steps.append(Step("Target", f"{size} / {span(target)} = {rate(case.target_bytes_per_second)} needed"))
     return steps
 
 
 def _observed(case: Case) -> list[Step]:
-    split, seen, steps = case.split, case.description.observed.bytes_per_second, []
+    split = case.split
+    observed_rate = case.description.observed.bytes_per_second
+    steps = []
     if not split:
         return []
-    if seen and split.one_pass_seconds:
-        working = f"{format_size(case.model.size_bytes)} / {rate(seen)} = {span(split.one_pass_seconds)} for one pass"
+    if observed_rate and split.one_pass_seconds:
+        size = format_size(case.model.size_bytes)
+        working = f"{size} / {rate(observed_rate)} = {span(split.one_pass_seconds)} for one pass"
         if split.passes and split.passes >= 1:
             working += f"; {span(split.checkpoint_seconds)} is {split.passes:.1f} passes"
         steps.append(Step("Observed", working))
@@ -91,7 +101,8 @@ def _observed(case: Case) -> list[Step]:
 
 
 def _loss(case: Case) -> list[Step]:
-    model, today = case.model, case.today
+    model = case.model
+    today = case.today
     healthy = case.on_paper(model)
     steps = [Step("Lost at best" if len(model.jobs) == 1 else "Lost", _stalled(healthy))]
     if case.congestion_seconds:
@@ -100,15 +111,17 @@ def _loss(case: Case) -> list[Step]:
     if math.isfinite(model.node_mtbf_seconds):
         nodes = max(job.nodes for job in model.jobs)
         mtbf = f"{span(model.node_mtbf_seconds)} / {plural(nodes, 'node')} = {span(model.node_mtbf_seconds / nodes)}"
-        whose = " in the largest job" * (len(model.jobs) > 1)
+        whose = " in the largest job" if len(model.jobs) > 1 else ""
         redone = f"{figure(today.redone_gpu_hours)} GPU-hours a day are redone"
         steps.append(Step("Failures", f"{mtbf} apart{whose}; each undoes half an interval, so {redone}"))
     return steps
 
 
 def _stalled(outcome: Outcome) -> str:
-    model, cycle = outcome.model, outcome.cycles[0]
-    gpus, result = model.busy_nodes * model.gpus_per_node, f"{figure(outcome.stalled_gpu_hours)} GPU-hours a day"
+    model = outcome.model
+    cycle = outcome.cycles[0]
+    gpus = model.busy_nodes * model.gpus_per_node
+    result = f"{figure(outcome.stalled_gpu_hours)} GPU-hours a day"
     if len(model.jobs) > 1:
         share = format_share(outcome.stalled_fraction)
         return f"{share} of the time x {gpus:,} GPUs x 24 h = {result}, by simulating {span(simulated_seconds(model))}"

@@ -1,4 +1,4 @@
-"""What is worked out once, and then read by the arithmetic, the findings and the options."""
+"""The figures that are worked out once, and then shared by the arithmetic, the findings and the options."""
 
 from iostall.plan.description import Description
 from iostall.plan.losses import Outcome, on_paper, split_observed
@@ -6,13 +6,14 @@ from iostall.plan.model import Model, build_model
 from iostall.plan.schedule import make_schedule
 from iostall.plan.tiers import LEAVES, UPLINKS, Tier, keeps_up, narrowest, tiers_of
 
-SEVERAL_PASSES = 1.2  # below this, starting and syncing explain the difference
-_CONGESTED = 0.2  # of an observed checkpoint. Headers, opens and syncs take some time on any path
+SEVERAL_PASSES = 1.2  # with fewer passes than this, starting and syncing explain the extra time
+_CONGESTED = 0.2  # the share of an observed checkpoint's time. Headers, opens and syncs take some time on any path
 
 
 class Case:
     def __init__(self, description: Description) -> None:
-        self.description, self._outcomes = description, dict[Model, Outcome]()
+        self.description = description
+        self._outcomes: dict[Model, Outcome] = {}
         self.model = build_model(description)
         self.tiers = tiers_of(self.model)
         self.narrowest = narrowest(self.tiers)
@@ -37,20 +38,21 @@ class Case:
         return self.model.busy_nodes * self.model.nics.bytes_per_second if self.model.nics else None
 
     @property
-    def choke(self) -> Tier:
+    def bottleneck(self) -> Tier:
         """Where a burst queues: the narrowest group of links, or else the storage."""
         links = [tier for tier in self.tiers if tier.name in (LEAVES, UPLINKS)]
         return min(links, key=lambda tier: tier.bytes_per_second, default=self.tiers[-1])
 
     @property
     def oversubscription(self) -> float | None:
-        return self.burst_bytes_per_second and self.burst_bytes_per_second / self.choke.bytes_per_second
+        burst = self.burst_bytes_per_second
+        return burst / self.bottleneck.bytes_per_second if burst else None
 
     @property
     def target_bytes_per_second(self) -> float | None:
-        """For the target to hold even when all jobs save at once."""
+        """The rate that meets the target even when all jobs save at once."""
         target = self.description.checkpoint.target_seconds
-        return target and self.model.size_bytes / target
+        return self.model.size_bytes / target if target else None
 
     @property
     def congestion_seconds(self) -> float:
@@ -62,20 +64,22 @@ class Case:
 
     @property
     def repeated_pass_seconds(self) -> float | None:
-        """One pass at the observed rate, where the observed time holds several."""
-        return self.split.one_pass_seconds if self.split and (self.split.passes or 0) >= SEVERAL_PASSES else None
+        """The time of one pass at the observed rate, if the observed time is long enough for several."""
+        if self.split and (self.split.passes or 0) >= SEVERAL_PASSES:
+            return self.split.one_pass_seconds
+        return None
 
     @property
     def today(self) -> Outcome:
         return self.congested(self.model)
 
     def on_paper(self, model: Model) -> Outcome:
-        """Options often lead to the same model, and a day of many jobs takes a while."""
+        """The outcome on a healthy path. It is cached, since options often share a model and simulating is slow."""
         if model not in self._outcomes:
             self._outcomes[model] = on_paper(model)
         return self._outcomes[model]
 
     def congested(self, model: Model) -> Outcome:
-        """With the congestion that was observed, which more capacity is not trusted to cure."""
+        """The outcome with the observed congestion added, since more capacity may not cure congestion."""
         outcome = self.on_paper(model)
         return outcome.pausing(outcome.pause_seconds + self.congestion_seconds) if self.congestion_seconds else outcome

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from iostall.errors import IostallError
 from iostall.formats import settings
 from iostall.formats.settings import FLAG, SHARE, TEXT, Table, Unit, choice, count, setting
-from iostall.plan.words import DURATION, LINKS, OFFSET, PARAMETERS, RATE, SIZE, Links
+from iostall.plan.quantities import DURATION, LINKS, OFFSET, PARAMETERS, RATE, SIZE, Links
 
 MOST_JOBS = 1000
 _NODES = count(1, 100_000)
@@ -124,20 +124,22 @@ class Description:
 
 
 def describe(layers: list[tuple[str, Table]]) -> Description:
-    """Each layer has a name for errors, and overrides those before it, down to what each job set for itself."""
+    """Merges layers, each with a name for errors. A layer overrides earlier ones, including their jobs' own keys."""
     description = Description()
     for source, table in layers:
-        if isinstance(given := table.get("checkpoint"), dict):
+        given = table.get("checkpoint")
+        if isinstance(given, dict):
             jobs = tuple(_without(job, given) for job in description.jobs)
             description = replace(description, checkpoint=_without(description.checkpoint, given), jobs=jobs)
-        if isinstance(given := table.get("storage"), dict) and "bandwidth" in given:  # not the one that was measured
+        storage = table.get("storage")
+        if isinstance(storage, dict) and "bandwidth" in storage:  # an earlier `measured` was about another figure
             description = replace(description, storage=replace(description.storage, measured=False))
         description = settings.apply(description, table, source)
     return description
 
 
 def _without(saves: S, given: Table) -> S:
-    """Drops what is about to be given anew. A size replaces one given in another way."""
+    """Clears the settings that ``given`` replaces. A size in any form replaces a size in any other form."""
     if given.keys() & _SIZE_KEYS:
         saves = replace(saves, size_bytes=None, bytes_per_node=None, parameters=None)
         if "parameters" not in given:

@@ -1,11 +1,11 @@
-"""What the figures mean: is it capacity, or the path?"""
+"""Interprets the figures: whether capacity or a fault in the path makes checkpoints slow."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from iostall.plan.case import SEVERAL_PASSES, Case
+from iostall.plan.quantities import rate, span
 from iostall.plan.tiers import FULL, STORAGE, TITLES, interval_factor
-from iostall.plan.words import rate, span
 from iostall.units import figure, format_share, format_size
 
 _TIGHT = 0.25  # of the GPUs' time, lost on a healthy path
@@ -21,8 +21,8 @@ class Finding:
 
 
 def find(case: Case) -> list[Finding]:
-    """The first is the verdict."""
-    rules = (_capacity, _tight, _other_reading, _target, _observed, _collisions, _guarantee)
+    """The first finding is the verdict."""
+    rules = (_capacity, _tight, _size_per_node, _target, _observed, _collisions, _unmeasured_storage)
     return [finding for rule in rules for finding in rule(case)]
 
 
@@ -31,11 +31,15 @@ def _capacity(case: Case) -> Iterator[Finding]:
     load = f"the mean demand fills {format_share(tier.utilisation)} of {TITLES[tier.name]}"
     if case.feasible:
         storage = case.description.storage
-        doubt = " if the storage's bandwidth holds" * bool(storage.bytes_per_second and not storage.measured)
-        doubt += " in the links, but the storage's bandwidth is not given" * (not storage.bytes_per_second)
+        doubt = ""
+        if not storage.bytes_per_second:
+            doubt = " in the links, but the storage's bandwidth is not given"
+        elif not storage.measured:
+            doubt = " if the storage's bandwidth holds"
         yield Finding("capacity.enough", f"Capacity is enough{doubt}: {load}.", None)
         return
-    model, job = case.model, case.model.jobs[0]
+    model = case.model
+    job = case.model.jobs[0]
     if len(model.jobs) == 1 and case.drain_seconds > job.interval_seconds:
         load += f", and a checkpoint takes at least {span(case.drain_seconds)} of every {span(job.interval_seconds)}"
     yield Finding(
@@ -59,27 +63,33 @@ def _bandwidth_needed(case: Case) -> str:
 
 
 def _interval_needed(case: Case) -> str:
-    if not (factor := interval_factor(case.tiers)):
+    factor = interval_factor(case.tiers)
+    if not factor:
         return ". No interval would do, since the reads alone are too much"
     if len(case.model.jobs) > 1:
         return f", or all intervals {figure(factor)} times as long"
     shortest = factor * case.model.jobs[0].interval_seconds
     text = f", or an interval of {span(shortest)}"
-    if (tolerable := case.drain_seconds / _TOLERABLE_PAUSE) > shortest:
+    tolerable = case.drain_seconds / _TOLERABLE_PAUSE
+    if tolerable > shortest:
         text += f". To pause for only {_TOLERABLE_PAUSE:.0%} of the time, the interval would be {span(tolerable)}"
     return text
 
 
 def _tight(case: Case) -> Iterator[Finding]:
-    """Keeping up says little if the GPUs wait for most of it."""
-    if case.feasible and (share := case.on_paper(case.model).stalled_fraction) >= _TIGHT:
+    """A path can keep up and still leave the GPUs waiting for much of the time."""
+    if not case.feasible:
+        return
+    share = case.on_paper(case.model).stalled_fraction
+    if share >= _TIGHT:
         evidence = f"Still, even a healthy path keeps the GPUs waiting for {format_share(share)} of the time."
         yield Finding("capacity.tight", evidence, None)
 
 
-def _other_reading(case: Case) -> Iterator[Finding]:
+def _size_per_node(case: Case) -> Iterator[Finding]:
     """A size for the cluster and one for each node are easily confused, and lead to opposite advice."""
-    job, per_node = case.model.jobs[0], case.description.checkpoint.bytes_per_node
+    job = case.model.jobs[0]
+    per_node = case.description.checkpoint.bytes_per_node
     if per_node and not case.feasible and len(case.model.jobs) == 1 and job.nodes > 1:
         drain = case.drain_seconds / job.nodes
         yield Finding(
@@ -101,13 +111,14 @@ def _target(case: Case) -> Iterator[Finding]:
 
 
 def _observed(case: Case) -> Iterator[Finding]:
-    split, observed = case.split, case.description.observed
+    split = case.split
+    observed = case.description.observed
     if not split:
         if case.feasible and (case.oversubscription or 0) >= _STEEP_BURST:
             yield Finding(
                 "path.burst",
-                f"The NICs can offer {figure(case.oversubscription or 0)} times what {TITLES[case.choke.name]} can "
-                "take, so the best drain depends on working congestion control.",
+                f"The NICs can offer {figure(case.oversubscription or 0)} times what {TITLES[case.bottleneck.name]} "
+                "can take, so the best drain depends on working congestion control.",
                 "Check the path with `iostall audit`, and prove it with `iostall matrix`.",
             )
         return
@@ -125,7 +136,8 @@ def _observed(case: Case) -> Iterator[Finding]:
             f"explains {span(case.drain_seconds)}.",
             "Run `iostall audit` on the hosts and the switch configurations.",
         )
-    if split.passes and (one_pass := case.repeated_pass_seconds):
+    one_pass = case.repeated_pass_seconds
+    if split.passes and one_pass:
         retries = ""
         if observed.retries is not None:
             fit = "can" if split.passes <= (observed.retries + 1) * SEVERAL_PASSES else "cannot"
@@ -139,7 +151,8 @@ def _observed(case: Case) -> Iterator[Finding]:
 
 
 def _collisions(case: Case) -> Iterator[Finding]:
-    late = [c for c in case.on_paper(case.model).cycles if c.longest_pause_seconds > c.job.interval_seconds * FULL]
+    cycles = case.on_paper(case.model).cycles
+    late = [cycle for cycle in cycles if cycle.longest_pause_seconds > cycle.job.interval_seconds * FULL]
     if late and case.feasible:
         worst = max(late, key=lambda cycle: cycle.longest_pause_seconds / cycle.job.interval_seconds)
         yield Finding(
@@ -150,7 +163,7 @@ def _collisions(case: Case) -> Iterator[Finding]:
         )
 
 
-def _guarantee(case: Case) -> Iterator[Finding]:
+def _unmeasured_storage(case: Case) -> Iterator[Finding]:
     storage = case.description.storage
     if storage.bytes_per_second and not storage.measured:
         evidence = f"The storage's {rate(storage.bytes_per_second)} is unmeasured."

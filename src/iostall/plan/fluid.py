@@ -10,19 +10,19 @@ from collections import Counter
 from dataclasses import dataclass
 
 from iostall.plan.model import Model
+from iostall.plan.quantities import DAY_SECONDS
 from iostall.plan.tiers import reachable_reads, tiers_of
-from iostall.plan.words import DAY_SECONDS
 
 _MOST_CHECKPOINTS = 20_000
-_MOST_WORK = 1_000_000  # checkpoints times jobs, which the running time follows
+_MOST_WORK = 1_000_000  # checkpoints times jobs, to which the running time is proportional
 _TOGETHER = 1 + 1e-9  # flows that end this close to each other end in one event
 
-Demand = tuple[float, int]  # what a node could take, and how many such nodes there are
+Demand = tuple[float, int]  # the rate that a node could use, and how many such nodes there are
 
 
 @dataclass(frozen=True)
 class Day:
-    """Of one job."""
+    """One job's simulated day."""
 
     pauses_seconds: list[float]
     read_speed: float  # between its checkpoints, the share of its read demand that was met
@@ -45,7 +45,7 @@ def simulated_seconds(model: Model) -> float:
 
 
 def simulate(model: Model, seconds: float | None = None) -> list[Day]:
-    """Every job's first checkpoint, and all that begin within ``seconds``, are followed to their end."""
+    """Simulates every job's first checkpoint, and all that begin within ``seconds``, to their end."""
     return _Simulation(model, simulated_seconds(model) if seconds is None else seconds).run()
 
 
@@ -63,7 +63,8 @@ def fair_level(demands: list[Demand], bytes_per_second: float) -> float:
 def _flows(model: Model) -> list[_Flow]:
     """A leaf that one job has to itself only caps its nodes, so all such leaves of one size make one flow."""
     found = Counter[tuple[int, float, int | None]]()
-    node_rate, leaf_rate = model.node_bytes_per_second, model.usable(model.leaf_uplinks)
+    node_rate = model.node_bytes_per_second
+    leaf_rate = model.usable(model.leaf_uplinks)
     for leaf, nodes_by_job in enumerate(model.placement):
         is_contested = len(nodes_by_job) > 1 and sum(nodes_by_job.values()) * node_rate > leaf_rate
         for job, nodes in nodes_by_job.items():
@@ -73,26 +74,30 @@ def _flows(model: Model) -> list[_Flow]:
 
 class _Simulation:
     def __init__(self, model: Model, seconds: float) -> None:
-        self._model, self._jobs, self._seconds, self._now = model, model.jobs, seconds, 0.0
+        self._model = model
+        self._jobs = model.jobs
+        self._seconds = seconds
+        self._now = 0.0
         self._flows = _flows(model)
         self._flows_of: list[list[int]] = [[] for _ in model.jobs]
         for number, flow in enumerate(self._flows):
             self._flows_of[flow.job].append(number)
-        self._leaf_rate, self._uplink_rate = model.usable(model.leaf_uplinks), model.usable(model.uplinks)
+        self._leaf_rate = model.usable(model.leaf_uplinks)
+        self._uplink_rate = model.usable(model.uplinks)
         self._reachable = reachable_reads(tiers_of(model))
-        self._reads: dict[int, Demand] = {  # those that compete with the writes for the storage
+        self._reads: dict[int, Demand] = {  # by job, the reads that compete with the writes for the storage
             index: (self._reachable * job.read_bytes_per_second / job.nodes, job.nodes)
             for index, job in enumerate(model.jobs)
             if job.read_bytes_per_second and not model.storage_read_bytes_per_second
         }
-        self._reading_nodes = Counter[float]()  # by what each wants, which many jobs have in common
+        self._reading_nodes = Counter[float]()  # counted by their read demand, which many jobs have in common
         for index in self._reads:
             self._count_readers(index, +1)
-        self._greediest_read = max(self._reading_nodes, default=0.0)
+        self._largest_read = max(self._reading_nodes, default=0.0)
         self._due = sorted((job.start_seconds, index) for index, job in enumerate(model.jobs))
         self._left_bytes: dict[int, float] = {}  # for each node, by flow
-        self._began: dict[int, float] = {}  # by job, of those that are paused
-        self._between: set[int] = set()  # jobs that train after a checkpoint that was followed
+        self._began: dict[int, float] = {}  # when each paused job began its checkpoint
+        self._between: set[int] = set()  # the jobs that are training after a simulated checkpoint
         self._pauses: list[list[float]] = [[] for _ in model.jobs]
         self._starved_seconds = [0.0] * len(model.jobs)
 
@@ -126,7 +131,7 @@ class _Simulation:
         next_due = self._due[0][0] if self._due else math.inf
         step = min([next_due - self._now, *ends])
         self._now = next_due if step == next_due - self._now else self._now + step
-        if read_level < self._greediest_read:
+        if read_level < self._largest_read:
             for job in self._between & self._reads.keys():
                 self._starved_seconds[job] += step * max(0.0, 1 - read_level / self._reads[job][0])
         for flow, rate, end in zip(list(self._left_bytes), rates, ends, strict=True):
@@ -148,15 +153,17 @@ class _Simulation:
     def _share(self) -> tuple[list[float], float]:
         """A node's rate in each active flow, and the cap on a node's reads.
 
-        In a tree, max-min fairness is reached by letting each link cap what those below it let through.
+        In a tree, max-min fairness results when each link caps the traffic that the links below it let through.
         """
         flows = [self._flows[number] for number in self._left_bytes]
         on_leaf: dict[int | None, list[Demand]] = {}
         for flow in flows:
             if flow.shared_leaf is not None:
                 on_leaf.setdefault(flow.shared_leaf, []).append((flow.most_bytes_per_second, flow.nodes))
-        levels = {leaf: fair_level(both, self._leaf_rate) for leaf, both in on_leaf.items() if len(both) > 1}
-        writes = [(min(f.most_bytes_per_second, levels.get(f.shared_leaf, math.inf)), f.nodes) for f in flows]
+        levels = {leaf: fair_level(demands, self._leaf_rate) for leaf, demands in on_leaf.items() if len(demands) > 1}
+        writes = [
+            (min(flow.most_bytes_per_second, levels.get(flow.shared_leaf, math.inf)), flow.nodes) for flow in flows
+        ]
         level = fair_level(writes, self._uplink_rate)
         writes = [(min(wanted, level), nodes) for wanted, nodes in writes]
         reads = [(wanted, nodes) for wanted, nodes in self._reading_nodes.items() if nodes]

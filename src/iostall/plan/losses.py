@@ -1,4 +1,4 @@
-"""From pauses, starved reads and failures to GPU-hours."""
+"""Converts pauses, starved reads and failures into lost GPU-hours."""
 
 import math
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ class Cycle:
     longest_pause_seconds: float
     period_seconds: float  # the interval, unless a checkpoint overruns it
     read_speed: float
-    exposed_seconds: float = 0.0  # how much older than the last save the checkpoint to restart from is
+    exposed_seconds: float = 0.0  # how far the newest checkpoint that survives a node's loss lags behind the last save
 
     @property
     def lost_fraction(self) -> float:
@@ -37,7 +37,7 @@ class Outcome:
 
     @property
     def pause_seconds(self) -> float:
-        """The mean over all nodes."""
+        """The mean pause over all nodes."""
         return sum(cycle.pause_seconds * cycle.job.nodes for cycle in self.cycles) / self.model.busy_nodes
 
     @property
@@ -68,7 +68,7 @@ class Outcome:
         return self.stalled_gpu_hours + self.redone_gpu_hours
 
     def gpu_hours(self, job: Job) -> float:
-        """All that the job has in a day, which is the period of every figure here."""
+        """The job's GPU-hours in a day. Every figure in GPU-hours here is per day."""
         return 24.0 * job.nodes * self.model.gpus_per_node
 
     def pausing(self, seconds: float) -> "Outcome":
@@ -91,13 +91,14 @@ def on_paper(model: Model) -> Outcome:
 
 def _kept_fraction(cycle: Cycle, mtbf_seconds: float) -> float:
     """With failures at random, a period T takes M(exp(T/M) - 1) to get through, as in Daly's model."""
-    if not (ratio := cycle.period_seconds / mtbf_seconds):
+    ratio = cycle.period_seconds / mtbf_seconds
+    if not ratio:
         return 1.0
     return ratio * math.exp(-ratio - cycle.exposed_seconds / mtbf_seconds) / -math.expm1(-ratio)
 
 
 def daly_interval(pause_seconds: float, mtbf_seconds: float) -> float:
-    """From start to start: Young's sqrt(2 x pause x MTBF), with Daly's terms for pauses that are not short."""
+    """The best time between starts: Young's sqrt(2 x pause x MTBF), with Daly's terms for long pauses."""
     if pause_seconds >= 2 * mtbf_seconds:
         return mtbf_seconds + pause_seconds
     ratio = pause_seconds / (2 * mtbf_seconds)
@@ -106,7 +107,7 @@ def daly_interval(pause_seconds: float, mtbf_seconds: float) -> float:
 
 @dataclass(frozen=True)
 class Split:
-    """An observed checkpoint. What capacity does not explain is put down to congestion."""
+    """Splits an observed checkpoint's time. What capacity does not explain is attributed to congestion."""
 
     checkpoint_seconds: float
     capacity_seconds: float
@@ -118,7 +119,8 @@ class Split:
 
 def split_observed(observed: Observed, size_bytes: float, best_seconds: float) -> Split | None:
     one_pass = size_bytes / observed.bytes_per_second if observed.bytes_per_second else None
-    if not (seconds := observed.checkpoint_seconds or one_pass):
+    seconds = observed.checkpoint_seconds or one_pass
+    if not seconds:
         return None
     congestion = max(0.0, seconds - best_seconds)
     passes = seconds / one_pass if one_pass and observed.checkpoint_seconds else None

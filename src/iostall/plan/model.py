@@ -1,4 +1,4 @@
-"""A description with every size worked out and every contradiction refused."""
+"""Turns a description into a model: works out every size, and refuses contradictions."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from functools import cached_property
 
 from iostall.errors import IostallError
 from iostall.plan.description import MOST_JOBS, STATE_BYTES, WEIGHT_BYTES, Description, JobEntry, Saves
-from iostall.plan.words import Links, rate, span
+from iostall.plan.quantities import Links, rate, span
 from iostall.units import figure, format_size, plural
 
 ASSUMED_GPUS_PER_NODE = 8
@@ -20,7 +20,7 @@ class Job:
     interval_seconds: float
     start_seconds: float = 0.0
     read_bytes_per_second: float = 0.0
-    size_working: str = ""  # how the size came about
+    size_working: str = ""  # the calculation that gave the size, as text
 
     @property
     def bytes_per_node(self) -> float:
@@ -36,7 +36,7 @@ class Model:
     """A tree: nodes, leaves, the storage's uplinks, the storage. What is not described sets no limit."""
 
     jobs: tuple[Job, ...]
-    nodes: int  # idle ones too
+    nodes: int  # including idle ones
     gpus_per_node: int = ASSUMED_GPUS_PER_NODE
     node_mtbf_seconds: float = math.inf
     nics: Links | None = None
@@ -46,7 +46,7 @@ class Model:
     uplinks: Links | None = None
     other_traffic: float = 0.0
     storage_bytes_per_second: float = math.inf
-    storage_read_bytes_per_second: float | None = None  # None: reads take theirs from the writes'
+    storage_read_bytes_per_second: float | None = None  # None if reads share the bandwidth of the writes
 
     @property
     def busy_nodes(self) -> int:
@@ -73,7 +73,7 @@ class Model:
 
     @cached_property
     def placement(self) -> list[dict[int, int]]:
-        """For each leaf in use, its nodes by the index of their job."""
+        """For each leaf in use, how many nodes each job has on it, by the job's index."""
         leaves: dict[int, dict[int, int]] = {}
         owners = (index for index, job in enumerate(self.jobs) for _ in range(job.nodes))
         for node, index in enumerate(owners):
@@ -83,13 +83,19 @@ class Model:
 
 
 def build_model(description: Description) -> Model:
-    cluster, network, storage = description.cluster, description.network, description.storage
+    cluster = description.cluster
+    network = description.network
+    storage = description.storage
     jobs = _with_reads(description, _jobs(description))
     busy = sum(job.nodes for job in jobs)
-    if busy > (nodes := cluster.nodes or busy):
+    nodes = cluster.nodes or busy
+    if busy > nodes:
         raise IostallError(f"job.nodes add up to {busy:,}, and cluster.nodes is {nodes:,}")
     _check_network(description, nodes)
-    pair, leaf = 2 if network.dual_homed else 1, network.leaf_uplinks
+    switches_per_leaf = 2 if network.dual_homed else 1
+    leaf_uplinks = network.leaf_uplinks
+    if leaf_uplinks:
+        leaf_uplinks = replace(leaf_uplinks, count=switches_per_leaf * leaf_uplinks.count)
     model = Model(
         jobs=jobs,
         nodes=nodes,
@@ -97,8 +103,8 @@ def build_model(description: Description) -> Model:
         node_mtbf_seconds=cluster.node_mtbf_seconds or math.inf,
         nics=network.nics,
         client_bytes_per_second=network.node_bytes_per_second or math.inf,
-        leaves=(network.leaves or 1) // pair,
-        leaf_uplinks=leaf and replace(leaf, count=pair * leaf.count),
+        leaves=(network.leaves or 1) // switches_per_leaf,
+        leaf_uplinks=leaf_uplinks,
         uplinks=storage.uplinks,
         other_traffic=network.other_traffic,
         storage_bytes_per_second=storage.bytes_per_second or math.inf,
@@ -121,15 +127,19 @@ def _jobs(description: Description) -> list[Job]:
         where = f"job number {number}: "
         _check_sizes(entry, where)
         job = _job(description, replace(entry, name=entry.name or f"job{number}"), where)
-        for name in [f"{job.name}-{copy + 1}" for copy in range(entry.copies)] if entry.copies > 1 else [job.name]:
+        names = [job.name]
+        if entry.copies > 1:
+            names = [f"{job.name}-{copy + 1}" for copy in range(entry.copies)]
+        for name in names:
             if name in jobs:
-                raise IostallError(f"{where}name {name!r} is that of another job")
+                raise IostallError(f"{where}name {name!r} is already used by another job")
             jobs[name] = replace(job, name=name)
     return list(jobs.values())
 
 
 def _check_sizes(saves: Saves, where: str) -> None:
-    if len(keys := saves.size_keys) > 1:
+    keys = saves.size_keys
+    if len(keys) > 1:
         raise IostallError(f"{where}{keys[0]} and {keys[1]} are both set; keep one")
 
 
@@ -146,7 +156,7 @@ def _job(description: Description, entry: JobEntry, where: str) -> Job:
         )
     if not interval:
         raise IostallError(f"{where}interval is missing; set it, or give --interval")
-    if not sized.parameters and any(one.optimizer or one.precision for one in (entry, sized)):
+    if not sized.parameters and any(saves.optimizer or saves.precision for saves in (entry, sized)):
         raise IostallError(f"{where}optimizer and precision go with parameters, and {sized.size_keys[0]} is set")
     if entry.start_seconds >= interval:
         raise IostallError(f"{where}start, {span(entry.start_seconds)}, must be less than its interval")
@@ -154,7 +164,8 @@ def _job(description: Description, entry: JobEntry, where: str) -> Job:
         raise IostallError(
             f"checkpoint.target, {span(common.target_seconds)}, is longer than {where}interval, {span(interval)}"
         )
-    optimizer, precision = entry.optimizer or common.optimizer, entry.precision or common.precision
+    optimizer = entry.optimizer or common.optimizer
+    precision = entry.precision or common.precision
     size, working = _size(sized, entry.nodes, optimizer or "adam", precision or "mixed")
     return Job(
         name=entry.name or "",
@@ -171,25 +182,30 @@ def _size(saves: Saves, nodes: int, optimizer: str, precision: str) -> tuple[flo
     if saves.bytes_per_node:
         return saves.bytes_per_node * nodes, f"{format_size(saves.bytes_per_node)} per node x {plural(nodes, 'node')}"
     if saves.parameters:
-        weights, state = WEIGHT_BYTES[precision], STATE_BYTES[optimizer][precision]
-        each = f"{weights} B of {precision} weights" + f" + {state} B of {optimizer} state" * bool(state)
+        weights = WEIGHT_BYTES[precision]
+        state = STATE_BYTES[optimizer][precision]
+        each = f"{weights} B of {precision} weights"
+        if state:
+            each += f" + {state} B of {optimizer} state"
         return saves.parameters * (weights + state), f"{figure(saves.parameters / 1e9)} billion parameters x ({each})"
     return saves.size_bytes or 0, ""
 
 
 def _with_reads(description: Description, jobs: list[Job]) -> tuple[Job, ...]:
-    dataset, gpus = description.dataset, description.cluster.gpus_per_node
+    dataset = description.dataset
+    gpus = description.cluster.gpus_per_node
     if dataset.bytes_per_second and dataset.gpu_bytes_per_second:
         raise IostallError("dataset.read_rate and read_rate_per_gpu are both set; keep one")
     if dataset.bytes_per_second and any(job.read_bytes_per_second for job in jobs):
-        raise IostallError("dataset.read_rate is that of all jobs together, and a job has a read_rate; keep one")
+        raise IostallError("dataset.read_rate covers all jobs together, and a job has a read_rate; keep one")
     per_node = (dataset.bytes_per_second or 0) / sum(job.nodes for job in jobs)
     per_node += (dataset.gpu_bytes_per_second or 0) * (gpus or ASSUMED_GPUS_PER_NODE)
     return tuple(replace(job, read_bytes_per_second=job.read_bytes_per_second or per_node * job.nodes) for job in jobs)
 
 
 def _check_network(description: Description, nodes: int) -> None:
-    network, storage = description.network, description.storage
+    network = description.network
+    storage = description.storage
     if not (storage.bytes_per_second or storage.uplinks):
         raise IostallError("storage.bandwidth is missing; set it or storage.uplinks, or give --storage-bandwidth")
     if (storage.measured or storage.read_bytes_per_second) and not storage.bytes_per_second:
@@ -219,5 +235,8 @@ def _check_observed(description: Description, model: Model) -> None:
         ("network.leaf_uplinks", model.leaf_uplinks, model.leaves),
         ("storage.uplinks", model.uplinks, 1),
     ):
-        if links and (observed.bytes_per_second or 0) > (most := times * links.bytes_per_second):
+        if not links:
+            continue
+        most = times * links.bytes_per_second
+        if (observed.bytes_per_second or 0) > most:
             raise IostallError(f"observed.write_rate is more than the {rate(most)} that {key} can carry")

@@ -1,4 +1,4 @@
-"""What could be done. Each option is worked out alone, against things as they are."""
+"""The possible remedies. Each is worked out alone, and compared with the cluster as it is."""
 
 import math
 from collections.abc import Iterator
@@ -7,12 +7,15 @@ from dataclasses import dataclass, field, replace
 from iostall.plan.case import Case
 from iostall.plan.losses import Outcome, daly_interval
 from iostall.plan.model import Model
+from iostall.plan.quantities import Links, rate, span
 from iostall.plan.schedule import spread_jobs
 from iostall.plan.tiers import CLIENTS, FULL, LEAVES, NICS, STORAGE, TITLES, UPLINKS, narrowest, tiers_of
-from iostall.plan.words import Links, rate, span
 from iostall.units import format_share, format_size, plural
 
-_ASSUMED_LOCAL_WRITE, _ASSUMED_LOCAL_READ, _ASSUMED_VOLUME = 2e9, 3e9, 1e9  # bytes a second, on one node
+# Bytes per second on one node.
+_ASSUMED_LOCAL_WRITE = 2e9
+_ASSUMED_LOCAL_READ = 3e9
+_ASSUMED_VOLUME = 1e9
 _LOCAL_COPIES = 3  # the new checkpoint, the one before, and the one being flushed
 
 
@@ -20,7 +23,7 @@ _LOCAL_COPIES = 3  # the new checkpoint, the one before, and the one being flush
 class Option:
     code: str
     action: str
-    assumption: str  # or, where it makes none, what limits it
+    assumption: str  # for an option that assumes nothing, its limit
     pause_seconds: float
     lost_gpu_hours_per_day: float
     saved_gpu_hours_per_day: float
@@ -35,11 +38,11 @@ class _Proposal:
     assumption: str
     outcome: Outcome
     figures: dict[str, float] = field(default_factory=dict)
-    keeps_up: bool | None = None  # where the pause does not tell
+    keeps_up: bool | None = None  # set if the outcome's pause alone does not decide it
 
 
 def rank_options(case: Case) -> list[Option]:
-    """Those after which the storage keeps up come first, then those that save most."""
+    """Sorts the options: first those with which the storage keeps up, then by the GPU-hours saved."""
     rules = (_repair, _stagger, _local_first, _interval, _uplinks, _bandwidth, _rail, _reads)
     options = [
         Option(
@@ -65,16 +68,19 @@ def _repair(case: Case) -> Iterator[_Proposal]:
 
 
 def _stagger(case: Case) -> Iterator[_Proposal]:
-    if not (schedule := case.schedule):
+    schedule = case.schedule
+    if not schedule:
         return
     if len(case.model.jobs) > 1:
         action = "Stagger the jobs' checkpoints, by the schedule below."
         yield _Proposal("stagger", action, "If the jobs keep their offsets.", case.on_paper(spread_jobs(case.model)))
     elif schedule.max_writers < case.model.busy_nodes:
-        pause, assumption = schedule.drain_seconds, "It adds no throughput, and only guards against a burst's losses."
+        pause = schedule.drain_seconds
+        assumption = "It adds no throughput, and only guards against a burst's losses."
         if case.is_congested:
             assumption = "If the burst is the only cause of the congestion."
-        if (one_pass := case.repeated_pass_seconds) and one_pass > pause:
+        one_pass = case.repeated_pass_seconds
+        if one_pass and one_pass > pause:
             pause = one_pass
             assumption = f"If repeats end and the rate stays as seen. After a repair: {span(schedule.drain_seconds)}."
         action = f"Stagger: {plural(schedule.max_writers, 'node')} at a time, by the schedule below."
@@ -82,7 +88,8 @@ def _stagger(case: Case) -> Iterator[_Proposal]:
 
 
 def _local_first(case: Case) -> Iterator[_Proposal]:
-    local, today = case.description.local, case.today
+    local = case.description.local
+    today = case.today
     disk_rate = local.write_bytes_per_second or _ASSUMED_LOCAL_WRITE
     cycles = []
     for cycle in today.cycles:
@@ -93,23 +100,22 @@ def _local_first(case: Case) -> Iterator[_Proposal]:
     space = _LOCAL_COPIES * max(job.bytes_per_node for job in case.model.jobs)
     flush = max(cycle.longest_pause_seconds for cycle in today.cycles)
     fits = space <= (local.size_bytes or math.inf)
-    action = (
-        f"Save locally first: {format_size(space)} on each node"
-        + f", which has only {format_size(local.size_bytes or 0)}" * (not fits)
-        + f"; exposed to node loss for {span(flush)}."
-    )
-    speed = _given(disk_rate, local.write_bytes_per_second)
+    action = f"Save locally first: {format_size(space)} on each node"
+    if not fits:
+        action += f", which has only {format_size(local.size_bytes or 0)}"
+    action += f"; exposed to node loss for {span(flush)}."
+    speed = _describe_rate(disk_rate, local.write_bytes_per_second)
     assumption = f"If disks write {speed}, and a flush takes as long as a save does now."
     figures = {"local_bytes_per_node": space, "exposed_seconds": flush}
     yield _Proposal("local_first", action, assumption, outcome, figures, fits and today.keeps_up and outcome.keeps_up)
 
 
-def _given(bytes_per_second: float, given: float | None) -> str:
-    return rate(bytes_per_second) + " (a guess)" * (not given)
+def _describe_rate(bytes_per_second: float, given: float | None) -> str:
+    return rate(bytes_per_second) if given else f"{rate(bytes_per_second)} (a guess)"
 
 
 def _interval(case: Case) -> Iterator[_Proposal]:
-    """Without a failure rate, saving less often would seem to cost nothing."""
+    """Proposes an interval only if a failure rate is given. Without one, saving less often would seem free."""
     mtbf = case.model.node_mtbf_seconds
     if math.isinf(mtbf):
         return
@@ -117,7 +123,8 @@ def _interval(case: Case) -> Iterator[_Proposal]:
         replace(cycle.job, interval_seconds=daly_interval(cycle.pause_seconds, mtbf / cycle.job.nodes))
         for cycle in case.today.cycles
     ]
-    shortest, longest = min(job.interval_seconds for job in jobs), max(job.interval_seconds for job in jobs)
+    shortest = min(job.interval_seconds for job in jobs)
+    longest = max(job.interval_seconds for job in jobs)
     every = " to ".join(dict.fromkeys(map(span, (shortest, longest))))
     basis = "each job's pause and size"
     if len(jobs) == 1:
@@ -132,24 +139,26 @@ def _interval(case: Case) -> Iterator[_Proposal]:
 
 
 def _uplinks(case: Case) -> Iterator[_Proposal]:
-    """Alone, to show what they buy while the storage stays as it is."""
-    if math.isfinite(case.model.storage_bytes_per_second) and case.choke.name != STORAGE:
-        model, changes = _widened(case, {case.choke.name: 2})
+    """Doubles only the uplinks, to show what they gain while the storage stays as it is."""
+    if math.isfinite(case.model.storage_bytes_per_second) and case.bottleneck.name != STORAGE:
+        model, changes = _widened(case, {case.bottleneck.name: 2})
         yield _Proposal("uplinks", f"Double the uplinks: {changes}.", _next_limit(case, model), case.congested(model))
 
 
 def _bandwidth(case: Case) -> Iterator[_Proposal]:
-    """Twice the best rate, and at least enough for the target and to be idle for half of the time."""
+    """Widens every tier to twice the best rate, and at least enough to meet the target and be idle half the time."""
     target = case.description.checkpoint.target_seconds or math.inf
     seconds = min(case.drain_seconds / 2, target)
     factors = {tier.name: max(tier.drain_seconds / seconds, 2 * tier.utilisation) for tier in case.tiers}
-    model, changes = _widened(case, {name: f for name, f in factors.items() if f > FULL and name != CLIENTS})
+    too_narrow = {name: factor for name, factor in factors.items() if factor > FULL and name != CLIENTS}
+    model, changes = _widened(case, too_narrow)
     if changes:
         yield _Proposal("bandwidth", f"Add bandwidth: {changes}.", _next_limit(case, model), case.congested(model))
 
 
 def _widened(case: Case, factors: dict[str, float]) -> tuple[Model, str]:
-    model, changes = case.model, []
+    model = case.model
+    changes = []
 
     def more(links: Links, name: str) -> Links:
         return replace(links, count=math.ceil(links.count * factors[name] / FULL))
@@ -180,30 +189,35 @@ def _next_limit(case: Case, model: Model) -> str:
 
 def _rail(case: Case) -> Iterator[_Proposal]:
     action = "Give storage a rail of its own."
+    one_pass = case.repeated_pass_seconds
     if share := case.model.other_traffic:
         model = replace(case.model, other_traffic=0.0)
         assumption = f"If the {format_share(share)} of other traffic leaves. {_next_limit(case, model)}"
         yield _Proposal("rail", action, assumption, case.congested(model))
-    elif (one_pass := case.repeated_pass_seconds) and case.congestion_seconds:
+    elif one_pass and case.congestion_seconds:
         assumption = "If other traffic, and not repeats, takes the time beyond one pass."
         yield _Proposal("rail", action, assumption, case.today.pausing(max(one_pass, case.drain_seconds)))
 
 
 def _reads(case: Case) -> Iterator[_Proposal]:
-    model, local, dataset = case.model, case.description.local, case.description.dataset
-    if not (demand := model.read_bytes_per_second):
+    model = case.model
+    local = case.description.local
+    dataset = case.description.dataset
+    demand = model.read_bytes_per_second
+    if not demand:
         return
-    held, fit = 1.0, "If each node holds the whole dataset (a guess)"
+    held = 1.0
+    fit = "If each node holds the whole dataset (a guess)"
     if local.size_bytes and dataset.size_bytes:
         held = min(1.0, local.size_bytes / dataset.size_bytes)
         fit = f"If each node holds {format_share(held)} of the dataset, which is shuffled over all"
     disk_rate = local.read_bytes_per_second or _ASSUMED_LOCAL_READ
-    assumption = f"{fit}, and reads it at {_given(disk_rate, local.read_bytes_per_second)}."
+    assumption = f"{fit}, and reads it at {_describe_rate(disk_rate, local.read_bytes_per_second)}."
     yield _offload(case, "local_nvme", "Cache the dataset on local NVMe", assumption, held, disk_rate)
 
     volume_rate = dataset.volume_bytes_per_second or _ASSUMED_VOLUME
     copies = f", {format_size(dataset.size_bytes * model.busy_nodes)} in all" if dataset.size_bytes else ""
-    speed = _given(volume_rate, dataset.volume_bytes_per_second)
+    speed = _describe_rate(volume_rate, dataset.volume_bytes_per_second)
     assumption = f"If each node has a whole copy{copies}, at {speed} on a network of its own."
     yield _offload(case, "cloud_volumes", "Copy the dataset to cloud volumes", assumption, 1.0, volume_rate)
 

@@ -9,10 +9,10 @@ from iostall.plan.findings import Finding, find
 from iostall.plan.fluid import simulated_seconds
 from iostall.plan.losses import Split
 from iostall.plan.options import Option, rank_options
+from iostall.plan.quantities import rate
 from iostall.plan.risks import Failure, Hashing, failures_of, hashing_of
 from iostall.plan.schedule import ASSUMED_NODE_BYTES_PER_SECOND, Schedule
 from iostall.plan.tiers import Tier, interval_factor
-from iostall.plan.words import rate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +56,9 @@ class Plan:
 
 
 def make_plan(case: Case) -> Plan:
-    model, today, healthy = case.model, case.today, case.on_paper(case.model)
+    model = case.model
+    today = case.today
+    healthy = case.on_paper(case.model)
     factor = interval_factor(case.tiers) if len(model.jobs) == 1 else None
     return Plan(
         feasible=case.feasible,
@@ -68,7 +70,7 @@ def make_plan(case: Case) -> Plan:
         best_bytes_per_second=case.best_bytes_per_second,
         drain_seconds=case.drain_seconds,
         target_bytes_per_second=case.target_bytes_per_second,
-        shortest_interval_seconds=factor and factor * model.jobs[0].interval_seconds,
+        shortest_interval_seconds=None if factor is None else factor * model.jobs[0].interval_seconds,
         lost_gpu_hours_per_day=today.stalled_gpu_hours,
         capacity_gpu_hours_per_day=healthy.stalled_gpu_hours,
         congestion_gpu_hours_per_day=today.stalled_gpu_hours - healthy.stalled_gpu_hours if case.split else None,
@@ -99,22 +101,24 @@ def make_plan(case: Case) -> Plan:
 
 
 def _assumptions(case: Case) -> list[str]:
-    cluster, network, model = case.description.cluster, case.description.network, case.model
+    cluster = case.description.cluster
+    network = case.description.network
+    model = case.model
     unknown = [
         name
         for name, given in (("NICs", network.nics), ("leaves", network.leaves), ("uplinks", model.uplinks))
         if not given
     ]
-    guesses_node_rate = case.schedule and case.schedule.node_bytes_per_second < model.node_bytes_per_second
-    candidates = {
-        "A job pauses until its checkpoint is on the storage. Links carry their full rate, without headers.": True,
-        f"Not described, so taken to be no limit: {', '.join(unknown)}.": unknown,
-        f"A node has {model.gpus_per_node} GPUs (cluster.gpus_per_node).": not cluster.gpus_per_node,
-        f"For a schedule or a policy, a node writes {rate(ASSUMED_NODE_BYTES_PER_SECOND)} (network.node_write_rate).": (
-            guesses_node_rate
-        ),
-        "All jobs begin their first checkpoint together, which is the worst case (job.start).": len(model.jobs) > 1
-        and not any(job.start_seconds for job in model.jobs),
-        "No node fails. With cluster.node_mtbf, another interval is weighed too.": not cluster.node_mtbf_seconds,
-    }
-    return [text for text, applies in candidates.items() if applies]
+    lines = ["A job pauses until its checkpoint is on the storage. Links carry their full rate, without headers."]
+    if unknown:
+        lines.append(f"Not described, so taken to be no limit: {', '.join(unknown)}.")
+    if not cluster.gpus_per_node:
+        lines.append(f"A node has {model.gpus_per_node} GPUs (cluster.gpus_per_node).")
+    if case.schedule and case.schedule.node_bytes_per_second < model.node_bytes_per_second:
+        node_rate = rate(ASSUMED_NODE_BYTES_PER_SECOND)
+        lines.append(f"For a schedule or a policy, a node writes {node_rate} (network.node_write_rate).")
+    if len(model.jobs) > 1 and not any(job.start_seconds for job in model.jobs):
+        lines.append("All jobs begin their first checkpoint together, which is the worst case (job.start).")
+    if not cluster.node_mtbf_seconds:
+        lines.append("No node fails. With cluster.node_mtbf, another interval is weighed too.")
+    return lines

@@ -31,8 +31,9 @@ class Hashing:
 
 
 def failures_of(model: Model, tiers: list[Tier], dual_homed: bool) -> list[Failure]:
-    """Each strikes where it hurts most."""
-    found, leaf_nodes = [], max(sum(leaf.values()) for leaf in model.placement)
+    """The effect of losing each kind of link or a leaf, each at the worst place."""
+    found = []
+    leaf_nodes = max(sum(leaf.values()) for leaf in model.placement)
     for lost, name, links, nodes in (
         ("uplink", UPLINKS, model.uplinks, model.busy_nodes),
         ("leaf_uplink", LEAVES, model.leaf_uplinks, leaf_nodes),
@@ -54,7 +55,8 @@ def _slowed(lost: str, tiers: list[Tier], factors: dict[str, float]) -> Failure:
 
 
 def hashing_of(model: Model, tiers: list[Tier]) -> list[Hashing]:
-    found, best = [], narrowest(tiers).drain_seconds
+    found = []
+    best = narrowest(tiers).drain_seconds
     for tier in tiers:
         links = {UPLINKS: model.uplinks, LEAVES: model.leaf_uplinks}.get(tier.name)
         if not links or links.count == 1:
@@ -68,7 +70,11 @@ def hashing_of(model: Model, tiers: list[Tier]) -> list[Hashing]:
 
 
 def busiest_link_chances(flows: int, links: int) -> NDArray[np.float64]:
-    """By the number of flows on it. The ways to put at most m on each link are a term of (sum x^i/i!)^links."""
+    """The probability of each number of flows on the busiest link.
+
+    The chance that no link has more than m flows is proportional to the coefficient of x^flows in
+    (the sum of x^i/i! for i up to m)^links.
+    """
     terms = np.cumprod([1.0, *(1 / (links * np.arange(1, flows + 1)))])
     ways = []
     for most in range(flows + 1):

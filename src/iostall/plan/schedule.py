@@ -8,7 +8,7 @@ from iostall.plan.model import Model
 from iostall.plan.tiers import CLIENTS, FULL, NICS, keeps_up, narrowest, tiers_of
 from iostall.units import format_ranges
 
-TARGET_SHARE = 0.9  # of the narrowest shared link. The rest keeps its queue short
+TARGET_SHARE = 0.9  # of the narrowest shared link; the unused part keeps that link's queue short
 ASSUMED_NODE_BYTES_PER_SECOND = 2e9  # a file system's client seldom fills a fast NIC
 
 
@@ -53,7 +53,8 @@ def make_schedule(model: Model) -> Schedule | None:
 
 
 def _in_turns(model: Model, target: float, node_rate: float, writers: int) -> Schedule:
-    if is_one_job := len(model.jobs) == 1:
+    is_one_job = len(model.jobs) == 1
+    if is_one_job:
         waves = math.ceil(model.busy_nodes / writers)
         writers = math.ceil(model.busy_nodes / waves)  # the fewest that need no further wave
     # The agents take turns in the order of the nodes, so those that write together may all be on one leaf.

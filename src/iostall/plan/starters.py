@@ -1,4 +1,4 @@
-"""The files that take a plan to the cluster: a policy to start with, and the matrix that would prove it."""
+"""Writes the files of `plan -o`: a policy to start with, and the settings of a matrix that tests the plan."""
 
 import os
 from pathlib import Path
@@ -11,13 +11,14 @@ from iostall.plan.case import Case
 from iostall.plan.schedule import TARGET_SHARE, Schedule
 from iostall.system.durable import write_atomically
 
-POLICY_FILE, MATRIX_FILE = "policy.toml", "matrix.toml"
-# Times the mean demand. The agent halves an unmeasured rate, and must still finish well within the interval.
+POLICY_FILE = "policy.toml"
+MATRIX_FILE = "matrix.toml"
+# A multiple of the mean demand. The agent halves an unmeasured rate, and must still finish well within the interval.
 _CONTINUOUS_FACTOR = 3
 
 
 def write_starters(case: Case, schedule: Schedule, folder: Path) -> None:
-    """Neither is written if either exists: a measured policy must not give way to a guess."""
+    """Writes neither file if either exists, so that a guess never replaces a measured policy."""
     texts = {folder / POLICY_FILE: settings.as_text(_policy(case, schedule)), folder / MATRIX_FILE: _matrix(case)}
     for path in texts:
         if os.path.lexists(path):
@@ -47,7 +48,8 @@ def _policy(case: Case, schedule: Schedule) -> Policy:
 
 
 def _matrix(case: Case) -> str:
-    model, target = case.model, case.target_bytes_per_second or 0
+    model = case.model
+    target = case.target_bytes_per_second or 0
     floor = max(TARGET_SHARE * case.best_bytes_per_second, min(target, case.best_bytes_per_second))
     tables: dict[str, Table] = {
         "checkpoint": {
@@ -70,7 +72,7 @@ def _matrix(case: Case) -> str:
 
 
 def _bytes_per_node(case: Case) -> int:
-    """Several jobs stand as one, with their bytes and their mean demand."""
+    """Several jobs count as one job with their total bytes and their mean demand."""
     return max(1, round(case.model.size_bytes / case.model.busy_nodes))
 
 

@@ -5,7 +5,11 @@ from dataclasses import dataclass
 
 from iostall.plan.model import Model
 
-NICS, CLIENTS, LEAVES, UPLINKS, STORAGE = "nics", "clients", "leaf_uplinks", "uplinks", "storage"
+NICS = "nics"
+CLIENTS = "clients"
+LEAVES = "leaf_uplinks"
+UPLINKS = "uplinks"
+STORAGE = "storage"
 TITLES = {
     NICS: "the nodes' NICs",
     CLIENTS: "the nodes' write rate",
@@ -18,7 +22,7 @@ FULL = 1 + 1e-9  # a link that is exactly full keeps up, whatever the rounding
 
 @dataclass(frozen=True)
 class Tier:
-    """All but the rate are those of its busiest member: one node, or one leaf."""
+    """One level of the path. Every figure but the rate is that of its busiest member: one node, or one leaf."""
 
     name: str
     bytes_per_second: float  # of all its members together
@@ -29,12 +33,14 @@ class Tier:
 
     @property
     def write_room(self) -> float:
-        """The share that the reads leave."""
-        return 1 - self.read_utilisation if self.utilisation > max(self.write_utilisation, self.read_utilisation) else 1
+        """The share of the tier that the reads leave for writes."""
+        if self.utilisation > max(self.write_utilisation, self.read_utilisation):
+            return 1 - self.read_utilisation
+        return 1
 
 
 def tiers_of(model: Model) -> list[Tier]:
-    """Those that were described, from the nodes to the storage."""
+    """The tiers that were described, from the nodes to the storage."""
     one_node_each = [{index: 1} for index in range(len(model.jobs))]
     all_nodes = [{index: job.nodes for index, job in enumerate(model.jobs)}]
     nic, leaf, uplink = map(model.usable, (model.nics, model.leaf_uplinks, model.uplinks))
@@ -50,7 +56,9 @@ def tiers_of(model: Model) -> list[Tier]:
 
 
 def _tier(model: Model, name: str, members: list[dict[int, int]], count: int, writes: float, reads: float) -> Tier:
-    shares = [[(model.jobs[i], nodes / model.jobs[i].nodes) for i, nodes in member.items()] for member in members]
+    shares = []  # for each member, its jobs, each with the share of that job's nodes that the member serves
+    for member in members:
+        shares.append([(model.jobs[index], nodes / model.jobs[index].nodes) for index, nodes in member.items()])
     size = max(sum(job.size_bytes * share for job, share in member) for member in shares)
     written = max(sum(job.write_bytes_per_second * share for job, share in member) for member in shares) / writes
     read = max(sum(job.read_bytes_per_second * share for job, share in member) for member in shares) / reads
@@ -72,7 +80,7 @@ def reachable_reads(tiers: list[Tier]) -> float:
 
 
 def interval_factor(tiers: list[Tier]) -> float | None:
-    """The least by which all intervals can be multiplied and still keep up. None if the reads leave no room."""
+    """The smallest factor on all intervals at which the path keeps up. None if the reads leave no room."""
     if any(tier.write_room <= 0 or tier.read_utilisation > FULL for tier in tiers):
         return None
     return max(tier.write_utilisation / tier.write_room for tier in tiers)

@@ -20,11 +20,11 @@ from iostall.plan.description import describe
 from iostall.plan.fluid import simulate, simulated_seconds
 from iostall.plan.losses import daly_interval, on_paper
 from iostall.plan.model import Job, Model
+from iostall.plan.quantities import Links
 from iostall.plan.result import make_plan
 from iostall.plan.risks import busiest_link_chances
 from iostall.plan.schedule import make_schedule
 from iostall.plan.tiers import keeps_up, narrowest, tiers_of
-from iostall.plan.words import Links
 from iostall.render.plan import show_plan
 
 

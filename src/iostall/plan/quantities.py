@@ -1,4 +1,4 @@
-"""Quantities as a plan reads and spells them."""
+"""Reads and formats the quantities of a plan: sizes, rates, durations, links and parameter counts."""
 
 import re
 from dataclasses import dataclass
@@ -31,19 +31,19 @@ class Links:
 
 
 def rate(bytes_per_second: float) -> str:
-    """Never in TB/s, so that a burst and the link that it meets are in one unit."""
+    """Never uses TB/s, so that a burst and the link that it meets are shown in the same unit."""
     return f"{figure(bytes_per_second / 1e9)} GB/s" if bytes_per_second >= 1e9 else format_rate(bytes_per_second)
 
 
 def span(seconds: float) -> str:
-    """In seconds up to five minutes, so that drain times can be compared at a glance."""
+    """Uses seconds up to five minutes, so that drain times can be compared at a glance."""
     if seconds >= 2 * DAY_SECONDS:
         return f"{figure(seconds / DAY_SECONDS)} days"
     return f"{figure(seconds)} s" if 1 <= seconds < 300 else format_duration(seconds)
 
 
-def _spelled_out(unit: Unit, examples: str, least: float, most: float) -> Unit:
-    """A bare 15 is minutes to one reader and seconds to another, and here nothing would show the mistake."""
+def _with_required_unit(unit: Unit, examples: str, least: float, most: float) -> Unit:
+    """Refuses a bare number: 15 is minutes to one reader and seconds to another, and a plan would not show it."""
 
     def read(value: Any) -> Any:
         amount = unit.read(value)
@@ -56,10 +56,10 @@ def _spelled_out(unit: Unit, examples: str, least: float, most: float) -> Unit:
     return Unit(read, unit.write)
 
 
-SIZE = _spelled_out(settings.SIZE, "B, GB or TB", 1, 1e21)
-RATE = _spelled_out(settings.RATE, "B/s, GB/s or Gbit/s", 1, 1e18)
-DURATION = _spelled_out(settings.DURATION, "s, min or h", 1e-3, 1e11)
-OFFSET = _spelled_out(settings.OFFSET, "s, min or h", 0, 1e11)
+SIZE = _with_required_unit(settings.SIZE, "B, GB or TB", 1, 1e21)
+RATE = _with_required_unit(settings.RATE, "B/s, GB/s or Gbit/s", 1, 1e18)
+DURATION = _with_required_unit(settings.DURATION, "s, min or h", 1e-3, 1e11)
+OFFSET = _with_required_unit(settings.OFFSET, "s, min or h", 0, 1e11)
 
 
 def _read_links(value: Any) -> Links:
@@ -73,7 +73,7 @@ def _read_links(value: Any) -> Links:
 def _read_parameters(value: Any) -> float:
     match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d+)?(?:e\+?\d{1,2})?)\s*([KMBT]?)\s*", str(value), re.I | re.A)
     number = float(match[1]) * _MAGNITUDES.get(match[2].upper(), 1) if match else 0
-    if not 1e4 <= number <= 1e16:  # a bare 70 means billions, or nothing
+    if not 1e4 <= number <= 1e16:  # a bare 70 probably means billions, so it is refused
         raise IostallError(f'{value!r} is not a count of parameters; write it like "70B", "350M" or 7e10')
     return number
 
