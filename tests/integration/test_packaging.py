@@ -4,12 +4,15 @@ import contextlib
 import os
 import pty
 import re
+import shutil
 import subprocess
 import sys
+import venv
 from pathlib import Path
 
 import pytest
 import typer.main
+import webencodings
 
 from iostall.cli.app import app
 from iostall.system.memory_file import memory_file
@@ -125,3 +128,25 @@ def test_memory_files_need_no_memfd_create_in_python(monkeypatch):
         assert not os.get_inheritable(file.fileno())
     with pytest.raises(OSError, match="Invalid argument"):
         memory_file("long" * 100)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="the job would need tomli")
+def test_a_job_in_another_environment_reads_a_policy(tmp_path):
+    """As after `pipx install`: the job imports iostall from the installation of `run`, and has no dependency of it."""
+    installed = tmp_path / "site-packages"
+    for package in (ROOT / "src/iostall", Path(webencodings.__file__).parent):
+        shutil.copytree(package, installed / package.name)
+    venv.create(tmp_path / "bare")
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/sample").write_text("content")
+    (tmp_path / "policy.toml").write_text((STORED / "policy.toml").read_text(), "utf-16")
+    launcher = f"import sys; sys.path.insert(0, {str(installed)!r}); from iostall.cli.main import main; main()"
+    job = """if True:
+        import iostall
+        with iostall.Stage("data", local="cache", policy="policy.toml") as stage:
+            print(stage.open("sample").read())
+    """
+    command = [sys.executable, "-c", launcher, "run", "-o", "rec", "--", "bare/bin/python", "-c", job]
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=60)
+    assert (result.returncode, result.stdout) == (0, "b'content'\n"), result.stderr

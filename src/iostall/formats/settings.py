@@ -7,12 +7,12 @@ Each field is made by ``setting``, which holds its key, its unit and its comment
 such a dataclass is a table.
 """
 
-import codecs
 import dataclasses
 import datetime
 import difflib
 import json
 import math
+import re
 import sys
 import textwrap
 from collections.abc import Callable
@@ -22,6 +22,7 @@ from typing import Any, TypeVar
 
 from iostall import units
 from iostall.errors import IostallError
+from iostall.formats.decoding import REPLACEMENT, decode
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -32,6 +33,7 @@ Table = dict[str, Any]
 T = TypeVar("T")
 
 _LARGEST_FILE_BYTES = 1 << 20
+_REPLACEMENT_OUTSIDE_COMMENT = re.compile(rf"^[^#\n]*{REPLACEMENT}", re.M)
 
 
 @dataclass(frozen=True)
@@ -131,6 +133,7 @@ DATE = _typed(datetime.date, "a date such as 2027-03-31, without quotes")
 
 
 def read_file(path: Path) -> Table:
+    """Bytes that are not UTF-8 are accepted in comments only, because a key or a value would be misread."""
     try:
         with open(path, "rb") as file:
             data = file.read(_LARGEST_FILE_BYTES + 1)
@@ -138,11 +141,14 @@ def read_file(path: Path) -> Table:
         raise IostallError(f"cannot read {path}: {error.strerror}") from error
     if len(data) > _LARGEST_FILE_BYTES:
         raise IostallError(f"{path} is larger than {units.spell_size(_LARGEST_FILE_BYTES)}, so it holds no settings")
-    try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    return parse(text, path)
+    text = decode(data)
+    if found := _REPLACEMENT_OUTSIDE_COMMENT.search(text):
+        line_number = text.count("\n", 0, found.end()) + 1
+        raise IostallError(f"{path} has text in another encoding on line {line_number}; save the file as UTF-8")
+    table = parse(text, path)
+    if REPLACEMENT in text and REPLACEMENT in repr(table):  # after a # inside quotes, which begins no comment
+        raise IostallError(f"{path} has a value in another encoding; save the file as UTF-8")
+    return table
 
 
 def parse(text: str, source: object) -> Table:

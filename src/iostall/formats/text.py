@@ -1,6 +1,5 @@
 """A file as people save it: compressed, from Windows, or copied from a terminal with its colours and its pager."""
 
-import codecs
 import gzip
 import io
 import os
@@ -9,6 +8,7 @@ import zlib
 from pathlib import Path
 
 from iostall.errors import FormatError
+from iostall.formats.decoding import decode
 
 LIMIT_BYTES = 256 << 20  # once unpacked
 
@@ -36,8 +36,7 @@ def read_text(path: Path) -> str:
         raise FormatError(f"{path} is a damaged gzip file: {error}") from None
     except OSError as error:
         raise FormatError(f"cannot read {path}: {error.strerror}") from error
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8-sig", "replace")
+    text = decode(data)
     if text.count("\0", 0, 4096) > 16:
         raise FormatError(f"{path} is not text; unpack it, or save what its tool prints (sar -A -f FILE)")
     return clean(text)

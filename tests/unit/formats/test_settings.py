@@ -66,11 +66,22 @@ def test_a_printed_configuration_reads_back(name):
     assert read(settings.as_text(config)) == config
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_files_as_editors_save_them(encoding, newline):
     text = newline.join(["# Größe", "[checkpoint]", 'size =\u00a0"1.2 TB"  '])
     assert read(text.encode(encoding)).checkpoint.total_bytes == 1.2e12
+
+
+def test_comments_may_be_in_windows_1252():
+    text = '# Größe\n[checkpoint]\nsize = "1.2 TB"  # geschätzt\n'
+    assert read(text.encode("cp1252")).checkpoint.total_bytes == 1.2e12
+
+
+@pytest.mark.parametrize("line", ['size =\u00a0"1.2 TB"', 'name = "Zürich"', 'name = "#2 in Zürich"', '"Größe" = 1'])
+def test_anything_else_in_windows_1252_is_refused(line):
+    with pytest.raises(IostallError, match=r"^m\.toml .*; save the file as UTF-8$"):
+        read(f"[checkpoint]\n{line}\n".encode("cp1252"))
 
 
 @pytest.mark.parametrize(

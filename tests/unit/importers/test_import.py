@@ -309,3 +309,12 @@ def test_no_reset_gives_a_spike(first, steps):
     rises = [later - earlier for earlier, later in pairwise(readings) if later >= earlier]
     found = [(one.count, one.max) for one in named(imported(log), "link_pauses_per_second")]
     assert found == ([(len(rises), max(rises))] if rises else [])
+
+
+def test_a_table_in_windows_1252_is_refused_if_its_cells_would_be_misread():
+    table = "Übersicht\ntime,host,{column}\n2026-03-14T12:00:00Z,{host},5\n"
+    assert mean(imported(table.format(column="queue", host="filer").encode("cp1252")), "queue") == 5
+    assert series(imported(table.format(column="Größe", host="zürich")), "Größe").host == "zürich"
+    for column, host in (("Größe", "filer"), ("queue", "zürich")):
+        with pytest.raises(IostallError, match="save the file as UTF-8"):
+            imported(table.format(column=column, host=host).encode("cp1252"))

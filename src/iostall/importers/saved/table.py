@@ -13,6 +13,7 @@ import re
 from collections import Counter
 
 from iostall.errors import FormatError, IostallError
+from iostall.formats.decoding import REPLACEMENT
 from iostall.importers.saved.cells import number, scaled
 from iostall.importers.saved.clock import is_moment
 from iostall.importers.saved.readings import Readings
@@ -39,6 +40,8 @@ def read(text: str, out: Readings) -> None:
     separator, first, times = _layout(lines[:_TITLE_LINES]) or (",", 0, slice(0, 1))
     header, *rows = _rows(lines[first:], separator)
     dated = _dated(header, rows, times, out)
+    if REPLACEMENT in text:
+        _refuse_undecoded([header, *(row for _, row in dated)])
     names = {at: name for at, name in enumerate(header) if name and at not in range(times.start, times.stop)}
     if len(set(names.values())) < len(names):
         raise FormatError("two of its columns have the same name")
@@ -52,6 +55,14 @@ def read(text: str, out: Readings) -> None:
         _figures(name, columns.pop(name), found, "." if has_comma else ",", out) for name, found in numeric.items()
     ]
     _add_rows(moments, columns, figures, out)
+
+
+def _refuse_undecoded(rows: list[list[str]]) -> None:
+    """Bytes that are not UTF-8 would change a name, a unit or a number."""
+    for row in rows:
+        for cell in row:
+            if REPLACEMENT in cell:
+                raise FormatError(f"the cell {cell[:60]!r} is in another encoding; save the file as UTF-8")
 
 
 def _add_rows(
