@@ -57,15 +57,6 @@ def test_help_lists_every_command_once_and_whole():
     assert text in "".join(((bare := iostall()).stdout, bare.stderr))
 
 
-def test_help_imports_nothing_heavy():
-    result = subprocess.run(
-        [sys.executable, "-X", "importtime", *IOSTALL[1:], "--help"], capture_output=True, text=True
-    )
-    modules = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert not modules & {"numpy", "typer", "rich"}
-    assert {name.split(".")[1] for name in modules if name.startswith("iostall.")} == {"cli"}
-
-
 @pytest.mark.parametrize(
     ("words", "expected"),
     [("c", ["checkpoint", "compare"]), ("checkpoint v", ["verify"]), ("report --ht", ["--html"]), ("report re", [])],

@@ -1,1 +1,1 @@
-"""One file per command. They import the library only when they run, so that --help is quick."""
+"""One file per command. Each imports the library only when it runs, which keeps help and completion quick."""

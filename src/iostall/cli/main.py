@@ -1,36 +1,21 @@
 """The entry point: the only place that prints an error and picks the exit code for it."""
 
 import io
-import os
 import sys
 
-from iostall.cli.overview import overview
+from iostall.cli.app import app
+from iostall.errors import IostallError
+from iostall.units import printable
 
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(
-            errors="backslashreplace" if sys.stdout.errors == "strict" else None,  # for what a terminal cannot show
-            line_buffering=True,  # a closed pipe then ends the command quietly, and not Python's exit with a message
+            # Escape the characters that the terminal's encoding lacks.
+            errors="backslashreplace" if sys.stdout.errors == "strict" else None,
+            # A closed pipe then fails a print, which ends the command quietly. A flush at exit would print an error.
+            line_buffering=True,
         )
-    if sys.argv[1:] in (["--help"], ["-h"]):
-        _help()
-    else:
-        _command()
-
-
-def _help() -> None:
-    try:
-        print(overview(), flush=True)
-    except BrokenPipeError:
-        os._exit(1)  # an ordinary exit would flush again
-
-
-def _command() -> None:
-    from iostall.cli.app import app
-    from iostall.errors import IostallError
-    from iostall.units import printable
-
     try:
         app(prog_name="iostall")
     except IostallError as error:
