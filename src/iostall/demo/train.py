@@ -12,9 +12,13 @@ from pathlib import Path
 
 import torch
 
-IMAGES, CLASSES, ROWS, ROW_BYTES = 256, 4, 64, 4096
+IMAGES = 256
+CLASSES = 4
+ROWS = 64
+ROW_BYTES = 4096
 IMAGE_BYTES = ROWS * ROW_BYTES
-DEPTH, SECONDS = 100, 5
+DEPTH = 100
+SECONDS = 5
 
 
 def write_dataset(path: Path) -> None:
@@ -30,13 +34,15 @@ def write_dataset(path: Path) -> None:
 
 class Images:
     def __init__(self, path: Path, request_bytes: int) -> None:
-        self.path, self.request_bytes = path, request_bytes
+        self.path = path
+        self.request_bytes = request_bytes
 
     def __len__(self) -> int:
         return IMAGES
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        start, data = index * IMAGE_BYTES, bytearray()
+        start = index * IMAGE_BYTES
+        data = bytearray()
         with open(self.path, "rb", buffering=0) as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -61,14 +67,17 @@ def main(folder: str, variant: str) -> None:
     path = Path(folder) / "images.bin"
     if not path.exists():
         write_dataset(path)
-    mended = variant == "after"
-    dataset = Images(path, IMAGE_BYTES if mended else ROW_BYTES)
-    loader = torch.utils.data.DataLoader(dataset, 16, shuffle=True, num_workers=int(mended), persistent_workers=mended)
+    is_fixed = variant == "after"
+    dataset = Images(path, IMAGE_BYTES if is_fixed else ROW_BYTES)
+    loader = torch.utils.data.DataLoader(
+        dataset, 16, shuffle=True, num_workers=int(is_fixed), persistent_workers=is_fixed
+    )
     # One layer applied many times: real work, in little enough memory to take a steady time.
     block = Residual(256)
     model = torch.nn.Sequential(torch.nn.Linear(1024, 256), *[block] * DEPTH, torch.nn.Linear(256, CLASSES))
     optimizer = torch.optim.Adam(model.parameters(), 1e-4)
-    deadline, losses = time.monotonic() + SECONDS, []
+    deadline = time.monotonic() + SECONDS
+    losses = []
     while time.monotonic() < deadline:
         for images, labels in loader:
             loss = torch.nn.functional.cross_entropy(model(images), labels)

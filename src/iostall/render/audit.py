@@ -25,7 +25,7 @@ def show_audit(console: Console, audit: Audit) -> None:
         rows += [("", text()), *_comparison(audit.baseline)]
     reasons: dict[str, list[str]] = {}
     for missing in audit.missing:
-        place = f" ({name_all(missing.where)})" * bool(missing.where)
+        place = f" ({name_all(missing.where)})" if missing.where else ""
         reasons.setdefault(missing.reason + place, []).append(missing.check)
     rows += [("", text())]
     rows += labelled("Unchecked", [f"{', '.join(checks)}: {reason}" for reason, checks in reasons.items()])
@@ -34,10 +34,11 @@ def show_audit(console: Console, audit: Audit) -> None:
 
 
 def _describe_switch(switch: SwitchFacts) -> str:
-    line = (
-        f"{switch.name} ({switch.dialect}): {plural(sum(port.on_path for port in switch.ports), 'interface')} checked"
-    )
-    return line + f", storage on VLAN {format_ranges(switch.storage_vlans)}" * bool(switch.storage_vlans)
+    checked = plural(sum(port.on_path for port in switch.ports), "interface")
+    line = f"{switch.name} ({switch.dialect}): {checked} checked"
+    if switch.storage_vlans:
+        line += f", storage on VLAN {format_ranges(switch.storage_vlans)}"
+    return line
 
 
 def _finding(finding: Finding) -> Rows:
@@ -54,9 +55,8 @@ def _comparison(comparison: Comparison) -> Rows:
     settings: dict[tuple[str, str], list[str]] = {}  # the ports or disks with each change
     for change in comparison.changes:
         owner, _, setting = change.setting.partition(" ")
-        settings.setdefault((change.where, f"{setting} was {change.before} and is {change.after}".strip()), []).append(
-            owner
-        )
+        description = f"{setting} was {change.before} and is {change.after}".strip()
+        settings.setdefault((change.where, description), []).append(owner)
     lines = [f"{where}: {name_all(owners)} {what}" for (where, what), owners in settings.items()]
     return [
         *labelled("Changed", lines or [f"nothing that was seen, since {comparison.file}"]),
@@ -77,4 +77,5 @@ def _verdict(audit: Audit) -> str:
         return f"fail: {found}"
     if audit.verdict == "inconclusive":
         return "inconclusive: too little could be read or measured"
-    return "pass: no fault in what could be checked" + f"; {found}" * bool(found)
+    passed = "pass: no fault in what could be checked"
+    return f"{passed}; {found}" if found else passed

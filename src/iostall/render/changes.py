@@ -32,16 +32,17 @@ def show_comparison(console: Console, comparison: Comparison) -> None:
     colour = _COLOURS.get(comparison.outcome, "yellow")
     result = f": {_ratio(speed)} times the {_METRICS[comparison.judged_by][0]} (95% interval {_interval(speed)})"
     rows = [("Result", text((comparison.outcome, f"bold {colour}"), result))]
-    if (scaling := comparison.metrics.get("samples_per_second_per_rank")) and scaling.ratio:
+    scaling = comparison.metrics.get("samples_per_second_per_rank")
+    if scaling and scaling.ratio:
         rows.append(("Scaling", text(f"each rank does {format_share(scaling.ratio)} of what one did before")))
     for label, side in (("Before", comparison.before), ("After", comparison.after)):
         worst = sorted(side.other_attempts, key=by_loss)[:1]
         rows += labelled(label, [_side(side), *(f"not compared: {describe_other_attempt(other)}" for other in worst)])
     show_rows(console, rows)
     table = plain_table("", "before", "after", "ratio", "95% interval")
-    for name, (label, show) in _METRICS.items():
+    for name, (label, formatter) in _METRICS.items():
         if change := comparison.metrics.get(name):
-            table.add_row(label, show(change.before), show(change.after), _ratio(change), _interval(change))
+            table.add_row(label, formatter(change.before), formatter(change.after), _ratio(change), _interval(change))
     for cause in comparison.causes:
         table.add_row(f"  {cause.cause}", format_share(cause.before_fraction), format_share(cause.after_fraction))
     console.print()
@@ -60,8 +61,10 @@ def show_matrix_comparison(console: Console, comparison: MatrixComparison) -> No
     for name, phase in comparison.phases.items():
         table.add_row(f"{name} {phase.outcome}", phase.before, phase.after, style="bold")
         for key, change in phase.metrics.items():
-            label, show = describe_metric(key)
-            table.add_row(f"  {label}", show(change.before), show(change.after), _ratio(change), _interval(change))
+            label, formatter = describe_metric(key)
+            table.add_row(
+                f"  {label}", formatter(change.before), formatter(change.after), _ratio(change), _interval(change)
+            )
     console.print()
     console.print(table)
 
@@ -70,8 +73,8 @@ def describe_metric(name: str) -> tuple[str, Callable[[float], str]]:
     if name in _METRICS:
         return _METRICS[name]
     kind, _, measure = name.partition("_")
-    label, show = _STORAGE_METRICS[measure]
-    return f"{kind} {label}", show
+    label, formatter = _STORAGE_METRICS[measure]
+    return f"{kind} {label}", formatter
 
 
 def _side(side: Side) -> str:

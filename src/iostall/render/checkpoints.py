@@ -23,49 +23,57 @@ _MODES = {
 
 def show_status(console: Console, status: Status) -> None:
     agent = f"process {status.agent_pid}" if status.agent_pid else "not running"
-    if not status.agent_pid and any(one.queue for one in status.destinations):
+    if not status.agent_pid and any(destination.queue for destination in status.destinations):
         agent += "; `iostall checkpoint drain` starts one and flushes the queues"
-    rows = [("Agent", text(agent)), *labelled("Queues", ["none"] * (not status.destinations))]
+    rows = [("Agent", text(agent))]
+    if not status.destinations:
+        rows.append(("Queues", text("none")))
     rows += labelled("Problem", status.unreadable)
-    for one in status.destinations:
-        rows += [("", text()), *_destination(one)]
+    for destination in status.destinations:
+        rows += [("", text()), *_destination(destination)]
     show_rows(console, rows)
 
 
 def show_verification(console: Console, verification: Verification) -> None:
     rows: Rows = []
-    for one in verification.checkpoints:
-        rows.append(
-            ("damaged" if one.problems else "sound", text(f"{one.path} ({maybe(one.size_bytes, format_size, '?')})"))
-        )
-        rows += [("", text((problem, "red"))) for problem in one.problems]
+    for checkpoint in verification.checkpoints:
+        size = maybe(checkpoint.size_bytes, format_size, "?")
+        rows.append(("damaged" if checkpoint.problems else "sound", text(f"{checkpoint.path} ({size})")))
+        rows += [("", text((problem, "red"))) for problem in checkpoint.problems]
     show_rows(console, rows)
 
 
 def show_drill(console: Console, drill: "Drill") -> None:
     verdict = ("pass", "bold green") if drill.passed else ("fail", "bold red")
     rows = [("Drill", text(verdict, f": {format_size(drill.size_bytes)} on {plural(drill.ranks, 'rank')}"))]
-    for one in drill.exercises:
-        rows.append(
-            ("ok" if one.passed else "failed", text(f"{one.name}: {one.problem or format_duration(one.seconds)}"))
-        )
+    for exercise in drill.exercises:
+        outcome = exercise.problem or format_duration(exercise.seconds)
+        rows.append(("ok" if exercise.passed else "failed", text(f"{exercise.name}: {outcome}")))
     show_rows(console, rows)
 
 
-def _destination(one: Destination) -> Rows:
-    durable = f"step {one.durable_step}, saved {maybe(one.durable_age_seconds, format_duration)} ago"
-    queue = [
-        f"step {queued.step}: {format_size(queued.size_bytes)}, {format_duration(queued.age_seconds)} old"
-        + ", pinned" * queued.pinned
-        for queued in one.queue
-    ]
-    flush = f"{one.activity} {_MODES[one.mode]}, {format_size(one.left_bytes or 0)} left" if one.mode else one.activity
-    return [
-        ("To", text((one.destination, "bold"))),
-        ("From", text(one.local)),
-        ("Durable", text("none yet" if one.durable_step is None else durable)),
+def _destination(destination: Destination) -> Rows:
+    durable = "none yet"
+    if destination.durable_step is not None:
+        age = maybe(destination.durable_age_seconds, format_duration)
+        durable = f"step {destination.durable_step}, saved {age} ago"
+    queue = []
+    for queued in destination.queue:
+        line = f"step {queued.step}: {format_size(queued.size_bytes)}, {format_duration(queued.age_seconds)} old"
+        queue.append(f"{line}, pinned" if queued.pinned else line)
+    rows = [
+        ("To", text((destination.destination, "bold"))),
+        ("From", text(destination.local)),
+        ("Durable", text(durable)),
         *labelled("Queue", queue or ["empty"]),
-        *labelled("Now", [flush] if flush and queue else []),
-        *labelled("Governor", [": ".join(filter(None, [one.governor, one.governor_reason]))] * bool(one.governor)),
-        *labelled("Problem", one.problems),
     ]
+
+    flush = destination.activity
+    if destination.mode:
+        flush = f"{flush} {_MODES[destination.mode]}, {format_size(destination.left_bytes or 0)} left"
+    if flush and queue:
+        rows.append(("Now", text(flush)))
+    if destination.governor:
+        reason = f": {destination.governor_reason}" if destination.governor_reason else ""
+        rows.append(("Governor", text(destination.governor + reason)))
+    return rows + labelled("Problem", destination.problems)

@@ -1,11 +1,11 @@
-"""The gate's checks in words, for the terminal and for a handoff."""
+"""Describes a matrix run's checks, cluster and storage in words, for the terminal, the page and a handoff."""
 
 from collections.abc import Callable, Iterator
 
 from iostall.bench.matrix.result import Check, HostFigures, Matrix
 from iostall.units import figure, format_duration, format_rate, format_size, plural
 
-_SPELLINGS: dict[str, Callable[[float], str]] = {
+_FORMATTERS: dict[str, Callable[[float], str]] = {
     "fraction": lambda value: f"{value:.1%}".replace(".0%", "%"),
     "factor": lambda value: f"{value:.2f}",
     "seconds": format_duration,
@@ -16,30 +16,36 @@ _SPELLINGS: dict[str, Callable[[float], str]] = {
 
 
 def describe_check(check: Check) -> str:
-    """Under the name that the JSON and the configuration use."""
-    spell = _SPELLINGS[check.unit]
-    line = check.name if check.value is None else f"{check.name} {spell(check.value)}"
+    """The check's value and limit, under the name that the JSON and the configuration use."""
+    formatter = _FORMATTERS[check.unit]
+    line = check.name if check.value is None else f"{check.name} {formatter(check.value)}"
     if check.low is not None and check.high is not None and check.low < check.high:
-        line += f" ({spell(check.low)} to {spell(check.high)})"
-    line += f", {'floor' if check.is_floor else 'limit'} {spell(check.limit)}"
+        line += f" ({formatter(check.low)} to {formatter(check.high)})"
+    line += f", {'floor' if check.is_floor else 'limit'} {formatter(check.limit)}"
     return f"{line}; {check.note}" if check.note else line
 
 
 def checks_with(verdict: str, matrix: Matrix) -> Iterator[tuple[str, Check]]:
-    """Each with the name of its phase or its group of the ramp. A phase that does not count has none."""
+    """The checks with this verdict, each with the name of its phase or ramp group.
+
+    A phase contributes only if it has that verdict itself.
+    """
     for group in matrix.ramp:
-        yield from ((f"ramp, {plural(group.nodes, 'node')}", one) for one in group.checks if one.verdict == verdict)
+        yield from (
+            (f"ramp, {plural(group.nodes, 'node')}", check) for check in group.checks if check.verdict == verdict
+        )
     for name, phase in matrix.phases.items():
         if phase.verdict == verdict:
-            yield from ((name, one) for one in phase.checks if one.verdict == verdict)
+            yield from ((name, check) for check in phase.checks if check.verdict == verdict)
 
 
 def congestion(hosts: list[HostFigures]) -> dict[str, str]:
-    """Of some hosts together. A dash is a counter that none of them has."""
+    """The congestion counters, summed over the hosts. A dash marks a counter that no host has."""
 
-    def total(field: str, spell: Callable[[float], str]) -> str:
-        values = [value for host in hosts if (value := getattr(host, field)) is not None]
-        return spell(sum(values)) if values else "-"
+    def total(field: str, formatter: Callable[[float], str]) -> str:
+        readings = (getattr(host, field) for host in hosts)
+        values = [reading for reading in readings if reading is not None]
+        return formatter(sum(values)) if values else "-"
 
     return {
         "retransmits": total("retransmits", figure),

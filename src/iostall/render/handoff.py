@@ -33,24 +33,33 @@ _FILES = {
     "counters": "each host's raw counters, with UTC times; of equal readings in a row, the first and the last",
     "recording": "the raw measurement; `iostall report --all recording` derives the result from it again",
 }
+_GLOSSARY = (
+    "training_degradation is the speed that the median step loses against the same steps with no storage load, "
+    "and step_p95_increase the rise of their p95. node_throughput_share is what each node of a group keeps of "
+    "one node's throughput alone. Brackets hold 90% intervals."
+)
 _MOST_PERIODS = 12
 
 
 def summarize(result: Matrix | Probe | Report, files: list[str], *, redacted: bool) -> str:
     questions = list(_QUESTIONS)
     if isinstance(result, Matrix):
-        blocks = _of_matrix(result)
-        questions += filter(None, (_QUESTIONS_BY_CONSTRAINT.get(one.code) for one in result.constraints))
+        blocks = _matrix_blocks(result)
+        questions += filter(None, (_QUESTIONS_BY_CONSTRAINT.get(constraint.code) for constraint in result.constraints))
+    elif isinstance(result, Probe):
+        blocks = _probe_blocks(result)
     else:
-        blocks = _of_probe(result) if isinstance(result, Probe) else _of_job(result)
+        blocks = _job_blocks(result)
     blocks += ["## Questions", "\n".join(f"{number}. {line}" for number, line in enumerate(questions, 1))]
     blocks += ["## Files", "\n".join(f"- `{name}`: {what}" for name, what in _FILES.items() if name in files)]
-    blocks += ["Hosts, users and paths are masked. The sender can tell which host is which."] * redacted
+    if redacted:
+        blocks.append("Hosts, users and paths are masked. The sender can tell which host is which.")
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _of_matrix(matrix: Matrix) -> list[str]:
-    cluster, storage = matrix.cluster, matrix.storage
+def _matrix_blocks(matrix: Matrix) -> list[str]:
+    cluster = matrix.cluster
+    storage = matrix.storage
     facts = [
         f"Result: {matrix.verdict}; {matrix.summary}",
         *([f"Stopped: {matrix.stopped}"] if matrix.stopped else []),
@@ -60,35 +69,47 @@ def _of_matrix(matrix: Matrix) -> list[str]:
         f"Load: {describe_storage(matrix)}",
         *(f"Interfaces for {kind}: {', '.join(names)}" for kind, names in matrix.interfaces.items() if names),
     ]
-    blocks = ["# Training and storage traffic, measured together", _bullets(facts), "## Breaches"]
-    measured: dict[str, RampGroup | Phase] = {f"Ramp: {plural(g.nodes, 'node')} writing": g for g in matrix.ramp}
-    measured |= {f"Phase {name}: {phase.traffic}": phase for name, phase in matrix.phases.items()}
-    failed = {title: one for title, one in measured.items() if one.verdict == FAIL}
-    for title, one in failed.items():
-        lines = [f"Breach: {describe_check(check)}" for check in one.checks if check.verdict == FAIL]
-        lines += [f"Source group: {', '.join(host.host for host in one.hosts)}"] * bool(one.hosts)
-        lines += [_when(start, end - start) for start, end in one.periods_unix_seconds[:_MOST_PERIODS]]
-        blocks += [f"### {title}", _bullets(lines), _hosts(one.hosts)]
-    blocks.append(
-        "training_degradation is the speed that the median step loses against the same steps with no storage load, "
-        "and step_p95_increase the rise of their p95. node_throughput_share is what each node of a group keeps of "
-        "one node's throughput alone. Brackets hold 90% intervals."
-        if failed
-        else _literal(f"Breach: {matrix.stopped or matrix.summary}")
-        if matrix.verdict == FAIL
-        else "No limit was broken."
-    )
+    blocks = ["# Training and storage traffic, measured together", _bullets(facts), "## Breaches", *_breaches(matrix)]
     if evidence := [line for constraint in matrix.constraints for line in constraint.evidence]:
         blocks += ["## What the hosts saw", _bullets(evidence)]
+    blocks += ["## All measurements", _ramp(matrix), _phases(matrix)]
     undecided = [f"undecided in {where}: {describe_check(check)}" for where, check in checks_with(INCONCLUSIVE, matrix)]
-    limits = _bullets([*undecided, *matrix.caveats])
-    return [*blocks, "## All measurements", _ramp(matrix), _phases(matrix), limits and "## Limits", limits]
+    if undecided or matrix.caveats:
+        blocks += ["## Limits", _bullets([*undecided, *matrix.caveats])]
+    return blocks
+
+
+def _breaches(matrix: Matrix) -> list[str]:
+    """A section for each failed ramp group or phase, and a closing paragraph."""
+    measured: dict[str, RampGroup | Phase] = {
+        f"Ramp: {plural(group.nodes, 'node')} writing": group for group in matrix.ramp
+    }
+    measured |= {f"Phase {name}: {phase.traffic}": phase for name, phase in matrix.phases.items()}
+    blocks = []
+    for title, measurement in measured.items():
+        if measurement.verdict != FAIL:
+            continue
+        lines = [f"Breach: {describe_check(check)}" for check in measurement.checks if check.verdict == FAIL]
+        if measurement.hosts:
+            lines.append(f"Source group: {', '.join(host.host for host in measurement.hosts)}")
+        lines += [_when(start, end - start) for start, end in measurement.periods_unix_seconds[:_MOST_PERIODS]]
+        blocks += [f"### {title}", _bullets(lines), _hosts(measurement.hosts)]
+    if blocks:
+        return [*blocks, _GLOSSARY]
+    if matrix.verdict == FAIL:
+        return [_literal(f"Breach: {matrix.stopped or matrix.summary}")]
+    return ["No limit was broken."]
 
 
 def _ramp(matrix: Matrix) -> str:
     rows = [
-        [str(one.nodes), one.verdict, format_rate(one.bytes_per_second), format_duration(one.checkpoint_seconds)]
-        for one in matrix.ramp
+        [
+            str(group.nodes),
+            group.verdict,
+            format_rate(group.bytes_per_second),
+            format_duration(group.checkpoint_seconds),
+        ]
+        for group in matrix.ramp
     ]
     return _table(["Nodes writing", "Verdict", "Throughput", "Checkpoint time"], rows)
 
@@ -108,21 +129,17 @@ def _phases(matrix: Matrix) -> str:
 
 
 def _hosts(hosts: list[HostFigures]) -> str:
-    rows = [
-        [
-            host.host,
-            "; ".join(
-                f"{link.name} {format_rate(link.tx_bytes_per_second)} out, {format_rate(link.rx_bytes_per_second)} in"
-                for link in host.links
-            ),
-            *congestion([host]).values(),
-        ]
-        for host in hosts
-    ]
+    rows = []
+    for host in hosts:
+        traffic = "; ".join(
+            f"{link.name} {format_rate(link.tx_bytes_per_second)} out, {format_rate(link.rx_bytes_per_second)} in"
+            for link in host.links
+        )
+        rows.append([host.host, traffic, *congestion([host]).values()])
     return _table(["Host", "Traffic", *congestion([])], rows)
 
 
-def _of_probe(probe: Probe) -> list[str]:
+def _probe_blocks(probe: Probe) -> list[str]:
     facts = [
         *([f"Stopped: {probe.stopped}"] if probe.stopped else []),
         _when(probe.started_unix_seconds, probe.wall_seconds),
@@ -138,20 +155,23 @@ def _of_probe(probe: Probe) -> list[str]:
     return ["# One storage path, probed", _bullets(facts), _table(["From", "To", "TCP", "Path MTU"], rows)]
 
 
-def _of_job(report: Report) -> list[str]:
-    verdict, run = report.verdict, report.run
+def _job_blocks(report: Report) -> list[str]:
+    verdict = report.verdict
+    run = report.run
     facts = [
         f"Result: {verdict.cause}; {verdict.summary}",
         _when(run.started_unix_seconds, run.wall_seconds),
         f"Source: {', '.join(host.host for host in report.hosts)}",
-        *(f"Destination: {one.source}, mounted at {one.mount} ({one.fstype})" for one in report.mounts[:8]),
+        *(f"Destination: {mount.source}, mounted at {mount.mount} ({mount.fstype})" for mount in report.mounts[:8]),
         *([f"Lost: {figure(verdict.gpu_hours_lost)} GPU-hours"] if verdict.gpu_hours_lost else []),
         *(f"Hung: {hang.path} on {hang.host} for {format_duration(hang.seconds)}" for hang in report.hung),
     ]
     blocks = ["# A training job, traced", _bullets(dict.fromkeys(facts))]
     for finding in report.findings:
         blocks += [f"## {finding.cause}: {format_share(finding.lost_fraction)} of the time", _bullets(finding.evidence)]
-    return blocks + ["## Not seen", _bullets(report.missing)] * bool(report.missing)
+    if report.missing:
+        blocks += ["## Not seen", _bullets(report.missing)]
+    return blocks
 
 
 def _when(start_unix_seconds: float, seconds: float) -> str:
@@ -170,5 +190,5 @@ def _table(headers: list[str], rows: list[list[str]]) -> str:
 
 
 def _literal(text: str) -> str:
-    """Names come from users: none may become a link, a tag or a column."""
+    """Escapes Markdown. Names come from users, and must not become a link, a tag or a table column."""
     return re.sub(r"[\\`*\[\]<>|&~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))

@@ -20,7 +20,7 @@ def show_isolation(console: Console, result: Isolation) -> None:
     rows: Rows = [
         ("Verdict", text((_VERDICTS[result.verdict], "bold"))),
         ("Faster storage", text(_gain(result.storage_gain))),
-        ("A faster loader", text(_gain(result.loader_gain), ", on top of that" * bool(result.loader_gain))),
+        ("A faster loader", text(_gain(result.loader_gain), ", on top of that" if result.loader_gain else "")),
         ("", text()),
         ("As it is", text(_speed(result.as_is))),
         ("On local data", text(_speed(result.local))),

@@ -9,11 +9,11 @@ from rich.text import Text
 
 from iostall.render.terminal import maybe, text
 from iostall.units import figure, format_duration, format_moment, format_rate, format_share, format_size, plural
-from iostall.watch.frames import Blocked, Frame, Thing
+from iostall.watch.frames import Blocked, Frame, Resource
 
-_Column = tuple[str, str, Callable[[float], str]]  # its header, its level, and how that is spelt
+_Column = tuple[str, str, Callable[[float], str]]  # the header, the signal's name, and its formatter
 _MOST_HOSTS = 16
-_HELD_UP_THREADS = 0.2
+_RED_FROM_BLOCKED_THREADS = 0.2
 
 
 def _hertz(value: float) -> str:
@@ -99,7 +99,7 @@ _TABLES: dict[str, tuple[str, list[_Column]]] = {
         ],
     ),
 }
-# What stands for each kind in one line: of the thing in which this level is highest.
+# The figures of a host's one-line summary. Each is taken from the resource of its kind with the highest value.
 _BRIEF: list[tuple[str, _Column]] = [
     ("gpu", ("GPU busy", "gpu_busy_fraction", format_share)),
     ("link", ("link", "link_bytes_per_second", format_rate)),
@@ -112,12 +112,12 @@ _BRIEF: list[tuple[str, _Column]] = [
 
 
 class LiveView:
-    """It starts no thread, and leaves the last frame on the screen."""
+    """Shows frames without starting a thread, and leaves the last frame on the screen."""
 
     def __init__(self, console: Console) -> None:
         self._console = console
         self._live = Live(console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False)
-        self._told: set[str] = set()
+        self._reported_gaps: set[str] = set()
 
     def close(self) -> None:
         self._live.stop()
@@ -129,16 +129,18 @@ class LiveView:
             return
         for frame in frames:
             self._console.print(line(frame), soft_wrap=True)
-            for gap in (gap for gap in frame.unseen if gap not in self._told):
-                self._told.add(gap)
-                self._console.print(text(f"{_moment(frame)} {frame.host}: not seen: {gap}"), soft_wrap=True)
+            for gap in frame.unseen:
+                if gap not in self._reported_gaps:
+                    self._reported_gaps.add(gap)
+                    self._console.print(text(f"{_moment(frame)} {frame.host}: not seen: {gap}"), soft_wrap=True)
 
 
 def line(frame: Frame) -> Text:
-    pieces = [_waiting(frame).plain, *filter(None, [_processes(frame)]), *_host_levels(frame, _HOST[:1])]
-    for kind, (header, level, spell) in _BRIEF:
-        if (top := _highest(frame, kind, level)) and top.levels[level]:
-            pieces.append(f"{header} {spell(top.levels[level])} ({top.name})")
+    pieces = [_waiting(frame).plain, *filter(None, [_processes(frame)]), *_host_figures(frame, _HOST[:1])]
+    for kind, (header, signal, formatter) in _BRIEF:
+        top = _highest(frame, kind, signal)
+        if top and top.values[signal]:
+            pieces.append(f"{header} {formatter(top.values[signal])} ({top.name})")
     return text(f"{_moment(frame)} {frame.host}: {'; '.join(pieces)}")
 
 
@@ -147,35 +149,49 @@ def screen(title: str, frames: list[Frame]) -> RenderableType:
     parts = _one_host(frames[0]) if len(frames) == 1 else _hosts(frames)
     if gaps := dict.fromkeys(gap for frame in frames for gap in frame.unseen):
         parts += [Text(), *(text((f"Not seen: {gap}", "dim")) for gap in gaps)]
-    return Group(heading, *parts, Text())  # room for the echo of Ctrl-C, which would else push the view down
+    # The empty last line takes the echo of Ctrl-C, which would otherwise push the view down.
+    return Group(heading, *parts, Text())
 
 
 def _one_host(frame: Frame) -> list[RenderableType]:
-    parts: list[RenderableType] = [text(f"{frame.host}: {', '.join(_host_levels(frame, _HOST))}"), Text()]
-    parts += [text(processes)] if (processes := _processes(frame)) else []
-    parts += [_blocked(one) for one in frame.blocked] or [_waiting(frame)]
+    parts: list[RenderableType] = [text(f"{frame.host}: {', '.join(_host_figures(frame, _HOST))}"), Text()]
+    if processes := _processes(frame):
+        parts.append(text(processes))
+    parts += [_blocked(blocked) for blocked in frame.blocked] or [_waiting(frame)]
     for kind, (title, columns) in _TABLES.items():
-        if things := [thing for thing in frame.things if thing.kind == kind]:
-            known = [column for column in columns if any(column[1] in thing.levels for thing in things)]
+        if resources := [resource for resource in frame.resources if resource.kind == kind]:
+            known = [column for column in columns if any(column[1] in resource.values for resource in resources)]
             table = _table(title, [header for header, _, _ in known])
-            for thing in things:
-                table.add_row(text(thing.name), *(maybe(thing.levels.get(level), spell) for _, level, spell in known))
+            for resource in resources:
+                table.add_row(
+                    text(resource.name),
+                    *(maybe(resource.values.get(signal), formatter) for _, signal, formatter in known),
+                )
             parts += [Text(), table]
     return parts
 
 
 def _hosts(frames: list[Frame]) -> list[RenderableType]:
-    """Those that wait most, in the order of their names."""
-    worst = sorted(frames, key=lambda frame: [(one.hung_seconds, one.threads) for one in frame.blocked[:1]])
+    """A table of the hosts that wait most, in the order of their names."""
+    worst = sorted(frames, key=_severity)
     brief = [(kind, column) for kind, column in _BRIEF if any(_highest(frame, kind, column[1]) for frame in frames)]
     table = _table("Host", ["job's cores", *(header for _, (header, _, _) in brief)])
     table.add_column("storage", overflow="fold")
     for frame in sorted(worst[-_MOST_HOSTS:], key=lambda frame: frame.host):
-        tops = [(_highest(frame, kind, level), level, spell) for kind, (_, level, spell) in brief]
-        cells = [spell(top.levels[level]) if top else "-" for top, level, spell in tops]
+        tops = [(_highest(frame, kind, signal), signal, formatter) for kind, (_, signal, formatter) in brief]
+        cells = [formatter(top.values[signal]) if top else "-" for top, signal, formatter in tops]
         table.add_row(text(frame.host), maybe(frame.cores, "{:.2f}".format), *cells, _waiting(frame))
-    rest = [text((f"and {plural(len(frames) - _MOST_HOSTS, 'host')} that wait less", "dim"))]
-    return [Text(), table, *rest * (len(frames) > _MOST_HOSTS)]
+    parts: list[RenderableType] = [Text(), table]
+    if len(frames) > _MOST_HOSTS:
+        parts.append(text((f"and {plural(len(frames) - _MOST_HOSTS, 'host')} that wait less", "dim")))
+    return parts
+
+
+def _severity(frame: Frame) -> tuple[float, ...]:
+    """Orders hosts by their worst mount. A host with no blocked thread sorts first."""
+    if not frame.blocked:
+        return ()
+    return frame.blocked[0].hung_seconds, frame.blocked[0].threads
 
 
 def _table(title: str, headers: list[str]) -> Table:
@@ -193,26 +209,29 @@ def _waiting(frame: Frame) -> Text:
     return text("no thread seen waiting for storage") if frame.processes else text(("no process in view", "yellow"))
 
 
-def _blocked(one: Blocked) -> Text:
-    if one.hung_seconds:
-        return text((f"{one.operation} on {one.mount} has hung for {format_duration(one.hung_seconds)}", "bold red"))
-    style = "red" if one.threads >= _HELD_UP_THREADS else ""
-    return text((f"{one.threads:.2f} threads blocked in {one.operation} on {one.mount}", style))
+def _blocked(blocked: Blocked) -> Text:
+    where = f"{blocked.operation} on {blocked.mount}"
+    if blocked.hung_seconds:
+        return text((f"{where} has hung for {format_duration(blocked.hung_seconds)}", "bold red"))
+    style = "red" if blocked.threads >= _RED_FROM_BLOCKED_THREADS else ""
+    return text((f"{blocked.threads:.2f} threads blocked in {where}", style))
 
 
 def _processes(frame: Frame) -> str:
+    if not frame.processes:
+        return ""
     count = f"{frame.processes} {'process' if frame.processes == 1 else 'processes'}"
-    return "" if not frame.processes else count if frame.cores is None else f"{count} on {frame.cores:.2f} cores"
+    return count if frame.cores is None else f"{count} on {frame.cores:.2f} cores"
 
 
-def _host_levels(frame: Frame, columns: list[_Column]) -> list[str]:
-    levels = next((thing.levels for thing in frame.things if thing.kind == "host"), {})
-    return [f"{header} {spell(levels[level])}" for header, level, spell in columns if level in levels]
+def _host_figures(frame: Frame, columns: list[_Column]) -> list[str]:
+    values = next((resource.values for resource in frame.resources if resource.kind == "host"), {})
+    return [f"{header} {formatter(values[signal])}" for header, signal, formatter in columns if signal in values]
 
 
-def _highest(frame: Frame, kind: str, level: str) -> Thing | None:
-    things = [thing for thing in frame.things if thing.kind == kind and level in thing.levels]
-    return max(things, key=lambda thing: thing.levels[level], default=None)
+def _highest(frame: Frame, kind: str, signal: str) -> Resource | None:
+    resources = [resource for resource in frame.resources if resource.kind == kind and signal in resource.values]
+    return max(resources, key=lambda resource: resource.values[signal], default=None)
 
 
 def _moment(frame: Frame) -> str:

@@ -19,15 +19,15 @@ _LOADS = ("reads", "updates", "writes", "metadata")
 def show_matrix(console: Console, matrix: Matrix, *, everything: bool = False) -> None:
     phases = {name: phase for name, phase in matrix.phases.items() if phase.periods_unix_seconds}
     rows = [("Verdict", verdict_text(matrix.verdict) + text(f": {matrix.summary}"))]
-    rows += [("Stopped", text(matrix.stopped))] if matrix.stopped else []
+    if matrix.stopped:
+        rows.append(("Stopped", text(matrix.stopped)))
     if tuning := matrix.tuning:
         rows.append(("Policy", text((tuning.summary, "bold green" if tuning.confirmed else "bold red"))))
         if tuning.confirmed:
             unpaced = ", ".join(f"{name} {verdict}" for name, verdict in tuning.unpaced.items() if name in "EF")
             rows.append(("", text(f"the phases below ran under it; in one round without it: {unpaced}")))
-    show_rows(
-        console, [*rows, ("Cluster", text(describe_cluster(matrix))), ("Storage", text(describe_storage(matrix)))]
-    )
+    rows += [("Cluster", text(describe_cluster(matrix))), ("Storage", text(describe_storage(matrix)))]
+    show_rows(console, rows)
     tables = [_ramp(matrix), _phases(phases)]
     if everything:
         tables += [_search(matrix), _training(phases), _collectives(phases), _storage(phases), _hosts(phases)]
@@ -42,8 +42,12 @@ def show_matrix(console: Console, matrix: Matrix, *, everything: bool = False) -
 
 def show_rehearsal(console: Console, plan: Rehearsal) -> None:
     free = "its free space is unknown" if plan.free_bytes is None else f"{format_size(plan.free_bytes)} free"
-    space = [f"{format_size(plan.needed_bytes)} for the sizes that are set"] * bool(plan.needed_bytes)
+    space = [f"{format_size(plan.needed_bytes)} for the sizes that are set"] if plan.needed_bytes else []
     space += [f"a {name} sized on the spot, at most a tenth of the free space" for name in plan.sized_on_the_spot]
+    settings = []
+    for name, table in plan.config.items():
+        values = ", ".join(f"{key} {_setting(value)}" for key, value in table.items())
+        settings.append(f"{name}: {values}")
     show_rows(
         console,
         [
@@ -53,13 +57,7 @@ def show_rehearsal(console: Console, plan: Rehearsal) -> None:
             *labelled("Phases", [f"{name} {traffic}" for name, traffic in plan.phases.items()]),
             *labelled("Space", space),
             ("Time", text(f"about {format_duration(plan.least_seconds)}, and more for slow checkpoints or noise")),
-            *labelled(
-                "Settings",
-                [
-                    f"{name}: " + ", ".join(f"{key} {_setting(value)}" for key, value in table.items())
-                    for name, table in plan.config.items()
-                ],
-            ),
+            *labelled("Settings", settings),
         ],
     )
 
@@ -107,24 +105,30 @@ def _ramp(matrix: Matrix) -> Table:
 
 def _search(matrix: Matrix) -> Table:
     table = plain_table("tried", "rate", "slower", "p95 up", "")
-    for one in matrix.tuning.attempts if matrix.tuning else []:
-        shares = (maybe(value, format_share) for value in (one.training_degradation, one.step_p95_increase))
-        rate = maybe(one.bytes_per_second, format_rate)
-        table.add_row(plural(one.writers, "writer"), rate, *shares, "accepted" if one.accepted else "refused")
+    for attempt in matrix.tuning.attempts if matrix.tuning else []:
+        table.add_row(
+            plural(attempt.writers, "writer"),
+            maybe(attempt.bytes_per_second, format_rate),
+            maybe(attempt.training_degradation, format_share),
+            maybe(attempt.step_p95_increase, format_share),
+            "accepted" if attempt.accepted else "refused",
+        )
     return table
 
 
 def _training(phases: dict[str, Phase]) -> Table:
     table = plain_table("training", "steps", "p50", "p95", "samples/s", "tokens/s", "waiting", "slowest rank")
     for name, phase in phases.items():
-        if one := phase.training:
+        if training := phase.training:
             table.add_row(
                 name,
-                figure(one.steps),
-                *map(format_duration, (one.step_p50_seconds, one.step_p95_seconds)),
-                *(maybe(rate, figure) for rate in (one.samples_per_second, one.tokens_per_second)),
-                format_share(one.gpu_idle_fraction),
-                str(one.slowest_rank),
+                figure(training.steps),
+                format_duration(training.step_p50_seconds),
+                format_duration(training.step_p95_seconds),
+                maybe(training.samples_per_second, figure),
+                maybe(training.tokens_per_second, figure),
+                format_share(training.gpu_idle_fraction),
+                str(training.slowest_rank),
             )
     return table
 
@@ -171,15 +175,21 @@ def _hosts(phases: dict[str, Phase]) -> Table:
 
 
 def _explanations(matrix: Matrix) -> Rows:
-    rows = labelled("Breach", [f"{where}: {describe_check(one)}" for where, one in checks_with(FAIL, matrix)])
+    rows = labelled("Breach", [f"{where}: {describe_check(check)}" for where, check in checks_with(FAIL, matrix)])
     rows += labelled("Undecided", list(_undecided(matrix)))
     for constraint in matrix.constraints:
-        links = ", ".join(constraint.links[:4]) + f" and {len(constraint.links) - 4} more" * (len(constraint.links) > 4)
-        rows += [("", Text()), ("Cause", text((constraint.code, "bold"), f": {links}" * bool(links)))]
+        heading = text((constraint.code, "bold"))
+        if constraint.links:
+            heading += text(f": {', '.join(constraint.links[:4])}")
+        if len(constraint.links) > 4:
+            heading += text(f" and {len(constraint.links) - 4} more")
+        rows += [("", Text()), ("Cause", heading)]
         rows += [*labelled("Evidence", constraint.evidence), ("Remedy", text(constraint.remedy))]
     carriers = "; ".join(f"{kind} on {', '.join(names)}" for kind, names in matrix.interfaces.items() if names)
-    notes = labelled("Traffic", [carriers] * bool(carriers)) + labelled("Notes", matrix.caveats)
-    return rows + [("", Text())] * bool(rows and notes) + notes
+    notes = labelled("Traffic", [carriers] if carriers else []) + labelled("Notes", matrix.caveats)
+    if rows and notes:
+        rows.append(("", Text()))
+    return rows + notes
 
 
 def _undecided(matrix: Matrix) -> Iterator[str]:
@@ -188,6 +198,6 @@ def _undecided(matrix: Matrix) -> Iterator[str]:
         if phase.verdict == INCONCLUSIVE and phase.reason and phase.reason != "not asked for":
             by_reason.setdefault(phase.reason, []).append(name)
     yield from (f"{', '.join(names)}: {reason}" for reason, names in by_reason.items())
-    for where, one in checks_with(INCONCLUSIVE, matrix):
+    for where, check in checks_with(INCONCLUSIVE, matrix):
         if where not in matrix.phases or not matrix.phases[where].reason:
-            yield f"{where}: {describe_check(one)}"
+            yield f"{where}: {describe_check(check)}"

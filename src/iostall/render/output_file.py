@@ -1,4 +1,4 @@
-"""A file that a command writes. It replaces only an earlier one of its kind, and only once it is whole."""
+"""A file that a command writes. It replaces only an earlier file of the same kind, and only once it is complete."""
 
 import contextlib
 import os
@@ -13,11 +13,11 @@ from iostall.errors import IostallError
 @dataclass(frozen=True)
 class OutputFile:
     path: Path
-    kind: str  # as the user knows it
-    opening: str  # with which every file of this kind begins, and no other
+    kind: str  # what messages call the file
+    opening: str  # every file of this kind begins with this text, and no other file does
 
     def check(self) -> None:
-        """Call it before the work, so that a wrong name costs nothing."""
+        """Raises if the path cannot be written. Call it before the work, so that a wrong name costs nothing."""
         try:
             status = self.path.stat()
             if not stat.S_ISREG(status.st_mode):
@@ -34,7 +34,7 @@ class OutputFile:
             raise IostallError(f"cannot write {self.path}: its folder is not writable")
 
     def write(self, pieces: Iterable[str]) -> int:
-        """What follows the opening. Returns the size in bytes."""
+        """Writes the opening and then the pieces. Returns the file's size in bytes."""
         target = self.path.resolve()
         temporary = target.with_name(f".iostall-{os.urandom(4).hex()}.tmp")
         try:

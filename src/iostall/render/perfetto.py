@@ -1,6 +1,6 @@
 """A timeline in the Trace Event Format, which Perfetto opens. It is written as it is read, one node at a time.
 
-What Perfetto asks of it: https://perfetto.dev/docs/faq
+Perfetto's requirements for the format: https://perfetto.dev/docs/faq
 """
 
 import heapq
@@ -24,9 +24,9 @@ MOST_EVENTS = 10_000_000  # about 1 GB, beyond which a browser's tab runs out of
 _GAP_SECONDS = 1e-6
 _ENDING_SECONDS = 2.0  # a source's last reading comes a little before the recording's end
 _ROUNDING_NS = 2
-_CHUNK = 10_000  # events, as Python's objects at once
-_LOST_SHARE = 0.1  # of a stretch, for it to be marked with a finding
-# A track's name, its slices' name where they have no label, and what the count of such an event means.
+_CHUNK = 10_000  # events that are converted to Python objects at once
+_LOST_SHARE = 0.1  # a period is marked with a finding if it lost more than this share
+# For each kind: the track's name, the name of slices that have no label, and what the event's count means.
 _KINDS = {
     Kind.STEP: ("steps", "step", "step"),
     Kind.WAIT: ("loader waits", "wait", "batch_size"),
@@ -45,7 +45,7 @@ Slice = tuple[float, float, str, dict[str, Any]]  # start, end, name and argumen
 
 
 def trace_text(scope: Scope) -> Iterator[str]:
-    """What follows the opening of a trace file."""
+    """The text of a trace file, after the opening that `trace_file` writes."""
     _refuse_too_many(scope)
     origin = scope.origin + min(scope.start_seconds, 0)
     yield f',"origin":"{format_moment(origin)}"}},"displayTimeUnit":"ms","traceEvents":[\n'
@@ -56,10 +56,11 @@ def trace_text(scope: Scope) -> Iterator[str]:
 
 
 def _refuse_too_many(scope: Scope) -> None:
-    """Before anything is written, and as soon as it is certain."""
+    """Runs before anything is written, and stops counting as soon as the limit is passed."""
     spans = (_spans(process, kind).intervals for process in scope.processes() for kind in _KINDS)
     everything = itertools.chain(spans, (signal.intervals for _, signal in scope.signals()))
-    if any(total > MOST_EVENTS for total in itertools.accumulate(int(scope.meets(one).sum()) for one in everything)):
+    counts = (int(scope.meets(intervals).sum()) for intervals in everything)
+    if any(total > MOST_EVENTS for total in itertools.accumulate(counts)):
         raise IostallError(
             f"a trace of these {format_duration(scope.end_seconds - scope.start_seconds)} would hold over "
             f"{MOST_EVENTS:,} events, more than Perfetto opens; choose a shorter period with --since and --until"
@@ -71,10 +72,11 @@ def _spans(process: Process, kind: int) -> Spans:
 
 
 class _Trace:
-    """Its process and thread ids only number the tracks: those of different hosts would collide."""
+    """A trace's events. Their process and thread ids only number the tracks: real ids of different hosts collide."""
 
     def __init__(self, scope: Scope) -> None:
-        self._scope, self._ids = scope, itertools.count(1)
+        self._scope = scope
+        self._ids = itertools.count(1)
         self._zero_seconds = min(scope.start_seconds, 0)  # Perfetto drops events before its zero
 
     def events(self) -> Iterator[dict[str, Any]]:
@@ -87,12 +89,13 @@ class _Trace:
                 name = f"{signal.host} from {signal.source}".strip() if part.imported else f"{signal.host} counters"
                 if name not in hosts:
                     hosts[name] = next(self._ids)
-                    yield _naming("process", name, hosts[name])
+                    yield _name_event("process", name, hosts[name])
                 yield from self._counter(hosts[name], signal)
 
     def _findings_and_marks(self) -> Iterator[dict[str, Any]]:
-        pid, marks = next(self._ids), self._scope.marks
-        yield _naming("process", "findings and marks", pid)
+        pid = next(self._ids)
+        marks = self._scope.marks
+        yield _name_event("process", "findings and marks", pid)
         for cause, curve in self._scope.lost.items():
             yield from self._track(pid, f"lost to {cause}", self._losses(cause, curve))
         for kind in dict.fromkeys(mark.kind for mark in marks):
@@ -104,16 +107,18 @@ class _Trace:
             yield from self._track(pid, kind, slices)
 
     def _losses(self, cause: str, curve: Curve) -> Iterator[Slice]:
-        stretches, lost = Intervals(curve.times[:-1], curve.times[1:]), np.diff(curve.totals)
+        stretches = Intervals(curve.times[:-1], curve.times[1:])
+        lost = np.diff(curve.totals)
         for index in np.flatnonzero(self._scope.meets(stretches) & (lost > _LOST_SHARE * stretches.seconds)):
             yield stretches.start[index], stretches.end[index], cause, {"lost_seconds": round(lost[index], 6)}
 
     def _process(self, process: Process) -> Iterator[dict[str, Any]]:
-        timeline, pid = process.timeline, next(self._ids)
+        timeline = process.timeline
+        pid = next(self._ids)
         tracks = itertools.chain(self._threads(process), self._requests(process))
         events = (event for name, slices in tracks for event in self._track(pid, name, slices))
         if first := next(events, None):
-            yield from (_naming("process", f"{process.name} on {timeline.part.host}", pid), first)
+            yield from (_name_event("process", f"{process.name} on {timeline.part.host}", pid), first)
             yield from events
 
     def _threads(self, process: Process) -> Iterator[tuple[str, Iterator[Slice]]]:
@@ -123,8 +128,9 @@ class _Trace:
             spans = _spans(process, kind)
             wanted = self._scope.meets(spans.intervals)
             for tid in np.unique(spans.rows["tid"][wanted]).tolist():
-                whose = "" if tid == timeline.tid else f"{'worker' if kind == Kind.FETCH else 'thread'} {tid}: "
-                yield whose + track, _slices(process, kind, spans, np.flatnonzero(wanted & (spans.rows["tid"] == tid)))
+                role = "worker" if kind == Kind.FETCH else "thread"
+                name = track if tid == timeline.tid else f"{role} {tid}: {track}"
+                yield name, _slices(process, kind, spans, np.flatnonzero(wanted & (spans.rows["tid"] == tid)))
 
     def _requests(self, process: Process) -> Iterator[tuple[str, Iterator[Slice]]]:
         timeline = process.timeline
@@ -139,7 +145,8 @@ class _Trace:
         """A counter holds its value until the next, and cannot be unknown. So a track beside it marks the gaps."""
         name = printable(" ".join([signal.name, *(f"{key}={value}" for key, value in signal.labels.items())]))
         wanted = self._scope.meets(signal.intervals)
-        intervals, values = signal.intervals.where(wanted), signal.values[wanted]
+        intervals = signal.intervals.where(wanted)
+        values = signal.values[wanted]
         changed = np.append(True, np.diff(values) != 0)
         for start, value in _in_order(np.flatnonzero(changed), intervals.start, values):
             yield {"ph": "C", "pid": pid, "name": name, "ts": self._ns(start) / 1000, "args": {"value": value}}
@@ -152,14 +159,17 @@ class _Trace:
 
     def _track(self, pid: int, name: str, slices: Iterable[Slice]) -> Iterator[dict[str, Any]]:
         """Slices come in the order of their starts. Those that overlap go to further threads of the same name."""
-        threads: list[tuple[int, int]] = []  # when each is free again, and its id
+        threads: list[tuple[int, int]] = []  # a heap of when each thread is free again, and its id
         for start, end, title, arguments in slices:
-            start_ns, end_ns = self._ns(start), self._ns(end)
+            start_ns = self._ns(start)
+            end_ns = self._ns(end)
             if threads and threads[0][0] <= start_ns + _ROUNDING_NS:
                 free_ns, tid = heapq.heappop(threads)
-                start_ns, end_ns = max(start_ns, free_ns), max(end_ns, free_ns)
+                start_ns = max(start_ns, free_ns)
+                end_ns = max(end_ns, free_ns)
             else:
-                yield _naming("thread", name, pid, tid := next(self._ids))
+                tid = next(self._ids)
+                yield _name_event("thread", name, pid, tid)
             heapq.heappush(threads, (end_ns, tid))
             times = {"ts": start_ns / 1000, "dur": (end_ns - start_ns) / 1000}
             yield {"ph": "X", "pid": pid, "tid": tid, "name": title, **times, "args": arguments}
@@ -174,17 +184,25 @@ def _slices(process: Process, kind: int, spans: Spans, chosen: Indices) -> Itera
     rows = spans.rows
     columns = (spans.on_device, rows["label"], rows["count"], rows["bytes"], spans.flagged(Flag.FAILED))
     for start, end, on_gpu, label, count, size, failed in _in_order(chosen, spans.start, spans.end, *columns):
-        arguments = {counted: counted and count, "bytes": size, "gpu_seconds": on_gpu > 0 and on_gpu, "failed": failed}
+        arguments = {}
+        if counted and count:
+            arguments[counted] = count
+        if size:
+            arguments["bytes"] = size
+        if on_gpu > 0:
+            arguments["gpu_seconds"] = on_gpu
+        if failed:
+            arguments["failed"] = failed
         title = labels[label] if label and kind in _NAMED_BY_LABEL else name
-        yield start, end, title, {key: value for key, value in arguments.items() if value}
+        yield start, end, title, arguments
 
 
 def _in_order(chosen: Indices, start: Floats, *columns: np.ndarray) -> Iterator[tuple[Any, ...]]:
-    """The chosen rows of some columns, by the first."""
+    """The chosen rows of ``start`` and the other columns, sorted by ``start``."""
     chosen = chosen[np.argsort(start[chosen], kind="stable")]
     for first in range(0, len(chosen), _CHUNK):
         yield from zip(*(column[chosen[first : first + _CHUNK]].tolist() for column in (start, *columns)), strict=True)
 
 
-def _naming(what: str, name: str, pid: int, tid: int | None = None) -> dict[str, Any]:
+def _name_event(what: str, name: str, pid: int, tid: int | None = None) -> dict[str, Any]:
     return {"ph": "M", "name": f"{what}_name", "pid": pid, "tid": tid or pid, "args": {"name": printable(name)}}

@@ -12,7 +12,9 @@ from iostall.plan.tiers import TITLES
 from iostall.render.terminal import labelled, plain_table, show_rows, text
 from iostall.units import figure, format_share, format_size, plural
 
-_MOST_JOBS, _MOST_WAVES, _MOST_OFFSETS = 6, 4, 12
+_MOST_JOBS = 6
+_MOST_WAVES = 4
+_MOST_OFFSETS = 12
 _LOST = {"uplink": "a storage uplink", "leaf_uplink": "a leaf's uplink", "leaf": "a leaf"}
 
 
@@ -48,7 +50,8 @@ def _show_jobs(console: Console, jobs: list[JobSummary]) -> None:
     table = plain_table("Job", "Nodes", "Checkpoint", "Interval", "Mean pause", "Longest", "GPU-hours lost")
     for job in sorted(jobs, key=lambda job: -job.lost_gpu_hours_per_day)[:_MOST_JOBS]:
         times = map(span, (job.interval_seconds, job.mean_pause_seconds, job.longest_pause_seconds))
-        size, lost = format_size(job.checkpoint_bytes), figure(job.lost_gpu_hours_per_day)
+        size = format_size(job.checkpoint_bytes)
+        lost = figure(job.lost_gpu_hours_per_day)
         table.add_row(text(job.name), f"{job.nodes:,}", size, *times, lost)
     console.print()
     console.print(table)
@@ -59,8 +62,9 @@ def _show_jobs(console: Console, jobs: list[JobSummary]) -> None:
 def _show_options(console: Console, options: list[Option]) -> None:
     rows = [(f"{'Saves':>9}  {'Pause':>8}", text(("Options, each taken alone, by GPU-hours saved a day", "bold")))]
     for option in options:
-        saved, pause = figure(option.saved_gpu_hours_per_day), span(option.pause_seconds)
-        warning = " Not enough alone." * (not option.keeps_up)
+        saved = figure(option.saved_gpu_hours_per_day)
+        pause = span(option.pause_seconds)
+        warning = "" if option.keeps_up else " Not enough alone."
         rows += [
             (f"{saved:>9}  {pause:>8}", text(option.action, (warning, "red"))),
             ("", text("  ", (option.assumption, "dim"))),
@@ -68,15 +72,16 @@ def _show_options(console: Console, options: list[Option]) -> None:
     show_rows(console, rows)
 
 
-def _schedule(schedule: Schedule, of_jobs: bool) -> list[str]:
+def _schedule(schedule: Schedule, has_several_jobs: bool) -> list[str]:
     turns = [f"{turn.who} at {span(turn.start_seconds)}" for turn in schedule.turns]
-    if of_jobs and len(turns) > _MOST_OFFSETS + 1:  # unlike waves, these follow no pattern
+    if has_several_jobs and len(turns) > _MOST_OFFSETS + 1:  # unlike waves, jobs' offsets follow no pattern
         turns = [*turns[:_MOST_OFFSETS], f"and {len(turns) - _MOST_OFFSETS} more, which --json lists"]
-    elif not of_jobs and len(turns) > _MOST_WAVES:
+    elif not has_several_jobs and len(turns) > _MOST_WAVES:
         turns = [*turns[:2], "...", turns[-1]]
-    target, node = schedule.target_bytes_per_second, schedule.node_bytes_per_second
+    target = schedule.target_bytes_per_second
+    node = schedule.node_bytes_per_second
     writers = f"{plural(schedule.max_writers, 'writer')} at {rate(schedule.bytes_per_second)} together"
-    if of_jobs:
+    if has_several_jobs:
         return [", ".join(turns), f"For a policy: {writers}, with a target of {rate(target)}"]
     limit = f"{rate(target)} (the path, less reads and headroom) / {rate(node)} per node = {figure(target / node)}"
     waves = f"{plural(len(schedule.turns), 'wave')} of {writers} take {span(schedule.drain_seconds)}"
@@ -92,12 +97,12 @@ def _failure(failure: Failure) -> str:
 
 def _hashing(hashing: list[Hashing]) -> list[str]:
     lines = []
-    for link in dict.fromkeys(one.link for one in hashing):
-        cases = [one for one in hashing if one.link == link]
-        if any(one.slower_probability for one in cases):
+    for link in dict.fromkeys(case.link for case in hashing):
+        cases = [case for case in hashing if case.link == link]
+        if any(case.slower_probability for case in cases):
             each = [
-                f"{one.flows} flows {_chance(one.all_on_one_probability)} ({span(one.mean_drain_seconds)})"
-                for one in cases[:3]
+                f"{case.flows} flows {_chance(case.all_on_one_probability)} ({span(case.mean_drain_seconds)})"
+                for case in cases[:3]
             ]
             lines.append(f"The chance that all flows take one of {TITLES[link]}, and the mean drain: {', '.join(each)}")
     return lines

@@ -10,10 +10,10 @@ from iostall.units import figure, format_duration, format_rate, format_size, spe
 
 def show_probe(console: Console, probe: Probe) -> None:
     facts = [f"{probe.engine} engine", "direct I/O" if probe.direct else "page cache, evicted"]
-    facts += [f"working set {format_size(probe.working_set_bytes)}"] if probe.working_set_bytes else []
-    rows = labelled("Stopped", [probe.stopped] if probe.stopped else []) + labelled(
-        "Knee", list(map(describe_knee, probe.knees))
-    )
+    if probe.working_set_bytes:
+        facts.append(f"working set {format_size(probe.working_set_bytes)}")
+    rows = labelled("Stopped", [probe.stopped] if probe.stopped else [])
+    rows += labelled("Knee", [describe_knee(knee) for knee in probe.knees])
     rows.append(("Storage", text(f"{probe.path} ({probe.fstype}) from {probe.host}: {', '.join(facts)}")))
     show_rows(console, rows + labelled("GPU", _gpu(probe.gpu)))
     for table in (_points(probe), _network(probe)):
@@ -46,10 +46,16 @@ def _gpu(gpu: Gpu | None) -> list[str]:
 def _points(probe: Probe) -> Table:
     table = plain_table("", "depth", "throughput", "IOPS", "p50", "p99", "")
     knees = {(knee.operation, knee.request_bytes, knee.depth) for knee in probe.knees}
-    job = probe.job and ("read", probe.job.request_bytes, probe.job.depth)
+    job = ("read", probe.job.request_bytes, probe.job.depth) if probe.job else None
     for point in probe.points:
         key = (point.operation, point.request_bytes, point.depth)
-        marks = ["knee"] * (key in knees) + ["the job"] * (key == job) + ["engine limit"] * point.engine_limited
+        marks = []
+        if key in knees:
+            marks.append("knee")
+        if key == job:
+            marks.append("the job")
+        if point.engine_limited:
+            marks.append("engine limit")
         table.add_row(
             f"{spell_size(point.request_bytes)} {point.operation}",
             str(point.depth),
@@ -68,10 +74,8 @@ def _network(probe: Probe) -> Table:
         table.add_row(
             text(f"{link.source} to {link.destination}"),
             maybe(link.bytes_per_second, format_rate),
-            *(
-                maybe(seconds, format_duration)
-                for seconds in (link.round_trip_p50_seconds, link.round_trip_p99_seconds)
-            ),
+            maybe(link.round_trip_p50_seconds, format_duration),
+            maybe(link.round_trip_p99_seconds, format_duration),
             maybe(link.path_mtu_bytes, str),
         )
     return table

@@ -17,45 +17,55 @@ if TYPE_CHECKING:
 _LINE_SECONDS = 10.0
 
 
-def show_holdings(console: Console, holdings: CacheStatus) -> None:
-    if not holdings.datasets:
-        console.print(text(f"Nothing is staged in {holdings.local} on {holdings.host}."))
+def show_holdings(console: Console, status: CacheStatus) -> None:
+    if not status.datasets:
+        console.print(text(f"Nothing is staged in {status.local} on {status.host}."))
         return
-    held = f"{format_size(holdings.size_bytes)} held, {format_size(holdings.free_bytes or 0)} free on its disk"
-    rows: Rows = [("Cache", text(f"{holdings.local} on {holdings.host}: {held}"))]
-    for one in holdings.datasets:
-        rows += [("", text()), ("Source", text((one.source, "bold")))]
-        rows.append(("Held", text(f"{plural(one.files, 'file')}, {format_size(one.size_bytes)}, in {one.local}")))
-        rows.append(("Used", text("now, by a running job" if one.in_use else format_moment(one.used_unix_seconds))))
-        rows.append(("Removed", text(_removal(one))))
+    held = f"{format_size(status.size_bytes)} held, {format_size(status.free_bytes or 0)} free on its disk"
+    rows: Rows = [("Cache", text(f"{status.local} on {status.host}: {held}"))]
+    for dataset in status.datasets:
+        contents = f"{plural(dataset.files, 'file')}, {format_size(dataset.size_bytes)}, in {dataset.local}"
+        used = "now, by a running job" if dataset.in_use else format_moment(dataset.used_unix_seconds)
+        rows += [
+            ("", text()),
+            ("Source", text((dataset.source, "bold"))),
+            ("Held", text(contents)),
+            ("Used", text(used)),
+            ("Removed", text(_removal(dataset))),
+        ]
     show_rows(console, rows)
 
 
-def _removal(holding: Holding) -> str:
-    if holding.keep_seconds is None:
+def _removal(dataset: Holding) -> str:
+    if dataset.keep_seconds is None:
         return "when its room is needed, or by `iostall stage clear`"
-    if not holding.keep_seconds:
+    if not dataset.keep_seconds:
         return "when the job ends"
-    if holding.expires_unix_seconds:
-        return format_moment(holding.expires_unix_seconds)
-    return f"{format_duration(holding.keep_seconds)} after the job ends"
+    if dataset.expires_unix_seconds:
+        return format_moment(dataset.expires_unix_seconds)
+    return f"{format_duration(dataset.keep_seconds)} after the job ends"
 
 
 def watch_fill(console: Console, fill: "Prefill", work: threading.Thread) -> None:
-    """A bar on a terminal, and a line now and then in a log."""
+    """Shows a fill's progress: a bar on a terminal, and otherwise a line every ten seconds."""
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False), TimeRemainingColumn()
-    started = told = time.monotonic()
+    started = time.monotonic()
+    last_line_at = started
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("", total=None)
         while work.is_alive():
             work.join(0.2)
-            copied, total = fill.copied_bytes, fill.result.files
-            state = f"{format_size(copied)} at {format_rate(copied / (time.monotonic() - started))}"
-            state = f"files; {state}" + f"; waiting for {fill.held_by}" * bool(fill.held_by)
-            state = state if fill.is_listed else f"files; {total:,} listed so far"
+            copied = fill.copied_bytes
+            total = fill.result.files
+            if fill.is_listed:
+                state = f"files; {format_size(copied)} at {format_rate(copied / (time.monotonic() - started))}"
+                if fill.held_by:
+                    state += f"; waiting for {fill.held_by}"
+            else:
+                state = f"files; {total:,} listed so far"
             progress.update(task, completed=fill.done_files, total=total if fill.is_listed else None, description=state)
-            if not console.is_terminal and time.monotonic() - told > _LINE_SECONDS:
-                told = time.monotonic()
+            if not console.is_terminal and time.monotonic() - last_line_at > _LINE_SECONDS:
+                last_line_at = time.monotonic()
                 console.print(text(f"iostall: {fill.done_files:,} of {total:,} {state}"))
 
 

@@ -16,10 +16,10 @@ def show_summary(console: Console, report: Report, *, everything: bool = False) 
     for detail in range(4 if everything else 3, -1, -1):
         rows = _rows(report, detail)
         width = (console.width if console.is_terminal else 100) - max(len(label) for label, _ in rows) - 2
-        if (
-            everything
-            or sum(len(content.wrap(console, width, overflow="fold")) for _, content in rows) <= _SCREEN_LINES
-        ):
+        if everything:
+            break
+        lines = sum(len(content.wrap(console, width, overflow="fold")) for _, content in rows)
+        if lines <= _SCREEN_LINES:
             break
     show_rows(console, rows)
 
@@ -31,24 +31,25 @@ def _rows(report: Report, detail: int) -> Rows:
     explained = report.findings[: {4: None, 3: 2}.get(detail, 1)]
     for number, finding in enumerate(explained, 1):
         rows += [("", Text()), (f"Cause {number}", _finding(finding, report))]
-        rows += labelled("Evidence", finding.evidence[: limit and limit + 1])
+        rows += labelled("Evidence", finding.evidence if limit is None else finding.evidence[: limit + 1])
         rows.append(("Remedy", text(finding.remedy)))
     notes: Rows = []
     if rest := report.findings[len(explained) :]:
-        notes.append(("Also", text(", ".join(f"{f.cause} {format_share(f.lost_fraction)}" for f in rest))))
+        others = (f"{finding.cause} {format_share(finding.lost_fraction)}" for finding in rest)
+        notes.append(("Also", text(", ".join(others))))
     if report.verdict.lost_fraction is None or not report.ranks or detail == 4:
         notes += [("Blocked", text(_mount(mount, report))) for mount in report.mounts[:limit]]
     if report.hung and (detail == 4 or all(finding.cause != "storage.hung" for finding in explained)):
-        notes += [
-            ("Hung", text(f"{hang.path} on {hang.host} for {format_duration(hang.seconds)}"))
-            for hang in report.hung[: limit and 1]
-        ]
+        hangs = report.hung if limit is None else report.hung[:1]
+        notes += [("Hung", text(f"{hang.path} on {hang.host} for {format_duration(hang.seconds)}")) for hang in hangs]
     notes += labelled("Earlier", _other_attempts(report, limit))
     notes += _counter_notes(report, detail, limit)
     notes += labelled("Not seen", report.missing[:limit])
     if rest or (limit and max(len(report.missing), len(report.notes), len(report.other_attempts)) > limit):
         notes.append(("", text(("`iostall report --all` shows the rest", "dim"))))
-    return rows + [("", Text())] * bool(notes) + notes
+    if notes:
+        rows += [("", Text()), *notes]
+    return rows
 
 
 def _other_attempts(report: Report, limit: int | None) -> list[str]:
@@ -56,7 +57,7 @@ def _other_attempts(report: Report, limit: int | None) -> list[str]:
 
 
 def _counter_notes(report: Report, detail: int, limit: int | None) -> Rows:
-    """Their remedies are shown where there is no finding to mend first."""
+    """Notes on the host's counters. Unless all is shown, their remedies appear only if there is no finding."""
     rows: Rows = []
     for note in report.notes[:limit]:
         rows.append(("Note", text((note.check, "bold"), f": {note.evidence}")))
@@ -67,14 +68,22 @@ def _counter_notes(report: Report, detail: int, limit: int | None) -> Rows:
 
 def _headline(report: Report) -> Text:
     verdict = report.verdict
-    colour = "green" if verdict.cause == "healthy" else "yellow" if verdict.storage is None else "red"
+    if verdict.cause == "healthy":
+        colour = "green"
+    elif verdict.storage is None:
+        colour = "yellow"
+    else:
+        colour = "red"
     where = f" on {verdict.mount}" if verdict.mount else ""
     blame = " (not storage)" if verdict.storage is False and verdict.cause != "healthy" else ""
     return text((verdict.cause, f"bold {colour}"), (where + blame, "bold"), f": {verdict.summary}")
 
 
 def _figures(report: Report) -> Rows:
-    verdict, steps, waits, run = report.verdict, report.steps, report.waits, report.run
+    verdict = report.verdict
+    steps = report.steps
+    waits = report.waits
+    run = report.run
     rows: Rows = []
     if steps.total_seconds and verdict.lost_seconds is not None and verdict.lost_fraction is not None:
         total = verdict.lost_seconds / verdict.lost_fraction if verdict.lost_fraction else steps.total_seconds
@@ -107,15 +116,23 @@ def _figures(report: Report) -> Rows:
         rows.append(("Flushed", text(line)))
     if report.staging:
         rows.append(("Staged", text(report.staging.summary)))
-    job = [_extent(report)]
-    job += [f"rank {steps.slowest_rank} slowest"] * (steps.slowest_rank is not None)
+    return [*rows, ("Job", text(_describe_job(report)))]
+
+
+def _describe_job(report: Report) -> str:
+    run = report.run
+    facts = [_extent(report)]
+    if report.steps.slowest_rank is not None:
+        facts.append(f"rank {report.steps.slowest_rank} slowest")
     if run.clock_skew_seconds is not None:
-        job.append(f"clock skew {format_duration(run.clock_skew_seconds)}")
-    job += [f"Slurm job {run.slurm_job_id}"] * bool(run.slurm_job_id)
-    job += [f"attempt {run.attempt} of {run.attempts}"] * (run.attempts > 1)
+        facts.append(f"clock skew {format_duration(run.clock_skew_seconds)}")
+    if run.slurm_job_id:
+        facts.append(f"Slurm job {run.slurm_job_id}")
+    if run.attempts > 1:
+        facts.append(f"attempt {run.attempt} of {run.attempts}")
     if run.exit_code:
-        job.append(f"exit code {run.exit_code}" if run.exit_code > 0 else f"ended by signal {-run.exit_code}")
-    return [*rows, ("Job", text(", ".join(job)))]
+        facts.append(f"exit code {run.exit_code}" if run.exit_code > 0 else f"ended by signal {-run.exit_code}")
+    return ", ".join(facts)
 
 
 def _extent(report: Report) -> str:
@@ -141,7 +158,8 @@ def _finding(finding: Finding, report: Report) -> Text:
     if (len(report.hosts) > 1 or not report.ranks) and finding.hosts:
         shown = 1 if report.ranks else 3
         more = len(finding.hosts) - shown
-        where.append(f"on {', '.join(finding.hosts[:shown])}" + f" and {more} more" * (more > 0))
+        hosts = ", ".join(finding.hosts[:shown])
+        where.append(f"on {hosts} and {more} more" if more > 0 else f"on {hosts}")
     if finding.period:
         where.append(f"every {format_duration(finding.period.seconds)} ({plural(finding.period.steps, 'step')})")
     return text((finding.cause, "bold"), ": " + ", ".join(where))
@@ -158,7 +176,7 @@ def _mount(mount: MountSummary, report: Report) -> str:
     }
     if mount.reads > 1:
         known = ", ".join(f"{name} {format_duration(seconds)}" for name, seconds in tail.items() if seconds is not None)
-        line += f"; {plural(mount.reads, 'read')}, {known}" + (
-            "" if mount.read_p99_seconds else ", p99 under about 20 ms"
-        )
+        line += f"; {plural(mount.reads, 'read')}, {known}"
+        if not mount.read_p99_seconds:
+            line += ", p99 under about 20 ms"
     return line

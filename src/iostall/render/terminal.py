@@ -30,8 +30,9 @@ def make_console(*, stderr: bool) -> Console:
 
 
 def text(*pieces: str | tuple[str, str]) -> Text:
-    """Pieces, each alone or with a style. They are never read as markup or as escape sequences."""
-    return Text.assemble(*(printable(p) if isinstance(p, str) else (printable(p[0]), p[1]) for p in pieces))
+    """Joins pieces, each a string or a string with a style. They are never read as markup or as escape sequences."""
+    escaped = (printable(piece) if isinstance(piece, str) else (printable(piece[0]), piece[1]) for piece in pieces)
+    return Text.assemble(*escaped)
 
 
 def labelled(label: str, lines: list[str]) -> Rows:
@@ -56,5 +57,5 @@ def plain_table(*headers: str) -> Table:
     return table
 
 
-def maybe(value: float | None, spell: Callable[[float], str], missing: str = "-") -> str:
-    return missing if value is None else spell(value)
+def maybe(value: float | None, formatter: Callable[[float], str], missing: str = "-") -> str:
+    return missing if value is None else formatter(value)

@@ -1,4 +1,4 @@
-"""Two readings of each source as a part in memory, so that the live view derives its rates as a report does."""
+"""Holds two readings of each source as an in-memory part, so that the live view derives rates as a report does."""
 
 import json
 from collections.abc import Sequence
@@ -24,14 +24,18 @@ class _Replay(HostReader):
 
 class Excerpt(Part):
     def __init__(self, manifest: dict[str, Any], pairs: Sequence[tuple[Reading, Reading]]) -> None:
-        self.path, self.manifest, self.host, self.imported = Path(), manifest, manifest["host"], False
+        self.path = Path()
+        self.manifest = manifest
+        self.host = manifest["host"]
+        self.imported = False
         writer = PartWriter(self.path)
         sampler = HostSampler(writer, [first.source for first, _ in pairs], _Replay(pairs))
         sampler.sample()
         sampler.sample()
         sampler.close()
         self._files = writer.take()
-        self.damage, self._journal = set(), {}
+        self.damage = set()
+        self._journal = {}
         for record in map(json.loads, self._files.get(schema.JOURNAL, ())):
             self._journal.setdefault(record["type"], []).append(record)
 

@@ -13,7 +13,8 @@ from iostall.watch.watcher import PROC, Watcher
 
 
 def main(job: str, duration_seconds: float) -> None:
-    stop, node = threading.Event(), os.environ["SLURMD_NODENAME"]
+    stop = threading.Event()
+    node = os.environ["SLURMD_NODENAME"]
 
     def send(**message: object) -> None:
         for line in relay.encode(node, message):

@@ -37,7 +37,7 @@ class Decoder:
         self._pieces: dict[bytes, list[bytes]] = defaultdict(list)
 
     def feed(self, line: bytes) -> tuple[str, dict[str, Any]] | None:
-        """A node and its message, if the line ends one. What a site's prolog prints is passed over."""
+        """Returns a node and its message if the line completes one. Other lines, such as a prolog's, are skipped."""
         words = line.rpartition(_MARK)[2].split() if _MARK in line else []
         if len(words) != 3:
             return None

@@ -13,9 +13,9 @@ from iostall.diagnose.report import Report
 from iostall.errors import IostallError
 from iostall.system.children import say
 from iostall.watch.frames import Frame, Framer
-from iostall.watch.keeping import Recording
 from iostall.watch.metrics.server import MetricsServer
 from iostall.watch.metrics.stalls import Stalls
+from iostall.watch.recording import Recording
 from iostall.watch.slurm import Step, find_job
 from iostall.watch.targets import NodeTarget, ProcessTarget, Target
 from iostall.watch.watcher import PROC, SYS, TICK_SECONDS, Watcher
@@ -44,19 +44,19 @@ class WatchSettings:
 
     @property
     def records(self) -> bool:
-        """Otherwise nothing is written, so that it can run for weeks."""
+        """Whether a recording is made. Without one nothing is written, so that a watch can run for weeks."""
         return self.wants_verdict or self.job is not None or bool(self.output) or math.isfinite(self.duration_seconds)
 
 
 @dataclass(frozen=True)
 class Outcome:
-    report: Report | None = None  # if it has recorded
-    kept: Path | None = None  # the output, or the spool if that could not be copied
-    ended: str | None = None  # the process, if its end was the watch's
+    report: Report | None = None  # None if nothing was recorded
+    kept: Path | None = None  # the output folder, or the spool if it could not be copied there
+    ended: str | None = None  # the name of the watched process, if the watch stopped because it ended
 
 
 def run_watch(settings: WatchSettings, show: Show | None, stop: threading.Event) -> Outcome:
-    """Until the time is up, what is watched has ended, or ``stop`` is set."""
+    """Watches until the time is up, the target has ended, or ``stop`` is set."""
     job = None if settings.job is None else find_job(settings.job)
     target = NodeTarget(PROC) if settings.pid is None else ProcessTarget(PROC, settings.pid)
     recording = Recording(settings.output) if settings.records else None
@@ -73,11 +73,12 @@ def run_watch(settings: WatchSettings, show: Show | None, stop: threading.Event)
 
 @contextlib.contextmanager
 def stop_on_signals() -> Iterator[threading.Event]:
-    stop, numbers = threading.Event(), (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    # One that is ignored stays so, as under nohup.
+    stop = threading.Event()
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    # A signal that is ignored, as under nohup, stays ignored.
     before = {number: signal.getsignal(number) for number in numbers if signal.getsignal(number) != signal.SIG_IGN}
     for number in before:
-        # From another thread: this one may hold the event's lock.
+        # Set the event from another thread, since the interrupted thread may hold the event's lock.
         signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
     try:
         yield stop
@@ -127,10 +128,11 @@ def _follow_job(step: Step, recording: Recording, show: Show | None, stop: threa
         elif "files" in message:
             recording.append(node, {name: [text.encode("latin-1")] for name, text in message["files"].items()})
             latest[node] = now, Frame.from_plain(message["frame"])
-            next_show = next_show or now + TICK_SECONDS / 2  # for the others' first frames
+            if not next_show:
+                next_show = now + TICK_SECONDS / 2  # leaves time for the other nodes' first frames
         if show and 0 < next_show <= now:
             next_show = now + TICK_SECONDS * 0.9
-            frames = [frame for heard, frame in latest.values() if now - heard < _STALE_SECONDS]
+            frames = [frame for received_at, frame in latest.values() if now - received_at < _STALE_SECONDS]
             show(f"Slurm job {step.job.id}, {len(frames)} of its {len(step.job.nodes)} nodes", frames)
     for text in step.gaps():
         recording.note_limit(text)

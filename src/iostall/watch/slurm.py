@@ -22,14 +22,14 @@ from iostall.watch import relay
 _ANSWER_SECONDS = 30.0  # for Slurm's controller, and for the nodes to start
 _END_SECONDS = 10.0
 _POLL_SECONDS = 0.2
-_CHATTER = re.compile(r"srun: (?!error|fatal)")
-# Whatever else is set describes the caller's own allocation, or holds defaults that are meant for real work.
+_SRUN_INFO_LINE = re.compile(r"srun: (?!error|fatal)")
+# Slurm's other variables describe the caller's own allocation, or hold defaults that are meant for real work.
 _KEPT_VARIABLES = re.compile(r"(?!SLURM_|SRUN_|SQUEUE_)|SLURM_(CONF|CLUSTERS|JWT)")
 
 
 @dataclass(frozen=True)
 class SlurmJob:
-    id: str  # of the job itself, also if it was named as an array's task
+    id: str  # the job's own id, even if the user named it as an array's task
     nodes: list[str]
 
 
@@ -38,7 +38,7 @@ def find_job(name: str) -> SlurmJob:
         raise IostallError(f"--job {name!r} is not a Slurm job's id, such as 4711 or 4711_3")
     if missing := [program for program in ("squeue", "scontrol", "srun") if not shutil.which(program)]:
         raise IostallError(f"--job needs Slurm's {missing[0]}, which is not on PATH; on the job's node, use --pid")
-    listed = _ask("squeue", "--noheader", "--states=all", f"--jobs={name}", "--format=%A %T %U %u %N")
+    listed = _run_slurm_command("squeue", "--noheader", "--states=all", f"--jobs={name}", "--format=%A %T %U %u %N")
     jobs = [line.split() for line in listed.splitlines()]
     if not jobs:
         raise IostallError(f"Slurm knows no job {name}")
@@ -49,17 +49,19 @@ def find_job(name: str) -> SlurmJob:
         raise IostallError(f"job {name} is {state.lower()}, not running")
     if uid != str(os.getuid()):  # Slurm refuses even root
         raise IostallError(f"only its owner can add a step to job {name}: sudo -u {user} iostall watch --job {name}")
-    return SlurmJob(number, _ask("scontrol", "show", "hostnames", *nodes).split())
+    return SlurmJob(number, _run_slurm_command("scontrol", "show", "hostnames", *nodes).split())
 
 
 class Step:
-    """Each node ends by itself when its time is up, or when its input does: so also if this process is killed."""
+    """The srun step. Each node's watcher ends when its time is up or its input closes, as when this process dies."""
 
     def __init__(self, job: SlurmJob, duration_seconds: float) -> None:
-        self.job, self._duration_seconds = job, duration_seconds
-        self._unfinished, self._heard = set(job.nodes), set[str]()
+        self.job = job
+        self._duration_seconds = duration_seconds
+        self._unfinished = set(job.nodes)
+        self._answered: set[str] = set()
         self._decoder = relay.Decoder()
-        self._complaints: deque[str] = deque(maxlen=3)
+        self._errors: deque[str] = deque(maxlen=3)
         self._damaged: set[str] = set()
         count = len(job.nodes)
         command = ["srun", f"--jobid={job.id}", "--overlap", f"--nodes={count}", f"--ntasks={count}"]
@@ -79,60 +81,62 @@ class Step:
         try:
             for line in self._lines():
                 if found := self._decode(line):
-                    if found[0] not in self._heard and not stop.is_set():  # its time has just begun
+                    node, message = found
+                    if node not in self._answered and not stop.is_set():  # this node's duration starts now
                         deadline = time.monotonic() + self._duration_seconds + _END_SECONDS
-                    self._heard.add(found[0])
-                    self._unfinished -= {found[0]} if "ended" in found[1] else set()
-                    yield found
+                    self._answered.add(node)
+                    if "ended" in message:
+                        self._unfinished.discard(node)
+                    yield node, message
                 if stop.is_set() and not self._srun.stdin.closed:
                     self._srun.stdin.close()
-                    deadline = min(deadline, time.monotonic() + _END_SECONDS) if self._heard else -math.inf
+                    deadline = min(deadline, time.monotonic() + _END_SECONDS) if self._answered else -math.inf
                 if not self._unfinished or time.monotonic() > deadline:
                     break
         finally:
             self._end()
-        if not self._heard:
-            reason = self._complaint() or f" within {format_duration(time.monotonic() - started)}"
+        if not self._answered:
+            reason = self._error_suffix() or f" within {format_duration(time.monotonic() - started)}"
             raise NotMeasurableError(f"no node of job {self.job.id} answered{reason}")
 
     def gaps(self) -> list[str]:
         gaps = []
-        if silent := sorted(set(self.job.nodes) - self._heard):
-            gaps.append(f"no answer from {', '.join(silent)}{self._complaint()}")
-        if cut_off := sorted(self._unfinished & self._heard):
-            gaps.append(f"the watch broke off on {', '.join(cut_off)}{self._complaint()}")
+        if silent := sorted(set(self.job.nodes) - self._answered):
+            gaps.append(f"no answer from {', '.join(silent)}{self._error_suffix()}")
+        if cut_off := sorted(self._unfinished & self._answered):
+            gaps.append(f"the watch broke off on {', '.join(cut_off)}{self._error_suffix()}")
         return gaps
 
     def _decode(self, line: bytes) -> tuple[str, dict[str, Any]] | None:
-        """A node's messages build on each other, so none counts after a damaged one."""
+        """A node's messages build on each other, so all that follow a damaged one are dropped."""
         try:
             found = self._decoder.feed(line)
         except relay.DamagedMessageError as error:
             self._damaged.add(error.node)
-            self._complaints.append(str(error))
+            self._errors.append(str(error))
             return None
         return found if found and found[0] not in self._damaged else None
 
     def _lines(self) -> Iterator[bytes]:
-        """Of srun's output, and an empty one whenever it is silent."""
+        """The lines of srun's output, and an empty line at each poll, so that the caller can check its deadline."""
         assert self._srun.stdout
         assert self._srun.stderr
-        rests = {self._srun.stdout: b"", self._srun.stderr: b""}
-        while rests:
+        partial_lines = {self._srun.stdout: b"", self._srun.stderr: b""}
+        while partial_lines:
             yield b""
-            for stream in select.select(list(rests), [], [], _POLL_SECONDS)[0]:
+            for stream in select.select(list(partial_lines), [], [], _POLL_SECONDS)[0]:
                 data = stream.read(1 << 16)
-                *lines, rests[stream] = (rests[stream] + data).split(b"\n")
+                *lines, partial_lines[stream] = (partial_lines[stream] + data).split(b"\n")
                 if not data:
-                    del rests[stream]
+                    del partial_lines[stream]
                 if stream is self._srun.stdout:
                     yield from lines
                 else:
                     texts = (line.decode(errors="replace").strip() for line in lines)
-                    self._complaints += [text for text in texts if text and not _CHATTER.match(text)]
+                    self._errors += [text for text in texts if text and not _SRUN_INFO_LINE.match(text)]
 
-    def _complaint(self) -> str:
-        return f": {'; '.join(dict.fromkeys(self._complaints))}" if self._complaints else ""
+    def _error_suffix(self) -> str:
+        return f": {'; '.join(dict.fromkeys(self._errors))}" if self._errors else ""
 
     def _end(self) -> None:
         """On SIGTERM, srun cancels its own step and nothing else."""
@@ -144,7 +148,7 @@ class Step:
                     end()
 
 
-def _ask(*command: str) -> str:
+def _run_slurm_command(*command: str) -> str:
     try:
         result = subprocess.run(command, capture_output=True, text=True, env=_environment(), timeout=_ANSWER_SECONDS)
     except subprocess.TimeoutExpired:

@@ -10,21 +10,22 @@ from iostall.system.procfs import KernelFile, read_optional
 
 class Target:
     def __init__(self, proc: Path, name: str) -> None:
-        self._proc, self.name = proc, name
+        self._proc = proc
+        self.name = name
         self.uid = os.geteuid()
         self.job: dict[str, str] = {}  # as in a manifest
-        self.limits: list[str] = []  # what cannot be seen of it
-        self.options: list[str] = []  # that name it on the command line
+        self.limits: list[str] = []  # what cannot be seen of the target
+        self.options: list[str] = []  # the command-line options that select the target
 
     def adopts(self, pid: int, parent: int) -> bool:
-        """Whether a process belongs, and with it all that it starts."""
+        """Whether a process belongs to the target. If it does, so do all its descendants."""
         return parent != os.getpid() and self._may_inspect(pid)
 
     def has_ended(self) -> bool:
         return False
 
     def _may_inspect(self, pid: int) -> bool:
-        """Without this, the kernel shows a blocked thread like a running one."""
+        """Without this permission, the kernel shows a blocked thread like a running one."""
         try:
             os.readlink(f"{self._proc}/{pid}/ns/mnt")
         except OSError:
@@ -45,12 +46,14 @@ class ProcessTarget(Target):
     def __init__(self, proc: Path, pid: int) -> None:
         super().__init__(proc, f"{read_optional(f'{proc}/{pid}/comm')} (pid {pid})")
         ids = re.search(r"^Tgid:\s*(\d+).*?^Uid:\s*(\d+)", read_optional(f"{proc}/{pid}/status"), re.M | re.S)
-        self._stat = KernelFile(f"{proc}/{pid}/stat")  # held open, so that a later process of this id is not taken
+        self._stat = KernelFile(f"{proc}/{pid}/stat")  # held open, so that a reused pid is not mistaken for it
         if not ids or self.has_ended():
             raise IostallError(f"no process {pid} runs on {os.uname().nodename}, as far as this user can see")
         if int(ids[1]) != pid:
             raise IostallError(f"{pid} is a thread; its process is --pid {ids[1]}")
-        self._pid, self.uid, self.options = pid, int(ids[2]), ["--pid", str(pid)]
+        self._pid = pid
+        self.uid = int(ids[2])
+        self.options = ["--pid", str(pid)]
         if not self._may_inspect(pid):
             self.limits.append(
                 f"this user may not look into process {pid}, so only the node's counters are seen; "
@@ -72,12 +75,14 @@ class SlurmTarget(Target):
 
     def __init__(self, proc: Path, job: str) -> None:
         super().__init__(proc, f"Slurm job {job}")
-        self._id, self.options, self.job = job, ["--job", job], {"slurm_job_id": job}
+        self._id = job
+        self.options = ["--job", job]
+        self.job = {"slurm_job_id": job}
 
     def adopts(self, pid: int, parent: int) -> bool:
         if not super().adopts(pid, parent) or self._is_stepd(pid):
             return False
-        # Either can fail: hidepid hides root's slurmstepd, and a site need not use cgroups.
+        # Either test can fail: hidepid hides root's slurmstepd, and a cluster need not use cgroups.
         if self._is_stepd(parent):
             return read_optional(f"{self._proc}/{parent}/cmdline").startswith(f"slurmstepd: [{self._id}.")
         return f"/job_{self._id}/" in read_optional(f"{self._proc}/{pid}/cgroup")

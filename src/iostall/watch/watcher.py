@@ -21,29 +21,33 @@ from iostall.recording.writer import PartWriter
 from iostall.watch.targets import Target
 
 Files = dict[str, list[bytes]]  # what a PartWriter's ``take`` gives
-PROC, SYS = Path("/proc"), Path("/sys")
+PROC = Path("/proc")
+SYS = Path("/sys")
 TICK_SECONDS = 1.0
 _HUNG_SECONDS = 5.0
-# Fine at first, so that a short watch has enough windows. A coarse one is still shorter than a tick.
-_FINE_SECONDS, _FINE_FOR_SECONDS, _COARSE_SECONDS = 0.25, 120, 0.8
+# Sampling windows are short at first, so that a short watch has enough of them. Later ones still fit in a tick.
+_FINE_SECONDS = 0.25
+_FINE_FOR_SECONDS = 120
+_COARSE_SECONDS = 0.8
 _LAST_SAMPLE_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
 class Tick:
-    files: Files  # what the part has gained
-    readings: list[Reading]  # the latest of each source; in the first tick, after the very first
-    cpu_ns: dict[int, int]  # of each of the target's processes, without its children's
-    sampled_seconds: float  # that the new rows of threads are about
+    files: Files  # what was appended to the part since the previous tick
+    readings: list[Reading]  # the latest of each source; the first tick also has the initial readings, before those
+    cpu_ns: dict[int, int]  # by pid, for each of the target's processes, without its children's time
+    sampled_seconds: float  # the time that the new rows of the threads table cover
 
 
 class Watcher:
-    """It writes no file."""
+    """Samples into memory, and hands the data over in ticks. It writes no file."""
 
     def __init__(self, target: Target) -> None:
         self.manifest: dict[str, Any] = describe_run(["iostall", "watch", *target.options], {})
         self.manifest |= {"job": target.job, "watched": target.name}
-        self._target, self._writer = target, PartWriter(Path())
+        self._target = target
+        self._writer = PartWriter(Path())
         self._started = time.monotonic()
         self._tree = ProcessTree(PROC, None, target.adopts)
         self._tree.ignore([os.getpid()])
@@ -60,9 +64,10 @@ class Watcher:
             self._writer.note("limit", text=text)
 
     def follow(self, duration_seconds: float, stop: threading.Event) -> Iterator[Tick]:
-        """Once a tick, until the time is up, the target has ended or ``stop`` is set."""
+        """Yields a tick every second, until the time is up, the target has ended or ``stop`` is set."""
         self._sampling.start()
-        deadline, has_seen_any = time.monotonic() + duration_seconds, False
+        deadline = time.monotonic() + duration_seconds
+        has_seen_any = False
         try:
             while not stop.wait(min(TICK_SECONDS, max(0, deadline - time.monotonic()))):
                 has_seen_any |= bool(self._tree.job)
@@ -78,7 +83,8 @@ class Watcher:
 
     def _take(self) -> Tick:
         self._writer.add("ticks", time.monotonic_ns())
-        before_ns, self._sampled_ns = self._sampled_ns, self._threads.window_start_ns
+        before_ns = self._sampled_ns
+        self._sampled_ns = self._threads.window_start_ns
         first, self._sampling.first_readings = self._sampling.first_readings, []
         readings = [*first, *self._sampling.readings]
         return Tick(self._writer.take(), readings, dict(self._cpu_times()), (self._sampled_ns - before_ns) / 1e9)

@@ -33,7 +33,7 @@ def test_a_source_that_hangs_holds_up_neither_the_scrape_nor_the_others(serve):
 
 
 def test_a_stuck_poller_fails_on_one_thread_and_recovers(monkeypatch):
-    monkeypatch.setattr(poller, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(poller, "_TIMEOUT_SECONDS", 0.01)
     release, calls = threading.Event(), []
     stuck = poller.Poller("jobs", lambda: [] * release.wait(calls.append(1)), rest_seconds=60, good_for_seconds=0)
 

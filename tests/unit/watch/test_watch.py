@@ -20,7 +20,7 @@ from iostall.recording import schema
 from iostall.recording.writer import PartWriter
 from iostall.render.live import LiveView, line
 from iostall.watch import relay
-from iostall.watch.frames import Blocked, Frame, Framer, Thing
+from iostall.watch.frames import Blocked, Frame, Framer, Resource
 from iostall.watch.session import WatchSettings, run_watch
 from iostall.watch.targets import ProcessTarget, SlurmTarget
 from iostall.watch.watcher import Tick
@@ -132,7 +132,7 @@ def test_a_frame_has_the_rates_since_the_last_and_a_reset_is_no_spike():
             Reading(one.source, "collected", "", time_ns, one.values, one.about) for one in map(reading_of, sources)
         ]
         frame = framer.frame(Tick({}, readings, {}, 1.0))
-        levels.append({name: round(level, 4) for thing in frame.things for name, level in thing.levels.items()})
+        levels.append({name: round(level, 4) for item in frame.resources for name, level in item.values.items()})
     assert (levels[1]["rdma_bytes_per_second:rx"], levels[1]["nfs_round_trip_seconds"]) == (4000, 0.008)
     assert levels[0] == levels[2] == {}
 
@@ -149,8 +149,11 @@ def test_a_stuck_sampler_is_not_shown_as_peace():
 
 
 def frame(host, threads=0.0, hung_seconds=0.0, mount="/data"):
-    things = [Thing("gpu", "0", {"gpu_busy_fraction": 0.4}), Thing("link", "eth0", {"link_bytes_per_second": 5e6})]
-    return Frame(host, 0, 3, 1.5, [Blocked(mount, threads, "read", hung_seconds)] if threads else [], things, [])
+    resources = [
+        Resource("gpu", "0", {"gpu_busy_fraction": 0.4}),
+        Resource("link", "eth0", {"link_bytes_per_second": 5e6}),
+    ]
+    return Frame(host, 0, 3, 1.5, [Blocked(mount, threads, "read", hung_seconds)] if threads else [], resources, [])
 
 
 def drawn(frames):

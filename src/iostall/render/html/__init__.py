@@ -1,1 +1,1 @@
-"""Results as one HTML file that needs no network. Templates hold the words, and `static` the look and the zoom."""
+"""Results as one HTML file that needs no network. `templates` holds the text, and `static` the styles and scripts."""

@@ -19,7 +19,7 @@ class Axis:
     logarithmic: bool = False
 
     def __call__(self, value: float) -> float:
-        """What lies beyond the axis is at its end."""
+        """The value's position on the axis. A value beyond the axis is placed at its end."""
         scale: Callable[[float], float] = math.log if self.logarithmic else float
         value = min(max(value, self.low), self.high)
         return (scale(value) - scale(self.low)) / (scale(self.high) - scale(self.low))
@@ -27,7 +27,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Bar:
-    upper_seconds: float  # it begins at half of that
+    upper_seconds: float  # the bar's lower bound is half of this
     count: int
     fraction: float
     height: float
@@ -45,23 +45,28 @@ class Histogram:
 
 
 def histograms(counts: dict[str, list[tuple[float, int]]]) -> dict[str, Histogram]:
-    """From upper bounds an octave apart, each with its count. All get the same axes, so that they can be compared."""
+    """A histogram for each name, from pairs of an upper bound and a count. The bounds are an octave apart.
+
+    All histograms get the same axes, so that they can be compared.
+    """
     counts = {name: pairs for name, pairs in counts.items() if pairs}
     if not counts:
         return {}
     longest = max(bound for pairs in counts.values() for bound, _ in pairs)
-    below = {name: {round(math.log2(longest / bound)): n for bound, n in pairs} for name, pairs in counts.items()}
-    deepest = max(octave for octaves in below.values() for octave in octaves)
+    counts_by_octave = {}  # octave 0 holds the longest durations, and each further octave halves them
+    for name, pairs in counts.items():
+        counts_by_octave[name] = {round(math.log2(longest / bound)): count for bound, count in pairs}
+    deepest = max(octave for octaves in counts_by_octave.values() for octave in octaves)
     spare = math.ceil(max(_FEWEST_OCTAVES - deepest - 1, 0) / 2)
     axis = Axis(longest / 2 ** (deepest + spare + 1), longest * 2**spare, logarithmic=True)
-    tallest = max(max(octaves.values()) / sum(octaves.values()) for octaves in below.values())
+    tallest = max(max(octaves.values()) / sum(octaves.values()) for octaves in counts_by_octave.values())
 
     def bars(octaves: dict[int, int]) -> Iterable[Bar]:
         for octave in range(deepest + spare, -spare - 1, -1):
             fraction = octaves.get(octave, 0) / sum(octaves.values())
             yield Bar(longest / 2**octave, octaves.get(octave, 0), fraction, fraction / tallest)
 
-    return {name: Histogram(list(bars(octaves)), axis) for name, octaves in below.items()}
+    return {name: Histogram(list(bars(octaves)), axis) for name, octaves in counts_by_octave.items()}
 
 
 def check_axis(check: Check) -> Axis:
@@ -71,8 +76,8 @@ def check_axis(check: Check) -> Axis:
 
 
 def ratio_axis(changes: Iterable[Change]) -> Axis:
-    """With no change in its middle, and at most a hundred times either way."""
-    ratios = [one for change in changes for one in (change.ratio, change.ratio_low, change.ratio_high) if one]
+    """An axis centred on a ratio of 1, which reaches at most a factor of 100 either way."""
+    ratios = [ratio for change in changes for ratio in (change.ratio, change.ratio_low, change.ratio_high) if ratio]
     reach = min(max([1.2, *(max(ratio, 1 / ratio) for ratio in ratios)]) ** 1.1, 100)
     return Axis(1 / reach, reach, logarithmic=True)
 
@@ -96,7 +101,8 @@ class Plot:
 
 def sweep_plots(probe: Probe, operation: str) -> list[Plot]:
     """Throughput and tail latency against the queue's depth, with a line for each request size."""
-    points = sorted((p for p in probe.points if p.operation == operation), key=lambda p: (p.request_bytes, p.depth))
+    points = [point for point in probe.points if point.operation == operation]
+    points.sort(key=lambda point: (point.request_bytes, point.depth))
     rates = {point: point.bytes_per_second for point in points}
     tails = {point: point.p99_seconds for point in points if point.p99_seconds}
     plots = []
@@ -106,7 +112,8 @@ def sweep_plots(probe: Probe, operation: str) -> list[Plot]:
         ticks = [step * count for count in range(math.ceil(top / step) + 1)]
         plots.append(_plot(probe, "Throughput", rates, Axis(0, ticks[-1]), {format_rate(t): t for t in ticks}))
     if tails:
-        low, high = (math.floor(math.log10(pick(tails.values()))) for pick in (min, max))
+        low = math.floor(math.log10(min(tails.values())))
+        high = math.floor(math.log10(max(tails.values())))
         ticks = [10.0**power for power in range(low, high + 2)]
         axis = Axis(ticks[0], ticks[-1], logarithmic=True)
         plots.append(_plot(probe, "p99 latency", tails, axis, {format_duration(tick): tick for tick in ticks}))
@@ -115,14 +122,18 @@ def sweep_plots(probe: Probe, operation: str) -> list[Plot]:
 
 def _plot(probe: Probe, title: str, values: dict[Point, float], axis: Axis, ticks: dict[str, float]) -> Plot:
     depths = sorted({point.depth for point in values})
-    across = Axis(depths[0] / 1.2, depths[-1] * 1.2, logarithmic=True)
+    x_axis = Axis(depths[0] / 1.2, depths[-1] * 1.2, logarithmic=True)
     knees = {(knee.operation, knee.request_bytes, knee.depth) for knee in probe.knees}
-    job = probe.job and ("read", probe.job.request_bytes, probe.job.depth)
-    lines: dict[str, list[Dot]] = {spell_size(size): [] for size in sorted({p.request_bytes for p in probe.points})}
+    job = ("read", probe.job.request_bytes, probe.job.depth) if probe.job else None
+    sizes = sorted({point.request_bytes for point in probe.points})
+    lines: dict[str, list[Dot]] = {spell_size(size): [] for size in sizes}
     for point, value in values.items():
-        key, size = (point.operation, point.request_bytes, point.depth), spell_size(point.request_bytes)
-        said = f"{size} at depth {point.depth}: {format_rate(point.bytes_per_second)}"
-        said += f", p99 {format_duration(point.p99_seconds)}" if point.p99_seconds else ""
-        lines[size].append(Dot(across(point.depth), axis(value), said, key in knees, key == job))
-    x_ticks, y_ticks = {str(depth): across(depth) for depth in depths}, {text: axis(at) for text, at in ticks.items()}
+        key = (point.operation, point.request_bytes, point.depth)
+        size = spell_size(point.request_bytes)
+        tooltip = f"{size} at depth {point.depth}: {format_rate(point.bytes_per_second)}"
+        if point.p99_seconds:
+            tooltip += f", p99 {format_duration(point.p99_seconds)}"
+        lines[size].append(Dot(x_axis(point.depth), axis(value), tooltip, key in knees, key == job))
+    x_ticks = {str(depth): x_axis(depth) for depth in depths}
+    y_ticks = {text: axis(at) for text, at in ticks.items()}
     return Plot(title, x_ticks, y_ticks, lines)

@@ -1,4 +1,4 @@
-"""One function for each view. Each returns the page, less the opening that `page_file` gives it."""
+"""One function for each view. Each returns the page without its first lines, which `page_file` writes."""
 
 import base64
 import hashlib
@@ -21,11 +21,11 @@ from iostall.diagnose.lanes import build_lanes
 from iostall.diagnose.scope import Scope
 from iostall.render import checks
 from iostall.render.changes import describe_metric
-from iostall.render.html import charts, spelling
+from iostall.render.html import charts, filters
 from iostall.render.html.payload import Timeline
 from iostall.render.probe import describe_knee
 
-_SCRIPTS = ("spelling.js", "painting.js", "timeline.js")
+_SCRIPTS = ("formatting.js", "painting.js", "timeline.js")
 
 
 def job_page(diagnosis: Diagnosis, scope: Scope) -> str:
@@ -66,7 +66,7 @@ def matrix_comparison_page(comparison: MatrixComparison) -> str:
 
 
 def _render(view: str, **values: Any) -> str:
-    """The page's policy lets only its own script run, and lets nothing be fetched."""
+    """The page's content security policy allows only its own script, and forbids all fetches."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -75,7 +75,7 @@ def _render(view: str, **values: Any) -> str:
         lstrip_blocks=True,
         finalize=lambda value: units.printable(value) if type(value) is str else value,
     )
-    environment.filters.update(spelling.FILTERS)
+    environment.filters.update(filters.FILTERS)
     environment.globals.update(
         charts=charts,
         checks=checks,

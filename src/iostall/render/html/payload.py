@@ -1,4 +1,4 @@
-"""The lanes as the page's script reads them. Arrays are little-endian, in base64."""
+"""The timeline's data in the form that the page's script reads. Arrays are little-endian, in base64."""
 
 import base64
 from dataclasses import dataclass
@@ -14,8 +14,12 @@ from iostall.diagnose.signal_lanes import Lane
 from iostall.signals.signal import Mark
 from iostall.units import format_ranges, printable
 
-_MOST_MARKS, _MOST_MARK_ROWS, _LONGEST_TEXT = 500, 6, 200  # of each kind
-_HEAT_LEVELS, _HEAT_OCTAVES = 255, 14  # so neighbouring levels differ by 4%
+_MOST_MARKS = 500  # of each kind
+_MOST_MARK_ROWS = 6  # for each kind
+_LONGEST_TEXT = 200
+# With these two, neighbouring levels of a heat map differ by 4%.
+_HEAT_LEVELS = 255
+_HEAT_OCTAVES = 14
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,7 @@ class Timeline:
 
     @cached_property
     def groups(self) -> dict[str, list[tuple[int, Lane]]]:
-        """Each lane with its place in the data."""
+        """The lanes by group, each with its index in ``data``."""
         groups: dict[str, list[tuple[int, Lane]]] = {}
         for index, lane in enumerate(self._all_lanes):
             groups.setdefault(lane.group, []).append((index, lane))
@@ -33,7 +37,7 @@ class Timeline:
 
     @cached_property
     def marks(self) -> dict[str, list[list[Mark]]]:
-        """By kind, in rows in which none overlap. Where there are too many, the longest are kept."""
+        """The marks by kind, in rows without overlaps. Where there are too many marks, the longest are kept."""
         kinds: dict[str, list[Mark]] = {}
         for mark in sorted(self.scope.marks, key=lambda mark: mark.start_seconds - mark.end_seconds):
             kinds.setdefault(mark.kind, []).append(mark)
@@ -79,12 +83,16 @@ def _in_rows(marks: list[Mark]) -> list[list[Mark]]:
 
 def _mark(mark: Mark) -> dict[str, Any]:
     details = ", ".join(filter(None, [mark.host, *(f"{key} {value}" for key, value in mark.details.items())]))
-    name, details = (printable(text[:_LONGEST_TEXT]) for text in (mark.name, details))
-    return {"start": mark.start_seconds, "end": mark.end_seconds, "name": name, "details": details}
+    return {
+        "start": mark.start_seconds,
+        "end": mark.end_seconds,
+        "name": printable(mark.name[:_LONGEST_TEXT]),
+        "details": printable(details[:_LONGEST_TEXT]),
+    }
 
 
 def _runs(envelope: Envelope) -> dict[str, Any]:
-    """Equal neighbours are stored once, so that a short job makes a small file."""
+    """Run-length encodes the envelope, so that a short job makes a small file."""
     largest = np.finfo(np.float32).max
     both = np.clip([envelope.low, envelope.high], -largest, largest).astype("<f4")
     first = np.flatnonzero(np.append(True, np.diff(both.view("<u4")).any(axis=0)))
@@ -94,10 +102,12 @@ def _runs(envelope: Envelope) -> dict[str, Any]:
 
 def _heat(heat_map: HeatMap) -> dict[str, Any]:
     """A byte for each cell: 0 is a gap, 1 is next to nothing, and the rest rise by a constant factor."""
-    top, per_octave = heat_map.peak.value, _HEAT_LEVELS / _HEAT_OCTAVES
+    top = heat_map.peak.value
+    per_octave = _HEAT_LEVELS / _HEAT_OCTAVES
     octaves = np.log2(np.maximum(heat_map.seconds / top, 2.0**-_HEAT_OCTAVES))
     levels = np.nan_to_num(np.maximum(np.round(_HEAT_LEVELS + octaves * per_octave), 1)).astype(np.uint8)
-    seconds = [top * 2 ** ((level - _HEAT_LEVELS) / per_octave) * (level > 1) for level in range(_HEAT_LEVELS + 1)]
+    seconds = [0.0, 0.0]
+    seconds += [top * 2 ** ((level - _HEAT_LEVELS) / per_octave) for level in range(2, _HEAT_LEVELS + 1)]
     scale = {"usual": heat_map.usual_seconds, "notable": heat_map.notable_seconds}
     return {"bins": levels.shape[1], "levels": _packed(levels), "seconds": seconds, **scale}
 

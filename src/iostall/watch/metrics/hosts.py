@@ -8,26 +8,27 @@ from iostall.collect.host.source import measures
 from iostall.watch.metrics.catalogue import GROUPS, Group
 from iostall.watch.metrics.samples import Family, Sample
 
-_MOST_THINGS = 4096  # of one source
+_MOST_DEVICES = 4096  # of one source
 _STATUSES = ("collected", "absent", "needs_root", "unavailable", "failed")
 _MEDIA: dict[object, str] = {True: "rotational", False: "flash"}
 
 _STATUS = Family("source_status", "1 for the outcome of a source's latest read")
-_LEFT_OUT = Family("source_left_out_things", "Devices or the like that a source has beyond the limit")
-FAMILIES = (_STATUS, _LEFT_OUT, *dict.fromkeys(one for group in GROUPS.values() for one in group.families.values()))
+_LEFT_OUT = Family("source_left_out_things", "Devices or the like that are left out because a source has too many")
+_SOURCE_FAMILIES = dict.fromkeys(family for group in GROUPS.values() for family in group.families.values())
+FAMILIES = (_STATUS, _LEFT_OUT, *_SOURCE_FAMILIES)
 
 
 def status_samples(source: str, status: str) -> list[Sample]:
-    return [_STATUS.of(status == one, source=source, status=one) for one in _STATUSES]
+    return [_STATUS.of(status == possible, source=source, status=possible) for possible in _STATUSES]
 
 
 def host_samples(reading: Reading) -> Iterator[Sample]:
     table = reading.source.table
     yield from status_samples(table, reading.status)
-    if len(reading.about) > _MOST_THINGS:
-        yield _LEFT_OUT.of(len(reading.about) - _MOST_THINGS, source=table)
+    if len(reading.about) > _MOST_DEVICES:
+        yield _LEFT_OUT.of(len(reading.about) - _MOST_DEVICES, source=table)
     group = GROUPS[table]
-    for key, about in itertools.islice(reading.about.items(), _MOST_THINGS):
+    for key, about in itertools.islice(reading.about.items(), _MOST_DEVICES):
         if about.get("partition"):  # its disk counts the same requests
             continue
         labels = _labels(group, about)
@@ -38,7 +39,10 @@ def host_samples(reading: Reading) -> Iterator[Sample]:
 
 def _labels(group: Group, about: Mapping[str, object]) -> dict[str, str]:
     known = {**about, "medium": _MEDIA.get(about.get("rotational")), group.name_label: about["name"]}
-    labels = {
-        name: str(known[name]) for name in (group.name_label, *group.labels) if name and known.get(name) is not None
-    }
-    return labels | {"operation": labels["operation"].lower()} if "operation" in labels else labels
+    labels = {}
+    for name in (group.name_label, *group.labels):
+        if name and known.get(name) is not None:
+            labels[name] = str(known[name])
+    if "operation" in labels:
+        labels["operation"] = labels["operation"].lower()
+    return labels

@@ -23,7 +23,7 @@ from iostall.watch.metrics.spools import TracedJobs
 
 _FRESH_SECONDS = 1.0
 _CLIENT_SECONDS = 10.0
-_ADDRESS = re.compile(r"(?:(?:\[(?P<six>[^\]]+)\]|(?P<host>[^:\[\]/]*)):)?(?P<port>[0-9]{1,5})")
+_ADDRESS = re.compile(r"(?:(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^:\[\]/]*)):)?(?P<port>[0-9]{1,5})")
 
 BUILD = Family("build_info", "Always 1, with iostall's release")
 
@@ -39,7 +39,7 @@ class Exporter(Collector):
         self._watched: list[Sample] = []
 
     def keep_fresh(self, stop: threading.Event) -> None:
-        """Nobody waits for a slow source, so it must have been read before the scrape."""
+        """Reads the host every second. A scrape does not wait for a slow source, and takes its previous reading."""
         self._host.read()
         while not stop.wait(_FRESH_SECONDS):
             self._host.read()
@@ -58,7 +58,7 @@ class Exporter(Collector):
 
 
 class MetricsServer:
-    """It takes its port at once, and starts no thread before ``start``."""
+    """Binds its port at once, and starts no thread before ``start``."""
 
     def __init__(self, address: str, proc: Path, sys: Path) -> None:
         self.exporter = Exporter(proc, sys)
@@ -67,7 +67,8 @@ class MetricsServer:
         ProcessCollector(registry=registry)
         self._server = _listen(address, registry)
         host, port = self._server.socket.getsockname()[:2]
-        self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}/metrics"
+        url_host = f"[{host}]" if ":" in host else host
+        self.url = f"http://{url_host}:{port}/metrics"
         self._stop: threading.Event | None = None
 
     def start(self) -> None:
@@ -83,19 +84,20 @@ class MetricsServer:
 
 
 def parse_address(text: str) -> tuple[str, int]:
-    """Without a host it is loopback: the metrics name users and paths, and there is no authentication."""
+    """The host defaults to loopback, because the metrics name users and paths and there is no authentication."""
     match = _ADDRESS.fullmatch(text.strip())
     if not match or int(match["port"]) > 65535:
         raise IostallError(f"--listen {text!r} is not an address; write it like 9747, 0.0.0.0:9747 or [::1]:9747")
-    return match["six"] or match["host"] or "127.0.0.1", int(match["port"])
+    return match["ipv6"] or match["host"] or "127.0.0.1", int(match["port"])
 
 
 def _listen(text: str, registry: CollectorRegistry) -> socketserver.TCPServer:
     class Server(socketserver.ThreadingTCPServer):
-        allow_reuse_address = daemon_threads = True
+        allow_reuse_address = True
+        daemon_threads = True
 
         def handle_error(self, *_: object) -> None:
-            """A client that hangs up is no news."""
+            """Prints no traceback when a client disconnects."""
 
     handler = MetricsHandler.factory(registry)
     handler.timeout = _CLIENT_SECONDS  # type: ignore[attr-defined]

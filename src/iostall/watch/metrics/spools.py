@@ -14,11 +14,12 @@ from iostall.watch.metrics.samples import Sample
 from iostall.watch.metrics.stalls import DTYPES, Stalls
 
 _RECORDER = "iostall-record"
-_MOST_RUNS, _MOST_PIECES = 64, 8
-_PIECE_BYTES = 1 << 22  # also how far a table's past is read, when a run is found
+_MOST_RUNS = 64
+_MOST_PIECES = 8
+_PIECE_BYTES = 1 << 22  # also how far back a table is read when a run is first found
 
 
-class _Spooled:
+class _SpoolFollower:
     """Follows one recorder's part."""
 
     def __init__(self, folder: int, pid: int) -> None:
@@ -31,7 +32,7 @@ class _Spooled:
         os.close(self._folder)
 
     def follow(self) -> None:
-        # Measured before the journal is read, so that no row comes ahead of its mount.
+        # Take the tables' sizes before reading the journal, so that no row is read before its mount's record.
         sizes = {
             entry.name: entry.stat(follow_symlinks=False).st_size
             for entry in os.scandir(f"/proc/self/fd/{self._folder}")
@@ -55,7 +56,7 @@ class _Spooled:
         self.stalls.add(name, data)
 
     def _read(self, name: str, offset: int) -> bytes:
-        """Only plain files, because the folder may be another user's."""
+        """Refuses all but plain files, because the folder may be another user's."""
         if not stat.S_ISREG(os.stat(name, dir_fd=self._folder, follow_symlinks=False).st_mode):
             raise OSError(f"{name} is not a plain file")
         descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=self._folder)
@@ -66,21 +67,22 @@ class _Spooled:
 
 
 class TracedJobs:
-    """Of all users for root, and otherwise this user's."""
+    """Follows every user's jobs as root, and otherwise this user's."""
 
     def __init__(self, proc: Path) -> None:
         self._proc = proc
-        self._spools: dict[int, _Spooled] = {}
+        self._spools: dict[int, _SpoolFollower] = {}
 
     def read(self) -> list[Sample]:
         recorders = list(self._recorders())
         self._spools = {pid: spool for pid, spool in self._spools.items() if pid in recorders}
         for pid in recorders:
-            # One that is just starting or ending, or is damaged, does not cost the others their metrics.
+            # A run that is starting, ending or damaged must not cost the other runs their metrics.
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-                is_new = pid not in self._spools and len(self._spools) < _MOST_RUNS
-                if is_new and (folder := open_part_of(self._proc, pid)) is not None:
-                    self._spools[pid] = _Spooled(folder, pid)
+                if pid not in self._spools and len(self._spools) < _MOST_RUNS:
+                    folder = open_part_of(self._proc, pid)
+                    if folder is not None:
+                        self._spools[pid] = _SpoolFollower(folder, pid)
                 self._spools[pid].follow()
         return [sample for spool in self._spools.values() for sample in spool.stalls.samples()]
 

@@ -1,4 +1,4 @@
-"""The running totals of one job's stalls, from the rows that its part gains."""
+"""The running totals of one job's stalls, from the rows that are appended to its part."""
 
 import itertools
 import json
@@ -20,13 +20,14 @@ DTYPES = {
     for table, columns in (("events", schema.EVENTS), ("threads", schema.THREADS))
 }
 _BUCKETS_SECONDS = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0)
-_MOST_OWNERS, _MOST_MOUNTS = 256, 32
+_MOST_OWNERS = 256
+_MOST_MOUNTS = 32
 
 _STEPS = Family("job_steps_total", "Training steps")
 _LAST_STEP = Family("job_last_step_timestamp_seconds", "When the latest step ended")
 _WAITS = Family("job_loader_wait_seconds", "The training thread's waits for a batch", is_histogram=True)
 _BLOCKED = Family("job_storage_blocked_seconds_total", "Time blocked on a mount, summed over threads")
-_HUNG = Family("job_hung_requests", "Storage requests that stand still")
+_HUNG = Family("job_hung_requests", "Storage requests that are hung")
 _TIMED = {
     Kind.LOADER_START: Family("job_loader_start_seconds_total", "The training thread's time in starting epochs"),
     Kind.CHECKPOINT: Family("job_checkpoint_seconds_total", "The training thread's time in saves"),
@@ -56,17 +57,18 @@ class Stalls:
         self._loops: dict[int, _Loop] = {}  # by owner
         self._blocked_seconds: dict[tuple[str, str], float] = defaultdict(float)  # by mount and operation
         self._epoch_ns: int = manifest["wall_ns"] - manifest["monotonic_ns"]
-        self._points: dict[int, str] = {}
+        self._mount_points: dict[int, str] = {}
         self._hung: dict[int, int] = {}  # each hung thread's mount
 
     def samples(self) -> Iterator[Sample]:
-        hung = Counter(self._points.get(target) for target in self._hung.values())
+        hung = Counter(self._mount_points.get(target) for target in self._hung.values())
         for (point, operation), seconds in self._blocked_seconds.items():
             yield _BLOCKED.of(seconds, **self._labels, mount=point, operation=operation)
         for point in dict.fromkeys(point for point, _ in self._blocked_seconds):
             yield _HUNG.of(hung[point], **self._labels, mount=point)
-        # A rank that was restarted speaks for itself in place of its forerunner.
-        for rank, loop in {loop.rank: loop for loop in self._loops.values() if loop.steps}.items():
+        # Where a rank was restarted, its newest process replaces the earlier ones.
+        by_rank = {loop.rank: loop for loop in self._loops.values() if loop.steps}
+        for rank, loop in by_rank.items():
             labels = {**self._labels, "rank": str(rank)}
             yield _STEPS.of(loop.steps, **labels)
             yield _LAST_STEP.of(loop.last_step_unix_seconds, **labels)
@@ -77,15 +79,17 @@ class Stalls:
             yield Sample(_WAITS, labels, loop.seconds[Kind.WAIT], "_sum")
 
     def add(self, name: str, data: bytes) -> None:
-        """Whole lines or rows of one of the part's files."""
+        """Adds data that was appended to one of the part's files. It must be whole lines or whole rows."""
         table, _, owner = name.removesuffix(".bin").partition("-")
         if name == schema.JOURNAL:
             for line in data.splitlines():
                 self._add_record(json.loads(line))
         elif table == "threads":
             self._add_samples(np.frombuffer(data, DTYPES[table]))
-        elif table == "events" and (loop := self._loop(int(owner))):
-            self._add_events(loop, np.frombuffer(data, DTYPES[table]))
+        elif table == "events":
+            loop = self._loop(int(owner))
+            if loop:
+                self._add_events(loop, np.frombuffer(data, DTYPES[table]))
 
     def _loop(self, owner: int) -> _Loop | None:
         if owner not in self._loops and len(self._loops) < _MOST_OWNERS:
@@ -93,10 +97,11 @@ class Stalls:
         return self._loops.get(owner)
 
     def _add_record(self, record: dict[str, Any]) -> None:
-        if record["type"] == "mount" and len(self._points) < _MOST_MOUNTS:
-            self._points[record["id"]] = str(record["point"])
-        elif record["type"] == "rank" and (loop := self._loop(record["owner"])):
-            loop.rank = int(record["rank"])
+        if record["type"] == "mount" and len(self._mount_points) < _MOST_MOUNTS:
+            self._mount_points[record["id"]] = str(record["point"])
+        elif record["type"] == "rank":
+            if loop := self._loop(record["owner"]):
+                loop.rank = int(record["rank"])
         elif record["type"] == "hung" and record["ended"]:
             self._hung.pop(record["tid"], None)
         elif record["type"] == "hung":
@@ -104,18 +109,21 @@ class Stalls:
 
     def _add_samples(self, rows: Rows) -> None:
         for target, state, seconds in rows[["target", "state", "seconds"]].tolist():
-            if state in STORAGE_STATES and target in self._points:
-                self._blocked_seconds[self._points[target], STORAGE_STATES[state].replace(" ", "_")] += seconds
+            if state in STORAGE_STATES and target in self._mount_points:
+                self._blocked_seconds[self._mount_points[target], STORAGE_STATES[state].replace(" ", "_")] += seconds
 
     def _add_events(self, loop: _Loop, rows: Rows) -> None:
         """As in a report, iostall.step() overrules the optimizer, and other threads' waits are not the loop's."""
         rows = rows[rows["flags"] & Flag.DEVICE == 0]
         steps = rows[rows["kind"] == Kind.STEP]
         manual = steps[steps["flags"] & Flag.MANUAL != 0]
-        loop.is_manual |= bool(len(manual))
-        steps = manual if loop.is_manual else steps
+        if len(manual):
+            loop.is_manual = True
+        if loop.is_manual:
+            steps = manual
         if len(steps):
-            loop.steps, loop.tid = loop.steps + len(steps), int(steps["tid"][-1])
+            loop.steps += len(steps)
+            loop.tid = int(steps["tid"][-1])
             loop.last_step_unix_seconds = (int(steps["time_ns"][-1] + steps["duration_ns"][-1]) + self._epoch_ns) / 1e9
         own = rows[rows["tid"] == (loop.tid or rows["pid"])]
         for kind in loop.seconds:

@@ -2,7 +2,7 @@
 // A view is { start, end } in seconds. NaN is a gap, and is never painted.
 
 const FONT = "11px system-ui, sans-serif";
-const RINGED_CELLS = 8; // a longest wait that fills more of a heat map is seen without a ring
+const RINGED_CELLS = 8; // a heat map's longest wait gets a ring if it fills at most this many cells
 
 function unpack(text, Type) {
   const characters = atob(text);
@@ -15,11 +15,12 @@ function colourOf(element, name = "own") {
   return getComputedStyle(element).getPropertyValue(`--${name}`).trim();
 }
 
-// A cleared canvas, measured in CSS pixels. It is null while its group is folded.
+// Clears the canvas and returns its drawing context, measured in CSS pixels. Returns null while its group is folded.
 function surfaceOf(canvas, view) {
   const { clientWidth: width, clientHeight: height } = canvas;
   if (!width || canvas.closest("details:not([open])")) return null;
-  [canvas.width, canvas.height] = [Math.round(width * devicePixelRatio), Math.round(height * devicePixelRatio)];
+  canvas.width = Math.round(width * devicePixelRatio);
+  canvas.height = Math.round(height * devicePixelRatio);
   const pen = canvas.getContext("2d");
   pen.scale(canvas.width / width, canvas.height / height);
   pen.font = FONT;
@@ -27,7 +28,7 @@ function surfaceOf(canvas, view) {
   return { pen, width, height, x: (seconds) => ((seconds - view.start) / (view.end - view.start)) * width };
 }
 
-// Text that stays legible on whatever lies under it.
+// Draws outlined text, which stays legible on any background.
 function caption(pen, text, x, y) {
   Object.assign(pen, { globalAlpha: 1, lineWidth: 3, lineJoin: "round" });
   pen.strokeStyle = colourOf(document.body, "paper");
@@ -43,14 +44,14 @@ function ticksOf(view, width) {
   return { apart, times: Array.from({ length: count }, (_, index) => (first + index) * apart) };
 }
 
-// The bins of the whole period that a part of it touches, as first and beyond.
+// The bins of the whole period that `start` to `end` touches: the first, and the one after the last.
 function binsIn(whole, bins, start, end) {
   const place = (seconds) => ((seconds - whole.start) / (whole.end - whole.start)) * bins;
   const first = Math.min(bins - 1, Math.max(0, Math.floor(place(start))));
   return [first, Math.min(bins, Math.max(first + 1, Math.ceil(place(end))))];
 }
 
-// The same for each column of pixels.
+// The range of bins for each column of pixels.
 function binsByColumn(whole, bins, view, width) {
   const each = (view.end - view.start) / width;
   const startOf = (column) => view.start + column * each;
@@ -70,7 +71,9 @@ class Line {
 
   // The extremes and the mean of some bins, or null if all are gaps.
   over([first, beyond]) {
-    let [low, high, sum] = [Infinity, -Infinity, 0];
+    let low = Infinity;
+    let high = -Infinity;
+    let sum = 0;
     for (let bin = first; bin < beyond; bin++) {
       if (Number.isNaN(this.high[bin])) continue;
       low = Math.min(low, this.low[bin]);
@@ -113,7 +116,7 @@ class Lane {
     this.lines = lines.map((line) => new Line(whole, line));
   }
 
-  // `shaded` is the lane of the finding that is marked behind the others.
+  // `shaded` is the lane of the selected finding, which is shaded behind the other lanes.
   paint(surface, view, shaded) {
     if (this.isFinding) return this.shade(surface, view, 1);
     const { pen, width, height, x } = surface;
@@ -134,7 +137,8 @@ class Lane {
       pen.fillStyle = colourOf(this.element, `line${index}`);
       columns.forEach((column, left) => {
         if (!column) return;
-        const [high, before] = [y(column.high), y((columns[left - 1] ?? column).high)];
+        const high = y(column.high);
+        const before = y((columns[left - 1] ?? column).high);
         pen.globalAlpha = this.ofEvents ? 0.8 : 0.3;
         pen.fillRect(left, high, 1, y(this.ofEvents ? 0 : column.low) - high);
         pen.globalAlpha = 1;
@@ -150,7 +154,7 @@ class Lane {
     const most = Math.max(...means);
     pen.fillStyle = colourOf(this.element);
     means.forEach((mean, left) => {
-      pen.globalAlpha = most && (strength * mean) / most;
+      pen.globalAlpha = most ? (strength * mean) / most : 0;
       pen.fillRect(left, 0, 1, height);
     });
   }
@@ -159,9 +163,12 @@ class Lane {
     return this.lines.map((line, index) => {
       const found = line.over(binsIn(line.whole, line.bins, start, end));
       if (this.isFinding) return `${inUnit(found?.mean ?? 0, this.unit)} of this time lost`;
-      const values = found && new Set([found.low, found.high].map((value) => inUnit(value, this.unit)));
-      const said = values ? [...values].join(" to ") : this.ofEvents ? "none" : "no data";
-      return this.names[index] ? `${this.names[index]}: ${said}` : said;
+      let summary = this.ofEvents ? "none" : "no data";
+      if (found) {
+        const values = new Set([found.low, found.high].map((value) => inUnit(value, this.unit)));
+        summary = [...values].join(" to ");
+      }
+      return this.names[index] ? `${this.names[index]}: ${summary}` : summary;
     });
   }
 }
@@ -173,10 +180,12 @@ class Marks {
 
   paint({ pen, width, height, x }) {
     const each = height / this.rows.length;
-    const [own, ink] = [colourOf(this.canvas), colourOf(this.canvas, "ink")];
+    const own = colourOf(this.canvas);
+    const ink = colourOf(this.canvas, "ink");
     this.rows.forEach((marks, row) => {
       for (const { start, end, name } of marks) {
-        const [left, right] = [Math.max(x(start), 0), Math.min(x(end), width)];
+        const left = Math.max(x(start), 0);
+        const right = Math.min(x(end), width);
         if (right < left) continue;
         pen.save();
         pen.beginPath();
@@ -224,7 +233,8 @@ class HeatMap {
   }
 
   paint({ pen, width, height }, view) {
-    const [rows, columns] = [this.ranks.length, binsByColumn(this.whole, this.bins, view, width)];
+    const rows = this.ranks.length;
+    const columns = binsByColumn(this.whole, this.bins, view, width);
     const cells = new Uint8Array(rows * width);
     let worst = 0;
     for (let cell = 0; cell < cells.length; cell++) {

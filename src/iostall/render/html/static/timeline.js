@@ -1,8 +1,10 @@
 // Holds the period in view, which all lanes share, and lets the pointer and the keyboard change it.
 
-const FEWEST_BINS = 32; // in view
-const COARSE_BINS = 512; // with so few in view, a page of that period alone would show more
-const FINE_SECONDS = 0.02; // unless its bins are this short already
+const FEWEST_BINS = 32; // the limit of zooming in
+// With at most COARSE_BINS in view, the page suggests a report on that period alone, which would show more detail.
+// It does not if the bins are already shorter than FINE_SECONDS.
+const COARSE_BINS = 512;
+const FINE_SECONDS = 0.02;
 const DRAG_PIXELS = 5;
 
 const data = JSON.parse(document.getElementById("data").textContent);
@@ -67,18 +69,24 @@ function overlay(frame, className) {
 function follow(painter, frame, cursor, tip) {
   const { canvas } = painter;
   let anchor = null;
-  const across = (event) => Math.min(Math.max(event.clientX - canvas.getBoundingClientRect().left, 0), canvas.clientWidth);
+  const pointerX = (event) => Math.min(Math.max(event.clientX - canvas.getBoundingClientRect().left, 0), canvas.clientWidth);
   const timeAt = (x) => view.start + (x / canvas.clientWidth) * (view.end - view.start);
   const hide = () => {
     anchor = null;
-    cursor.hidden = tip.hidden = true;
+    cursor.hidden = true;
+    tip.hidden = true;
   };
   const point = (event) => {
-    const [box, outer, x] = [canvas.getBoundingClientRect(), frame.getBoundingClientRect(), across(event)];
-    const [start, end, indent] = [timeAt(x - 1), timeAt(x + 1), box.left - outer.left];
+    const box = canvas.getBoundingClientRect();
+    const outer = frame.getBoundingClientRect();
+    const x = pointerX(event);
+    const start = timeAt(x - 1);
+    const end = timeAt(x + 1);
+    const indent = box.left - outer.left;
     const when = `${elapsed(timeAt(x), end - start)}, ${date(data.origin + timeAt(x))}`;
     tip.textContent = [when, ...painter.describe(start, end, (event.clientY - box.top) / box.height)].join("\n");
-    cursor.hidden = tip.hidden = false;
+    cursor.hidden = false;
+    tip.hidden = false;
     cursor.style.left = `${indent + Math.min(x, anchor ?? x)}px`;
     cursor.style.width = `${Math.abs(x - (anchor ?? x))}px`;
     tip.style.left = `${Math.min(indent + x + 12, outer.width - tip.offsetWidth)}px`;
@@ -87,23 +95,25 @@ function follow(painter, frame, cursor, tip) {
   const listeners = {
     pointerdown(event) {
       if (event.button) return;
-      anchor = across(event);
+      anchor = pointerX(event);
       canvas.setPointerCapture(event.pointerId);
       point(event);
     },
     pointerup(event) {
-      const ends = [anchor ?? across(event), across(event)].sort((a, b) => a - b);
+      const ends = [anchor ?? pointerX(event), pointerX(event)].sort((a, b) => a - b);
       anchor = null;
       if (ends[1] - ends[0] < DRAG_PIXELS) return;
       show(...ends.map(timeAt));
       hide();
     },
-    pointerleave: (event) => event.pointerType === "touch" || hide(), // a tap's tip stays to be read
+    pointerleave(event) {
+      if (event.pointerType !== "touch") hide(); // after a tap, the tip stays so that it can be read
+    },
     pointermove: point,
     pointercancel: hide,
     dblclick: reset,
     wheel(event) {
-      if (event.ctrlKey || event.metaKey) zoom(Math.exp(event.deltaY / 200), timeAt(across(event)));
+      if (event.ctrlKey || event.metaKey) zoom(Math.exp(event.deltaY / 200), timeAt(pointerX(event)));
       else if (Math.abs(event.deltaX) > Math.abs(event.deltaY)) pan(event.deltaX / canvas.clientWidth);
       else return;
       event.preventDefault();
@@ -134,7 +144,8 @@ function onKey(event) {
 }
 
 for (const frame of all(".lanes")) {
-  const [cursor, tip] = [overlay(frame, "cursor"), overlay(frame, "tip")];
+  const cursor = overlay(frame, "cursor");
+  const tip = overlay(frame, "tip");
   for (const painter of painters) if (frame.contains(painter.canvas)) follow(painter, frame, cursor, tip);
   frame.addEventListener("click", onClick);
   frame.addEventListener("keydown", onKey);

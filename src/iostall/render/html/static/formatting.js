@@ -1,4 +1,4 @@
-// Quantities and times, spelled as iostall's terminal spells them.
+// Formats quantities and times as iostall's terminal output does.
 
 function figure(value) {
   const digits = Math.abs(value) >= 1000 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 3 };
@@ -17,17 +17,17 @@ function size(bytes) {
 }
 
 function inUnit(value, unit) {
-  const spellings = {
+  const formatters = {
     seconds: duration,
     bytes: size,
     fraction: () => `${figure(value * 100)}%`,
     bytes_per_second: () => `${size(value)}/s`,
     per_second: () => `${figure(value)}/s`,
   };
-  return (spellings[unit] ?? figure)(value);
+  return (formatters[unit] ?? figure)(value);
 }
 
-// Such as 1:05.3 or 2:00:00, with as many decimals as tell times `apart` seconds from each other.
+// A time such as 1:05.3 or 2:00:00, with enough decimals to distinguish times that are `apart` seconds apart.
 function elapsed(seconds, apart) {
   const decimals = Math.max(0, Math.ceil(-Math.log10(apart) - 1e-9));
   const whole = Number(Math.abs(seconds).toFixed(decimals));
@@ -41,13 +41,13 @@ function date(unixSeconds) {
   return `${new Date(unixSeconds * 1000).toISOString().slice(0, 19).replace("T", " ")} UTC`;
 }
 
-// The smallest of 1, 2, 5, 10, 20... that is no less.
+// The smallest of 1, 2, 5, 10, 20... that is at least `value`.
 function roundUp(value) {
   const power = 10 ** Math.floor(Math.log10(value));
   return power * [1, 2, 5, 10].find((factor) => factor * power >= value * (1 - 1e-6));
 }
 
-// The same on a clock.
+// Rounds up to a round step on a clock, such as 15 s, 10 min or 6 h.
 function roundUpTime(seconds) {
   const steps = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200];
   return seconds < 1 ? roundUp(seconds) : (steps.find((step) => step >= seconds) ?? 86400 * roundUp(seconds / 86400));

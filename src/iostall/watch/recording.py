@@ -21,16 +21,16 @@ _OUTPUT_SECONDS = 3.0
 
 
 class Recording:
-    """Only forked children touch ``output``, which may hang. Add the first part before any thread starts."""
+    """Only forked children touch ``output``, since it may hang. So add the first part before any thread starts."""
 
     def __init__(self, output: Path | None) -> None:
         self._output = output
         self._spool: Spool | None = None
         self._copier: Copier | None = None
-        self._growing = -1  # the copier's last pass starts when this closes
+        self._end_pipe = -1  # closing this starts the copier's last pass
         self._writers: dict[str, PartWriter] = {}
         if output:
-            _check(output)
+            _check_writable(output)
 
     def add_part(self, node: str, manifest: dict[str, Any]) -> None:
         try:
@@ -42,7 +42,7 @@ class Recording:
             raise IostallError(f"there is no room for the recording in a local temporary folder: {error}") from None
         self._writers[node] = self._spool.writer
         if self._output:
-            ended, self._growing = os.pipe()
+            ended, self._end_pipe = os.pipe()
             self._copier = Copier(self._spool, self._output, ended, warn)
 
     def append(self, node: str, files: Files) -> None:
@@ -57,21 +57,21 @@ class Recording:
             self._copier.check()
 
     def note_limit(self, text: str) -> None:
-        """Something that is missing from the whole recording."""
+        """Notes in every part something that the whole recording lacks."""
         for node, writer in self._writers.items():
             writer.note("limit", text=text)
             self.append(node, {})
 
     def diagnose(self) -> Report:
-        """The parts are one attempt, however far apart their clocks are."""
+        """Diagnoses the parts as one attempt, however far apart their clocks are."""
         if not self._writers:
             raise NotMeasurableError("nothing was recorded")
         return diagnose_attempt([Attempt([Part(writer.path) for writer in self._writers.values()])], 1, []).report
 
     def close(self) -> Path | None:
-        """Where the recording is now, if it was to be kept."""
+        """Returns where the recording is now, or None if it was not to be kept."""
         if self._spool and self._copier:
-            os.close(self._growing)
+            os.close(self._end_pipe)
             self._spool.remove_socket()
             return self._copier.finish().parent
         if self._spool:
@@ -79,7 +79,7 @@ class Recording:
         return None
 
 
-def _check(output: Path) -> None:
+def _check_writable(output: Path) -> None:
     def attempt() -> Message:
         try:
             output.mkdir(parents=True, exist_ok=True)
@@ -91,7 +91,7 @@ def _check(output: Path) -> None:
 
     try:
         problem = call_in_child(attempt, output, _OUTPUT_SECONDS).get("problem")
-    except StoppedError as error:  # perhaps the very trouble that is to be watched
+    except StoppedError as error:  # this hang may be the very problem that the user wants to watch
         warn(f"{error}; the recording is copied there if it answers in time")
         return
     if problem:

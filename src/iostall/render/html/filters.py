@@ -1,4 +1,4 @@
-"""The templates' filters. What is not known is a dash, never a zero."""
+"""The templates' filters. An unknown value is shown as a dash, never as zero."""
 
 import shlex
 from collections.abc import Callable
@@ -23,9 +23,9 @@ def in_unit(value: float, unit: str) -> str:
 
 
 def elapsed(seconds: float) -> str:
-    """As on the time axis."""
+    """A time in the form that the time axis uses."""
     minutes, tenths = divmod(round(abs(seconds) * 10), 600)
-    sign = "-" * (seconds < 0)
+    sign = "-" if seconds < 0 else ""
     if minutes < 60:
         return f"{sign}{minutes}:{tenths / 10:04.1f}"
     return f"{sign}{minutes // 60}:{minutes % 60:02}:{tenths // 10:02}"
@@ -36,24 +36,31 @@ def date(unix_seconds: float) -> str:
 
 
 def compact(count: int) -> str:
-    """In four characters or so."""
-    return str(count) if count < 10**4 else f"{count / 1e3:.0f}k" if count < 10**6 else f"{count / 1e6:.1f}M"
+    """A count in about four characters."""
+    if count < 10**4:
+        return str(count)
+    if count < 10**6:
+        return f"{count / 1e3:.0f}k"
+    return f"{count / 1e6:.1f}M"
 
 
 def some(names: list[str], most: int = 4) -> str:
-    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
+    shown = ", ".join(names[:most])
+    return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
 
 
 def prose(text: str) -> Markup:
-    """What stands between backticks is a command."""
+    """Escapes the text, and sets what stands between backticks as code."""
     pieces = units.printable(text).split("`")
     if len(pieces) % 2 == 0:
         pieces = ["`".join(pieces)]
-    return Markup().join(Markup("<code>%s</code>") % one if index % 2 else one for index, one in enumerate(pieces))
+    return Markup().join(
+        Markup("<code>%s</code>") % piece if index % 2 else piece for index, piece in enumerate(pieces)
+    )
 
 
-def _or_dash(spell: Callable[[Any], str]) -> Callable[[Any], str]:
-    return lambda value: "\N{EN DASH}" if value is None else spell(value)
+def _or_dash(formatter: Callable[[Any], str]) -> Callable[[Any], str]:
+    return lambda value: "\N{EN DASH}" if value is None else formatter(value)
 
 
 FILTERS: dict[str, Callable[..., Any]] = {
