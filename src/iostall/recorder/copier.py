@@ -1,6 +1,6 @@
 """The process that copies the spool to the output directory.
 
-It is a process of its own because the output often lies on the storage that is stalling, and a write to
+It is a separate process because the output is often on the storage that is stalling, and a process that writes to
 a hung mount cannot even be killed. Nothing else touches the output while the job runs.
 """
 
@@ -22,24 +22,27 @@ _DONE = b"done"
 
 
 class Copier:
-    """The supervisor's handle. The last pass starts when the pipe ``recording`` closes."""
+    """The supervisor's handle on the copier process. The last pass starts when the pipe ``recording`` closes."""
 
     def __init__(self, spool: Spool, output: Path, recording: int, warn_once: Callable[[str], None]) -> None:
-        self._spool, self._output, self._warn_once = spool, output, warn_once
-        self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._spool = spool
+        self._output = output
+        self._warn_once = warn_once
+        self._channel, child_channel = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._done = False
 
         def work() -> None:
             self._channel.close()
             children.let_go_of((0, 1, 2))
-            children.close_all_but(recording, theirs.fileno())
-            _copy(spool, output, recording, theirs)
+            children.close_all_but(recording, child_channel.fileno())
+            _copy(spool, output, recording, child_channel)
 
         children.fork("iostall-copy", work)
         os.close(recording)
-        theirs.close()
+        child_channel.close()
 
     def check(self, timeout_seconds: float = 0.0) -> None:
+        """Reads the copier's messages, and warns if it has failed."""
         while not self._done and select.select([self._channel], [], [], timeout_seconds)[0]:
             message = self._channel.recv(4096)
             self._done = message == _DONE
@@ -49,7 +52,7 @@ class Copier:
                 break
 
     def finish(self) -> Path:
-        """Where the part is now."""
+        """Waits for the last pass, and returns where the part is now."""
         self.check(_GRACE_SECONDS)
         if self._done:
             return self._output / self._spool.writer.path.name
@@ -63,12 +66,13 @@ class Copier:
 
 
 def _copy(spool: Spool, output: Path, recording: int, channel: socket.socket) -> None:
-    def tell(message: bytes) -> None:
+    def send(message: bytes) -> None:
         with contextlib.suppress(OSError):
             channel.send(message)
 
     mirrors: dict[Path, Mirror] = {}
-    failed = last = False
+    failed = False
+    last = False
     while True:
         try:
             for manifest in spool.folder.glob(f"*/{schema.MANIFEST}"):  # a benchmark spools the parts of all its ranks
@@ -83,11 +87,11 @@ def _copy(spool: Spool, output: Path, recording: int, channel: socket.socket) ->
         except OSError as error:
             if not failed:
                 failed = True
-                tell((error.strerror or str(error)).encode())
+                send((error.strerror or str(error)).encode())
             if last:
                 return
         last = bool(select.select([recording], [], [], _EVERY_SECONDS)[0])
     # A supervisor that has given up waiting is reading the spool, and has told the user that it is kept.
     if not (select.select([channel], [], [], 0)[0] and channel.recv(1)):
         spool.remove()
-    tell(_DONE)
+    send(_DONE)

@@ -1,4 +1,4 @@
-"""What is written down about a run before it starts. Of the environment, only the scheduler's ids."""
+"""Describes a run before it starts. The scheduler's ids are all that is kept of the environment."""
 
 import os
 import time
@@ -20,7 +20,7 @@ def describe_run(command: list[str], environment: Mapping[str, str]) -> dict[str
     return {
         "written_by": __version__,
         "host": system.nodename,
-        # Parts with one value here share their counters, as tasks on one node do.
+        # Parts with the same value here share their counters, as tasks on one node do.
         "node": f"{read_optional('/proc/sys/kernel/random/boot_id') or system.nodename}/{network}",
         "kernel": system.release,
         "monotonic_ns": time.monotonic_ns(),
@@ -31,6 +31,6 @@ def describe_run(command: list[str], environment: Mapping[str, str]) -> dict[str
 
 
 def default_output(environment: Mapping[str, str]) -> str:
-    """Under Slurm, every task and every attempt of a job agree on one directory by themselves."""
+    """Under Slurm the name holds the job's id, so that all tasks and attempts of a job use the same directory."""
     job = environment.get("SLURM_JOB_ID", "")
     return f"iostall-{job}" if job.isdecimal() else time.strftime("iostall-%Y%m%d-%H%M%S")

@@ -24,7 +24,7 @@ class Mirror:
             self._copied[schema.MANIFEST] = len(manifest)
         # The journal is measured before the tables and written after them, so its "end" record
         # never arrives ahead of a row.
-        names = sorted((path.name for path in self._source.iterdir()), key=lambda n: n != schema.JOURNAL)
+        names = sorted((path.name for path in self._source.iterdir()), key=lambda name: name != schema.JOURNAL)
         sizes = [(name, (self._source / name).stat().st_size) for name in names]
         for name, size in reversed(sizes):
             if size > self._copied.get(name, 0):
@@ -43,5 +43,5 @@ class Mirror:
             target.seek(done)
             for position in range(done, size, _PIECE_BYTES):
                 target.write(source.read(min(_PIECE_BYTES, size - position)))
-        # Only now: a network file system may report a failed write as late as close.
+        # Count the bytes only after closing: a network file system may report a failed write as late as that.
         self._copied[name] = size

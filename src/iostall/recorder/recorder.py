@@ -1,4 +1,4 @@
-"""The process that starts the job, stays its ancestor, and writes down what it does."""
+"""The process that starts the job, stays its ancestor, and records what it does."""
 
 import contextlib
 import os
@@ -20,7 +20,8 @@ from iostall.recording.schema import STORAGE_STATES
 from iostall.system.children import say, warn
 from iostall.units import format_duration
 
-_PROC, _SYS = Path("/proc"), Path("/sys")
+_PROC = Path("/proc")
+_SYS = Path("/sys")
 _DRAIN_SECONDS = 0.1
 _FLUSH_SECONDS = 0.5
 
@@ -29,9 +30,10 @@ class Recorder:
     def __init__(
         self, spool: Spool, hung_seconds: float, before_flush: Callable[[bool], None] = lambda _: None
     ) -> None:
-        """``before_flush`` is told whether that is the last."""
+        """``before_flush`` is called before each flush, with True before the last."""
+        writer = spool.writer
         self._before_flush = before_flush
-        self._writer = writer = spool.writer
+        self._writer = writer
         self._started = time.monotonic()
         self._announced: dict[tuple[int, int], tuple[float, float]] = {}
         self._events = EventCollector(spool.socket, writer, warn, _PROC, _SYS)
@@ -46,10 +48,11 @@ class Recorder:
         writer.declare("ticks", (("time_ns", "i8"),))
 
     def record(self, job: int, supervisor: int) -> None:
-        """Until the job ends. It is left unreaped, so that its status passes to the supervisor."""
+        """Records until the job ends. The job is left unreaped, so that its exit status passes to the supervisor."""
         self._tree.ignore([supervisor])
         self._sampling.start()
-        connections, next_flush = select.poll(), 0.0
+        connections = select.poll()
+        next_flush = 0.0
         connections.register(self._events, select.POLLIN)
         while (code := _exit_code(job)) is None:
             connections.poll(_DRAIN_SECONDS * 1000)
@@ -71,7 +74,7 @@ class Recorder:
         self._writer.flush()
 
     def _window_seconds(self) -> float:
-        """Fine at first, so that a short job has enough windows, then coarser, so that a long one stays small."""
+        """Short at first, so that a short job has enough windows. Then longer, to keep a long recording small."""
         return 0.25 if time.monotonic() - self._started < 120 else 1.0
 
     def _owner_of(self, process: Process) -> int:
@@ -79,21 +82,25 @@ class Recorder:
         return traced.owner if traced else 0
 
     def _announce(self, hang: Hang) -> None:
-        """Once for each rank and mount, again each time that the wait has tripled, and anew after a minute's peace."""
-        key, now = (hang.owner, hang.sight.target), time.monotonic()
-        told_seconds, seen = self._announced.get(key, (0.0, 0.0))
-        if hang.seconds >= 3 * told_seconds or now - seen > 60:
-            told_seconds = hang.seconds
+        """Reports a hang once for each rank and mount, and again each time that the wait has tripled.
+
+        After a minute without a hang, the next one is reported afresh.
+        """
+        key = (hang.owner, hang.sight.target)
+        now = time.monotonic()
+        reported_seconds, last_seen = self._announced.get(key, (0.0, 0.0))
+        if hang.seconds >= 3 * reported_seconds or now - last_seen > 60:
+            reported_seconds = hang.seconds
             who = f"rank {self._events.ranks.get(hang.owner, 0)}" if hang.owner else "the job"
             say(
                 f"storage.hung: {who} (pid {hang.pid} on {os.uname().nodename}) has waited "
                 f"{format_duration(hang.seconds)} for {STORAGE_STATES[hang.sight.state]}: {hang.sight.path}"
             )
-        self._announced[key] = (told_seconds, now)
+        self._announced[key] = (reported_seconds, now)
 
 
 def _exit_code(job: int) -> int | None:
-    """Reaps the orphans that fall to a subreaper, but not the job."""
+    """The job's exit code, or None while it runs. Reaps the orphans that a subreaper inherits, but not the job."""
     while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
         if ended.si_pid == job:
             return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status

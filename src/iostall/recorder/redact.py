@@ -43,7 +43,7 @@ class OutputRedactor:
         return _KNOWN_TOKEN.sub(HIDDEN, _LABELLED_SECRET.sub(rf"\1{HIDDEN}", line))
 
     def _without_cut_value(self, line: str) -> str:
-        """A long line is cut short, perhaps within a value."""
+        """Hides the start of a value at the end of the line, since a long line may have been cut within one."""
         cuts = [len(line)]
         for value in self._values:
             starts = (found.start() for found in re.finditer(re.escape(value[:_SHORTEST_VALUE]), line))

@@ -1,4 +1,4 @@
-"""The samplers' threads. Each has its own, because a read of /proc can wait for a process that is stuck."""
+"""Runs each sampler on its own thread, because a read of /proc can block on a process that is stuck."""
 
 import resource
 import threading
@@ -17,12 +17,15 @@ class Sampling:
     ) -> None:
         self.first_readings: list[Reading] = []
         self.readings: list[Reading] = []  # the latest of each source
-        self._writer, self._threads, self._host, self._window_seconds = writer, threads, host, window_seconds
+        self._writer = writer
+        self._threads = threads
+        self._host = host
+        self._window_seconds = window_seconds
         self._stop = threading.Event()
         self._running: list[threading.Thread] = []
 
     def start(self) -> None:
-        """Only once a job has been started, or it would inherit the limit on open files."""
+        """Call it only after the job has started, or the job would inherit the raised limit on open files."""
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))  # each thread's files are held open
         for name, loop in (("threads", self._sample_threads), ("host", self._sample_host)):
@@ -30,11 +33,11 @@ class Sampling:
             thread.start()
             self._running.append(thread)
 
-    def stop(self, patience_seconds: float) -> None:
-        """Waits that long for each one's last sample."""
+    def stop(self, timeout_seconds: float) -> None:
+        """Waits up to the timeout for each sampler's last sample."""
         self._stop.set()
         for thread in self._running:
-            thread.join(patience_seconds)
+            thread.join(timeout_seconds)
 
     def _run(self, loop: Callable[[], None], name: str) -> None:
         try:
@@ -47,7 +50,9 @@ class Sampling:
         self._threads.run(self._stop, self._window_seconds)
 
     def _sample_host(self) -> None:
-        self.first_readings = self.readings = self._host.sample()
+        readings = self._host.sample()
+        self.first_readings = readings
+        self.readings = readings
         while not self._stop.wait(self._window_seconds()):
             self.readings = self._host.sample()
         self._host.sample()

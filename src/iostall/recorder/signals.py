@@ -22,14 +22,15 @@ RELAYED = frozenset(
     | set(range(signal.SIGRTMIN, signal.SIGRTMAX + 1))
 )
 _SI_KERNEL = 0x80
-_SWEEP_SECONDS = 0.05  # for a sender that goes through the processes one by one
+_SWEEP_SECONDS = 0.05  # how long to wait for a sender that signals the processes one by one
 
 
 class Relay:
     """The caller keeps RELAYED blocked, and takes them with sigwaitinfo."""
 
     def __init__(self) -> None:
-        self.witness = self._pipe = 0
+        self.witness = 0
+        self._pipe = 0
         self._witnessed: set[int] = set()
         self._start_witness()
 
@@ -37,7 +38,7 @@ class Relay:
         if info.si_signo not in self._witnessed:
             if info.si_code != _SI_KERNEL:
                 time.sleep(_SWEEP_SECONDS)
-            self._question_witness()
+            self._check_witness()
         if info.si_signo in self._witnessed and _in_our_group(job):
             self._witnessed.remove(info.si_signo)
         else:
@@ -47,25 +48,26 @@ class Relay:
 
     def close(self) -> None:
         if self.witness:
-            os.close(self._pipe)  # it ends at the end of its input
+            os.close(self._pipe)  # the witness exits at the end of its input
             self.witness = 0
 
-    def _question_witness(self) -> None:
+    def _check_witness(self) -> None:
         found = re.search(r"^ShdPnd:\s*(\w+)", read_optional(f"/proc/{self.witness}/status"), re.M)
-        pending = {number for number in RELAYED if found and int(found[1], 16) >> (number - 1) & 1}
-        if pending:  # and they would stay so for ever
+        pending_mask = int(found[1], 16) if found else 0
+        pending = {number for number in RELAYED if pending_mask & (1 << (number - 1))}
+        if pending:  # they would stay pending for ever, so the witness is replaced
             self._witnessed |= pending
             self.close()
             self._start_witness()
 
     def _start_witness(self) -> None:
-        """Another program, not a fork, or `pkill iostall` would look like a signal to everyone."""
+        """The witness is another program and not a fork, or `pkill iostall` would look like a signal to the group."""
         source, self._pipe = os.pipe()
         actions = [(os.POSIX_SPAWN_DUP2, source, 0), (os.POSIX_SPAWN_DUP2, source, 1), (os.POSIX_SPAWN_DUP2, source, 2)]
         try:
             self.witness = os.posix_spawn("/bin/cat", ["cat"], {}, file_actions=actions)
         except OSError:
-            os.close(self._pipe)  # then every signal is passed on
+            os.close(self._pipe)  # without a witness, every signal is passed on
         os.close(source)
 
 

@@ -15,7 +15,7 @@ from iostall.system.procfs import KernelFile
 
 _LONGEST_SOCKET_FOLDER = 70  # a socket's whole path must fit in 107 bytes
 _PART = re.compile(r"/iostall-[^/]+/[^/]+$")
-_MOST_DESCRIPTORS = 256  # the part's is among a recorder's first
+_MOST_DESCRIPTORS = 256  # the part's descriptor is among the first that a recorder opens
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,8 @@ class Spool:
         socket_folder = make_socket_folder()
         made = [socket_folder]
         try:
-            made.append(folder := _make_folder([os.path.abspath(parent)] if parent else _local_folders()))
+            folder = _make_folder([os.path.abspath(parent)] if parent else _local_folders())
+            made.append(folder)
             writer = PartWriter.create(folder, manifest)
             os.open(writer.path, os.O_PATH)  # never closed: see open_part_of
             return cls(folder, socket_folder / "socket", writer)
@@ -50,7 +51,8 @@ class Spool:
 def open_part_of(proc: Path, recorder: int) -> int | None:
     """A descriptor of the folder that a recorder spools to.
 
-    It is found among the recorder's own, so it needs no list that could go stale, and a private /tmp does not hide it.
+    The folder is found among the recorder's open descriptors. That needs no registry that could go stale, and a private
+    /tmp does not hide it.
     """
     for number in range(3, _MOST_DESCRIPTORS):
         link = f"{proc}/{recorder}/fd/{number}"
@@ -65,7 +67,7 @@ def make_socket_folder() -> Path:
 
 
 def _local_folders() -> list[str]:
-    """TMPDIR often lies on the very file system that is under suspicion."""
+    """Temporary folders that are not on a remote mount. TMPDIR is often on the file system that is stalling."""
     mounts = mountinfo.parse(KernelFile("/proc/self/mountinfo").text())
     folders = [os.path.abspath(os.environ.get("TMPDIR") or "/tmp"), "/tmp", "/var/tmp", "/dev/shm"]
     return [folder for folder in folders if not getattr(mountinfo.containing(mounts, folder), "remote", False)]

@@ -1,4 +1,4 @@
-"""The stage's part in `iostall run`: it begins before the job, its counts go into the recording, and it ends after."""
+"""Staging under `iostall run`: it begins before the job, its counters go into the recording, and it ends after."""
 
 import contextlib
 import json
@@ -16,19 +16,19 @@ _NOTE_SECONDS = 5.0
 
 
 class Staging:
-    """Without settings nothing is copied. A Stage of the job's own still finds the board here, and counts on it."""
+    """Without settings nothing is copied, but a Stage that the job creates still finds the shared counters here."""
 
     def __init__(self, settings: Settings | None) -> None:
         self.variables: dict[str, str] = {}
         self._sources = list(settings.sources) if settings else []
         self._is_immutable = settings is not None and (settings.is_immutable or settings.is_unchecked)
-        self._board: SharedCounters | None = None
+        self._counters: SharedCounters | None = None
         self._job: Job | None = None
         self._problem: str | None = None
         try:
-            self._board = SharedCounters()
+            self._counters = SharedCounters()
             if settings:
-                self._job = Job.begin(settings, self._board)
+                self._job = Job.begin(settings, self._counters)
                 self.variables[VARIABLE] = self._job.handle()
                 self._job.start_filler()
         except OSError as error:
@@ -38,17 +38,21 @@ class Staging:
 
     def start_recording(self, spool: Spool) -> Callable[[bool], None]:
         """Returns what the recorder calls before each flush."""
-        board, written, due = self._board, None, 0.0
-        if board:
+        counters = self._counters
+        written = None
+        due = 0.0
+        if counters:
             with contextlib.suppress(OSError):
-                os.symlink(json.dumps(board.address), f"{spool.socket}.board")
+                os.symlink(json.dumps(counters.address), f"{spool.socket}.board")
 
         def note(is_last: bool) -> None:
             nonlocal written, due
-            if board and (is_last or time.monotonic() >= due):
-                due, totals = time.monotonic() + _NOTE_SECONDS, board.totals()
+            if counters and (is_last or time.monotonic() >= due):
+                due = time.monotonic() + _NOTE_SECONDS
+                totals = counters.totals()
                 if totals != written and (self._sources or any(totals.values())):
-                    written, usual = totals, board.words[USUAL_NS_PER_MB]
+                    written = totals
+                    usual = counters.words[USUAL_NS_PER_MB]
                     spool.writer.note(
                         "stage",
                         sources=self._sources,

@@ -1,11 +1,11 @@
-"""`iostall run` itself: the small process that stands for the job towards the shell or the scheduler.
+"""`iostall run` itself: the small process that the shell or the scheduler sees in place of the job.
 
     supervisor ─┬─ recorder ── job
                 ├─ copier
                 └─ signal witness
 
-Where ptrace is restricted to ancestors, the recorder must be the job's parent. If it dies, the job falls
-to the supervisor, a subreaper, which still passes on its signals and its exit status.
+Where ptrace is restricted to ancestors, the recorder must be the job's parent. If the recorder dies, the supervisor
+inherits the job as a subreaper, and still passes on its signals and its exit status.
 """
 
 import contextlib
@@ -51,7 +51,7 @@ class Outcome:
 def run_job(settings: RunSettings) -> Outcome:
     """Call it from a process that has one thread. It leaves the relayed signals blocked."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # were it ignored, the job's status would be lost
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it were ignored, the job's exit status would be lost
     children.become_subreaper()
     children.reserve_streams()
     children.undo_locale_coercion()
@@ -86,7 +86,7 @@ def _start_recorder(
     settings: RunSettings, spool: Spool, staging: Staging, mask: set[int], warn_once: Callable[[str], None]
 ) -> tuple[int, int]:
     """The process ids of the recorder and of the job."""
-    answer, tell = os.pipe()
+    pid_reader, pid_writer = os.pipe()
     supervisor = os.getpid()
 
     def work() -> None:
@@ -97,23 +97,24 @@ def _start_recorder(
             try:
                 job = children.spawn_job(settings.command, environment, mask)
             except CannotStartError as error:
-                os.write(tell, b"%d" % -error.number)
+                os.write(pid_writer, b"%d" % -error.number)
                 return
-            os.write(tell, b"%d" % job)
+            os.write(pid_writer, b"%d" % job)
             children.let_go_of((0, 1))
             recorder.record(job, supervisor)
         except Exception as error:
-            warn_once(
-                f"recording has stopped, and the job goes on: {error if isinstance(error, OSError) else repr(error)}"
-            )
+            reason = str(error) if isinstance(error, OSError) else repr(error)
+            warn_once(f"recording has stopped, and the job goes on: {reason}")
 
     recorder = children.fork("iostall-record", work)
-    os.close(tell)
-    job = int(os.read(answer, 32) or 0)
-    os.close(answer)
+    os.close(pid_writer)
+    job = int(os.read(pid_reader, 32) or 0)
+    os.close(pid_reader)
     if job < 0:
         raise CannotStartError(settings.command[0], -job)
-    return recorder, job or children.spawn_job(settings.command, dict(os.environ), mask)
+    if not job:  # the recorder died before it could start the job
+        job = children.spawn_job(settings.command, dict(os.environ), mask)
+    return recorder, job
 
 
 def traced_environment(socket: Path) -> dict[str, str]:
@@ -127,17 +128,21 @@ def _hooked_environment(variables: dict[str, str]) -> dict[str, str]:
 
 
 def _wait(job: int, recorder: int, check: Callable[[], None]) -> int:
-    """The job's exit code. The recorder never reaps the job, so it arrives here when the recorder ends."""
-    relay, ended_at = Relay(), None
+    """Returns the job's exit code. The recorder never reaps the job, so this process does when the recorder ends."""
+    relay = Relay()
+    ended_at = None
     while True:
         info = signal.sigtimedwait(_AWAITED, 1.0)
         if info and info.si_signo != signal.SIGCHLD:
             relay.pass_on(info, job)
-        while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
-            pid, code = reaped[0], os.waitstatus_to_exitcode(reaped[1])
+        while True:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if not pid:
+                break
+            code = os.waitstatus_to_exitcode(status)
             if pid == job:
                 relay.close()
-                if recorder:  # its exit is what handed the job over, so it is as good as gone
+                if recorder:  # the recorder's exit is what handed the job over, so this wait is brief
                     _report_death(os.waitstatus_to_exitcode(os.waitpid(recorder, 0)[1]))
                 return code
             if pid == recorder:
@@ -145,7 +150,8 @@ def _wait(job: int, recorder: int, check: Callable[[], None]) -> int:
                 _report_death(code)
         check()
         if recorder and ") Z " in read_optional(f"/proc/{job}/stat"):
-            ended_at = ended_at or time.monotonic()
+            if ended_at is None:
+                ended_at = time.monotonic()
             if time.monotonic() - ended_at > _RECORDER_GRACE_SECONDS:  # stopped, or stuck on the spool's disk
                 os.kill(recorder, signal.SIGKILL)
 

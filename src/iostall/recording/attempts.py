@@ -13,7 +13,7 @@ from iostall.recording.reader import Part
 
 # What must be equal in the parts of one attempt. A requeued Slurm job keeps its id and counts up its restarts.
 _IDENTITY = ("slurm_job_id", "slurm_restart_count")
-WATCH = "iostall watch"  # stands for the program, which a watch does not know
+WATCH = "iostall watch"  # used in place of the program's name, which a watch does not know
 
 
 @dataclass
@@ -27,13 +27,12 @@ class Attempt:
 
     @cached_property
     def programs(self) -> set[str]:
-        return {program_of(part.manifest["command"]) for part in self.parts if "watched" not in part.manifest} or {
-            WATCH
-        }
+        programs = {program_of(part.manifest["command"]) for part in self.parts if "watched" not in part.manifest}
+        return programs or {WATCH}
 
     @property
     def extent(self) -> tuple[float, float]:
-        """Of the first part, since the clocks of the others may be far from its own."""
+        """The first part's extent, since the other parts' clocks may be far from its clock."""
         return self.parts[0].extent
 
 
@@ -76,7 +75,7 @@ class _Group:
 
 
 def group_attempts(parts: list[Part]) -> list[Attempt]:
-    """Oldest first. Imported parts belong to none."""
+    """The attempts, oldest first. Imported parts belong to no attempt."""
     benchmarks: dict[str, _Group] = {}
     ranked: list[_Group] = []
     rankless: list[_Group] = []
@@ -84,7 +83,8 @@ def group_attempts(parts: list[Part]) -> list[Attempt]:
     for part in sorted((part for part in parts if not part.imported), key=lambda part: part.extent[0]):
         group = _Group(part)
         if "bench" in part.manifest:
-            if (known := benchmarks.setdefault(str(part.manifest["bench"]), group)) is not group:
+            known = benchmarks.setdefault(str(part.manifest["bench"]), group)
+            if known is not group:
                 known.add(group)
         elif "watched" in part.manifest:
             watches.append(group)
@@ -103,7 +103,7 @@ def group_attempts(parts: list[Part]) -> list[Attempt]:
 
 
 def _join(groups: list[_Group], newcomers: list[_Group], fits: Callable[[_Group, _Group], bool]) -> list[_Group]:
-    """Each newcomer joins a group that it fits, or else becomes one."""
+    """Each newcomer joins a group that it fits, or else starts a new group."""
     groups = list(groups)
     for newcomer in newcomers:
         fitting = [group for group in groups if group.shares(newcomer, *_IDENTITY) and fits(group, newcomer)]
@@ -122,7 +122,7 @@ def _is_same_launch(group: _Group, other: _Group) -> bool:
 
 
 def _completes(group: _Group, other: _Group) -> bool:
-    """Ranks may run different programs, and come from several job steps."""
+    """Whether ``other`` adds ranks of the same job. Ranks may run different programs, in several job steps."""
     if group.ranks & other.ranks or not group.world_sizes & other.world_sizes:
         return False
     # Nodes may know their master by different names, but not by different ports.
@@ -140,7 +140,7 @@ def _is_fellow_task(group: _Group, other: _Group) -> bool:
     is_same_program = group.program == other.program
     if "slurm_step_id" in other.first.manifest["job"]:
         return are_numbered or is_same_program
-    # Without a trace there is no number: the program is not Python, or its node failed early.
+    # An untraced part has no task number: the program is not Python, or its node failed early.
     is_untraced = not (group.is_traced and other.is_traced)
     return is_same_program and (are_numbered or (is_untraced and not group.hosts & other.hosts))
 

@@ -22,17 +22,17 @@ OTHER_JOB = "other_job"
 _MOST_LISTED = 8
 
 
-def relation(one: Attempt, other: Attempt) -> str:
-    if WATCH in one.programs | other.programs:
+def relation(attempt: Attempt, other: Attempt) -> str:
+    if WATCH in attempt.programs | other.programs:
         return RERUN
-    if not one.programs & other.programs:
+    if not attempt.programs & other.programs:
         return OTHER_JOB
-    first = one.parts[0].manifest["job"]
+    first = attempt.parts[0].manifest["job"]
     second = other.parts[0].manifest["job"]
     is_same_allocation = first.get("slurm_job_id") and first["slurm_job_id"] == second.get("slurm_job_id")
     if is_same_allocation and first.get("slurm_restart_count") != second.get("slurm_restart_count"):
         return RESTART
-    ran_together = one.extent[0] < other.extent[1] and other.extent[0] < one.extent[1]
+    ran_together = attempt.extent[0] < other.extent[1] and other.extent[0] < attempt.extent[1]
     return OTHER_JOB if ran_together else RERUN
 
 
@@ -43,10 +43,11 @@ def check_one_job(attempts: Sequence[Attempt]) -> None:
         folders = {folder for part in attempt.parts for folder in part.folders}
         members = [attempt]
         for job in list(jobs):
-            if folders & job[0] or any(relation(attempt, other) == RESTART for other in job[1]):
+            job_folders, job_attempts = job
+            if folders & job_folders or any(relation(attempt, other) == RESTART for other in job_attempts):
                 jobs.remove(job)
-                folders |= job[0]
-                members += job[1]
+                folders |= job_folders
+                members += job_attempts
         jobs.append((folders, members))
     if len(jobs) > 1:
         names = [shlex.join(sorted(map(str, folders))) for folders, _ in jobs]
@@ -60,7 +61,7 @@ def check_one_job(attempts: Sequence[Attempt]) -> None:
 
 
 def choose_number(attempts: Sequence[Attempt], named: int | None) -> int:
-    """The latest, unless another is named. They count from 1."""
+    """The number of the named attempt, or else of the latest. Attempts count from 1."""
     number = len(attempts) if named is None else named
     if not 1 <= number <= len(attempts):
         raise IostallError(f"there is no attempt {number}: the recording has {plural(len(attempts), 'attempt')}")
@@ -92,7 +93,7 @@ class Choice:
 
     @property
     def notice(self) -> str | None:
-        """For the user, if others were passed over."""
+        """A notice for the user, if the latest of several attempts was chosen by default."""
         if self.is_named or len(self.attempts) == 1:
             return None
         return (
@@ -102,7 +103,7 @@ class Choice:
 
 
 def choose_attempt(argument: Path) -> Choice:
-    """For a command that can use only one. Among different jobs, the user must say which."""
+    """Picks an attempt for a command that can use only one. Among different jobs, the user must name it."""
     directory, named = split_attempt(argument)
     parts, problems = open_parts([directory])
     attempts = group_attempts(parts)

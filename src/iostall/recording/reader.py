@@ -59,13 +59,13 @@ _RECORD_KEYS: dict[str, dict[str, type]] = {
 
 
 class Part:
-    """One `iostall run` on one host, or one imported file. It holds no secret that its files may hold."""
+    """One `iostall run` on one host, or one imported file. Secrets in its files are removed as it is read."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.manifest = _read_manifest(path / schema.MANIFEST)
         self.imported = "imported" in self.manifest
-        self.folders = {_folder_of(path)}  # of the recordings that hold it or a copy of it
+        self.folders = {_folder_of(path)}  # the recordings that hold this part or a copy of it
         self.damage: set[str] = set()
         self._journal = self._read_journal()
         scrub(self.manifest, self._journal)
@@ -76,7 +76,7 @@ class Part:
         return self._journal.get(record_type, [])
 
     def all_records(self) -> list[Record]:
-        """In the order of their times."""
+        """All journal records, in the order of their times."""
         return sorted(itertools.chain(*self._journal.values()), key=lambda record: record["time_ns"])
 
     def by_id(self, record_type: str) -> dict[int, Record]:
@@ -104,7 +104,7 @@ class Part:
 
     @cached_property
     def extent(self) -> tuple[float, float]:
-        """Unix times of the start and of the last sign of life."""
+        """Unix times of the start and of the last record or tick."""
         start = self.manifest["wall_ns"] / 1e9
         if self.imported:
             return start, start + self.manifest["imported"]["duration_ns"] / 1e9
@@ -140,9 +140,10 @@ class Part:
         return rows
 
     def read_ahead(self) -> None:
-        """Bring the tables into the page cache. It is for another thread, while the part before is analysed."""
-        buffer, budget = bytearray(1 << 20), _READ_AHEAD_BYTES
-        with contextlib.suppress(OSError):  # whoever needs the rows will say what is wrong
+        """Bring the tables into the page cache. Another thread calls it while the previous part is analysed."""
+        buffer = bytearray(1 << 20)
+        budget = _READ_AHEAD_BYTES
+        with contextlib.suppress(OSError):  # ``rows`` reports the error if the table is needed
             for path in self.path.iterdir():
                 with open(path, "rb", buffering=0) as file:
                     while budget > 0 and (size := file.readinto(buffer)):
@@ -170,7 +171,7 @@ class Part:
                         torn = not line.endswith(b"\n")
                         self.damage.add(f"{path.name} {'is torn in its last line' if torn else 'has damaged lines'}")
         except FileNotFoundError:
-            pass  # the copy of a part that has only just begun
+            pass  # the part's copy has only just begun
         except OSError as error:
             raise RecordingError(f"cannot read {path}: {error.strerror}") from error
         return dict(journal)
@@ -181,11 +182,12 @@ def open_parts(directories: Iterable[Path]) -> tuple[list[Part], list[str]]:
     parts: dict[tuple[str, int], Part] = {}
     problems: list[str] = []
     for directory in directories:
-        found, unreadable = [], []
+        found = []
+        unreadable = []
         for path in _part_paths(directory):
             try:
                 found.append(Part(path))
-            except _NewerError:
+            except _NewerFormatError:
                 raise
             except RecordingError as error:
                 unreadable.append(str(error))
@@ -202,13 +204,13 @@ def open_parts(directories: Iterable[Path]) -> tuple[list[Part], list[str]]:
 
 
 def manifests(directories: Iterable[Path]) -> Iterator[Record]:
-    """Those that can be read. It is quick, since it reads no journal."""
+    """The manifests that can be read. This is quick, since it reads no journal."""
     for path in (path for directory in directories for path in _part_paths(directory)):
         with contextlib.suppress(RecordingError):
             yield _read_manifest(path / schema.MANIFEST)
 
 
-class _NewerError(RecordingError):
+class _NewerFormatError(RecordingError):
     """Never skipped like a damaged part: the remedy is an upgrade."""
 
 
@@ -218,7 +220,7 @@ def _freshness(part: Part) -> float:
 
 
 def _folder_of(part: Path) -> Path:
-    """One spelling for one folder, and a short one if it lies below the current folder."""
+    """The part's recording folder as a canonical path, made relative if it lies below the current folder."""
     folder = Path(os.path.realpath(part / ".."))
     with contextlib.suppress(ValueError, OSError):
         return folder.relative_to(Path.cwd())
@@ -237,9 +239,10 @@ def _part_paths(directory: Path) -> list[Path]:
         raise RecordingError(f"{directory} is a file, not a recording; give the directory of `run -o`") from None
     except OSError as error:
         raise RecordingError(f"cannot read {directory}: {error.strerror}") from error
-    paths = [path for path in entries if is_part(path)] or [directory] * is_part(directory)
-    if paths:
+    if paths := [path for path in entries if is_part(path)]:
         return paths
+    if is_part(directory):
+        return [directory]
     if not entries:
         raise RecordingError(f"{directory} is empty: nothing has been recorded there")
     raise RecordingError(f"{directory} is not an iostall recording: no folder in it holds a {schema.MANIFEST}")
@@ -256,7 +259,7 @@ def _read_manifest(path: Path) -> Record:
         raise RecordingError(f"{path.parent} is not an iostall recording: another tool wrote {path.name}")
     version = manifest.get("version")
     if isinstance(version, int) and version > schema.VERSION:
-        raise _NewerError(
+        raise _NewerFormatError(
             f"{path.parent} has the newer format version {version}, and this iostall reads up to "
             f"version {schema.VERSION}; upgrade iostall"
         )

@@ -20,14 +20,14 @@ class Kind:
     NONE = 0  # the job's own code
     STEP = 1
     WAIT = 2  # for the loader's next batch
-    FETCH = 3  # the making of one batch, in a worker or not
+    FETCH = 3  # building one batch, in a worker or in the training process
     CHECKPOINT = 4
     COLLECTIVE = 5
     GC = 6
     SPAN = 7  # named by the user
     LOADER_START = 8  # iter(loader)
     TRANSFER = 9  # one host-to-device copy
-    TRANSFER_WATCH = 10  # a stretch in which copies were timed
+    TRANSFER_WATCH = 10  # a period in which copies were timed
     FLUSH = 11  # the node's agent wrote its share of a checkpoint to shared storage
 
 
@@ -124,7 +124,7 @@ REQUESTS = (
     ("state", "u1"),
 )
 
-# An imported series' level over one interval.
+# An imported series' value over one interval.
 LEVELS = (("time_ns", "i8"), ("duration_ns", "i8"), ("value", "f8"), ("series", "u4"))
 
 

@@ -14,7 +14,7 @@ _LAST_LINE = re.compile(r"(?<=; its last line: ).*", re.S)  # of the user's trai
 
 
 def scrub(manifest: Record, journal: Journal) -> None:
-    """Changes both in place."""
+    """Changes the manifest and the journal in place."""
     mount_points = [mount["point"] for mount in journal.get("mount", [])]
     manifest["command"] = redact_command([str(word) for word in manifest["command"]], mount_points)
     if "imported" in manifest:
@@ -24,12 +24,14 @@ def scrub(manifest: Record, journal: Journal) -> None:
     for holder in holders:
         source = str(holder.get("source", ""))
         safe = redact_mount_source(source)
-        if str(holder.get("fstype")).startswith("fuse") and (server := _URL_WITHOUT_SCHEME.match(safe)):
-            safe = server[0] + HIDDEN
+        if str(holder.get("fstype")).startswith("fuse"):
+            server = _URL_WITHOUT_SCHEME.match(safe)
+            if server:
+                safe = server[0] + HIDDEN
         if safe != source:  # a benchmark's policy and caveats repeat it
             _replace(journal, re.compile(re.escape(source)), safe)
     if "bench" in manifest and not manifest.get("redacted"):
-        # The environment that the training may have printed is unknown by now, so none of its lines is safe.
+        # The training may have printed its environment, which is unknown by now. So none of its lines is safe.
         for record in journal.get("log", []):
             if record.get("output"):
                 record["text"] = HIDDEN
@@ -45,7 +47,7 @@ def _scrub_import(manifest: Record, journal: Journal) -> None:
 
 
 def _replace(value: Any, pattern: re.Pattern[str], replacement: str) -> Any:
-    """In every text inside a value. Lists and dictionaries are changed in place."""
+    """Replaces the pattern in every string inside a value. Lists and dictionaries are changed in place."""
     if isinstance(value, str):
         return pattern.sub(lambda _: replacement, value)
     if isinstance(value, list):

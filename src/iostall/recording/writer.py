@@ -62,9 +62,10 @@ class PartWriter:
             self._pending[schema.table_file(table, owner)].append(rows)
 
     def take(self) -> dict[str, list[bytes]]:
-        """What waits, by file, for a part whose files are on another host."""
+        """Removes and returns the pending data by file name, as for a part whose files are on another host."""
         with self._lock:
-            pending, self._pending = self._pending, defaultdict(list)
+            pending = self._pending
+            self._pending = defaultdict(list)
         return pending
 
     def put(self, name: str, data: bytes) -> None:
@@ -75,7 +76,7 @@ class PartWriter:
             self._pending[name].append(data)
 
     def flush(self) -> None:
-        """After an error, stop: a later append would follow a torn row."""
+        """Appends the pending data. Do not call it again after an error: the next append would follow a torn row."""
         pending = self.take()
         # The journal goes first, so that a reader meets no row before its definitions.
         for name in sorted(pending, key=lambda name: name != schema.JOURNAL):
