@@ -11,6 +11,7 @@ from iostall.formats.diskstats import SECTOR_BYTES
 from iostall.recording.reader import Part, Record
 from iostall.recording.schema import Kind
 from iostall.signals.counters import Entity, HostCounters
+from iostall.signals.thresholds import CARRIER_BYTES_PER_SECOND
 
 TICKS_PER_SECOND = 100
 _CPU_STATES = ("user", "nice", "system", "irq", "softirq", "steal")
@@ -86,7 +87,10 @@ class Node:
                 key=lambda link: link.total(f"{way}_bytes", intervals),
                 default=None,
             )
-        if link is None or ratio(link.total(f"{way}_bytes", intervals), intervals.seconds.sum()) < 50_000:
+        if (
+            link is None
+            or ratio(link.total(f"{way}_bytes", intervals), intervals.seconds.sum()) < CARRIER_BYTES_PER_SECOND
+        ):
             return None  # RDMA, or a file system that needs no network
         rate = ratio(link.total(f"{way}_bytes", intervals), intervals.seconds.sum())
         return LinkLoad(link, rate, link.about.get("bytes_per_second"))

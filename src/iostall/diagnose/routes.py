@@ -7,15 +7,14 @@ import numpy as np
 from iostall.analysis.arrays import Intervals, ratio
 from iostall.diagnose.names import same_disk, same_host
 from iostall.diagnose.node import Node
-from iostall.diagnose.rules.paths import FULL, path_state
+from iostall.diagnose.rules.paths import path_state
 from iostall.diagnose.symptoms.disks import is_over_fabric
 from iostall.diagnose.symptoms.links import speed_of
 from iostall.diagnose.symptoms.symptom import Symptom, Where
 from iostall.signals.signal import Signals, total_over
+from iostall.signals.thresholds import CARRIER_BYTES_PER_SECOND, CARRIER_FRACTION, FULL_LINK_FRACTION
 
 _TRAFFIC = ("link_bytes_per_second", "rdma_bytes_per_second")
-_NOTICEABLE_BYTES_PER_SECOND = 50_000
-_SHARED = 0.3  # of the busiest link's storage traffic
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ def find_route(node: Node, signals: Signals, mount: str, stalled: Intervals, *, 
     full = path_state(node, mount, stalled, writing=writing).full if record["remote"] else None
     if links and not full:
         busiest = max(links, key=links.__getitem__)
-        full = links[busiest] >= FULL * speed if (speed := speed_of(busiest, signals)) else full
+        full = links[busiest] >= FULL_LINK_FRACTION * speed if (speed := speed_of(busiest, signals)) else full
     members = {s.labels.get("interface", "") for s in signals.named(*_TRAFFIC) if s.labels.get("bond") in links}
     return Route(
         node.host, mount, record["fstype"], record["source"], networked, disk, frozenset({*links, *members}), full
@@ -73,5 +72,5 @@ def _storage_links(signals: Signals, stalled: Intervals, writing: bool) -> dict[
         rates[key] = max(rates.get(key, 0), ratio(moved, stalled.seconds.sum()))
     way, back = ("tx", "rx") if writing else ("rx", "tx")
     excess = {name: rates.get((name, way), 0) - rates.get((name, back), 0) for name, _ in rates}
-    least = max(_NOTICEABLE_BYTES_PER_SECOND, _SHARED * max(excess.values(), default=0))
+    least = max(CARRIER_BYTES_PER_SECOND, CARRIER_FRACTION * max(excess.values(), default=0))
     return {name: rates[name, way] for name in excess if excess[name] >= least}

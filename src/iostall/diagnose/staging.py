@@ -7,16 +7,11 @@ from dataclasses import dataclass
 from iostall.analysis.arrays import ratio
 from iostall.analysis.step_breakdown import StepBreakdown
 from iostall.analysis.timeline import Timeline
-from iostall.analysis.wait_kinds import WaitKind
-from iostall.diagnose.causes import Cause, RankLoss
-from iostall.diagnose.node import Node
 from iostall.diagnose.report import Staging
-from iostall.diagnose.rules.paths import path_state, stalled_steps
 from iostall.recording.reader import Part, Record
 from iostall.recording.schema import Flag, Kind
 from iostall.units import format_duration, format_share, format_size, plural
 
-_WAITS = (WaitKind.SLEEP, WaitKind.SOCKET)  # how a wait for a fill, or for a peer, looks from outside
 _LEAST_BYPASSED, _LEAST_BYPASSED_BYTES = 0.1, 1e6  # a loader also reads pipes, and its own code
 _NOTABLE_CHECK_SECONDS = 0.1
 
@@ -106,25 +101,6 @@ def summarize(uses: list[Use]) -> Staging | None:
     )
 
 
-def take_fill_waits(ledger: StepBreakdown, node: Node, use: Use | None) -> list[RankLoss]:
-    """A worker that waits for another's fill sleeps, but it is the source that it waits for."""
-    lost = ledger.lost(*_WAITS)
-    if not use or not lost.any() or use.record["waited_ns"] / 1e9 < lost.sum() / 2:
-        return []
-    sources = use.record["sources"]
-    points = [point for point in node.mounts if any(_lies_in(source, point) for source in sources)]
-    mount = max(points, key=len, default=None)
-    for reason in [reason for reason in ledger.losses if reason.why in _WAITS]:
-        del ledger.losses[reason]
-    path = path_state(node, mount, stalled_steps(ledger.steps, lost), writing=False) if mount else None
-    evidence = [
-        f"the loader waited for the prefetch or a peer to bring its data from {', '.join(sources) or 'storage'}"
-    ]
-    cause = Cause.BANDWIDTH if path and path.full else Cause.LATENCY
-    remedy = f"The cache was still filling: {_improve(use, sources[0] if sources else 'SOURCE')}."
-    return [RankLoss(cause, lost, evidence + (path.evidence if path else []), remedy, mount)]
-
-
 def advice(
     ledger: StepBreakdown, mount: str, use: Use | None, *, is_full: bool, is_mapped: bool, is_crowded: bool = False
 ) -> str:
@@ -134,8 +110,8 @@ def advice(
     """
     waits_for_answers = is_crowded or not is_full  # and not for bytes
     folder = _data_folder(ledger.timeline.part, mount)
-    if use and (staged := [source for source in use.record["sources"] if _lies_in(source, mount)]):
-        return _improve(use, staged[0], waits_for_answers)
+    if use and (staged := [source for source in use.record["sources"] if lies_in(source, mount)]):
+        return cache_remedy(use, staged[0], waits_for_answers)
     fill = f"`iostall stage fill {shlex.quote(folder)}`"
     stage = f"`iostall run --stage {shlex.quote(folder)}`"
     if waits_for_answers:  # as it would for each check
@@ -152,7 +128,7 @@ def advice(
     return f"use {fill}, then {stage} (costs local space)"
 
 
-def _improve(use: Use, source: str, waits_for_answers: bool = False) -> str:
+def cache_remedy(use: Use, source: str, waits_for_answers: bool = False) -> str:
     if use.bypassed_bytes > use.record["missed_bytes"]:
         return "give the libraries that open files in C the paths from iostall.Stage.path (a code change)"
     if use.record["refusals"]:
@@ -174,7 +150,7 @@ def _checks_every_open(use: Use) -> bool:
 
 def _data_folder(part: Part, mount: str) -> str:
     """A few example paths cannot show how far a dataset reaches, so it is their topmost folder on the mount."""
-    paths = [one for one in part.records("path") if _lies_in(one["path"], mount)]
+    paths = [one for one in part.records("path") if lies_in(one["path"], mount)]
     paths = [one for one in paths if one.get("activity") in (Kind.FETCH, Kind.WAIT)] or [
         one for one in paths if one.get("activity") != Kind.CHECKPOINT
     ]
@@ -182,5 +158,5 @@ def _data_folder(part: Part, mount: str) -> str:
     return os.path.join(mount, *tops).rstrip("/") if len(tops) == 1 else mount
 
 
-def _lies_in(path: str, folder: str) -> bool:
+def lies_in(path: str, folder: str) -> bool:
     return f"{path}/".startswith(f"{folder.rstrip('/')}/")

@@ -10,14 +10,15 @@ from iostall.diagnose.cohort import JobLoss
 from iostall.diagnose.node import TICKS_PER_SECOND, Node
 from iostall.diagnose.report import MountSummary
 from iostall.diagnose.rules.paths import path_state
-from iostall.diagnose.rules.storage import LARGE_BYTES
+from iostall.diagnose.rules.storage import bandwidth_or_latency
 from iostall.signals.counters import Entity
+from iostall.signals.thresholds import FULL_CPU_FRACTION
 from iostall.units import figure, format_duration, format_share, format_size, plural
 
 _BLOCKED_SHARE, _BLOCKED_SECONDS = 0.2, 1.0
 _SLICE_SECONDS = 0.25
 _FLAT_OUT = 0.6  # of the workers' time; a loader with more slack than that keeps up
-_HOST_FULL, _OF_THE_HOST = 0.85, 0.25
+_OF_THE_HOST = 0.25
 _READER = 0.1  # of the bytes that the busiest process read
 _WORKER_NAME, _OWN_PREFIX = "pt_data_worker", "iostall-"
 
@@ -94,10 +95,10 @@ class Stepless:
         if mount.read_max_seconds:
             evidence += f"; the slowest read took {format_duration(mount.read_max_seconds)}"
         remedy = "Keep these files on a node-local disk or in memory, which costs that space on every node."
-        if path.full or (operation == "read" and (mount.request_bytes or 0) >= LARGE_BYTES):
-            cause = Cause.BANDWIDTH
-        else:
-            cause = Cause.METADATA if operation == "metadata" else Cause.LATENCY
+        read_bytes = mount.request_bytes if operation == "read" else None
+        cause = bandwidth_or_latency(link_is_full=bool(path.full), request_bytes=read_bytes or 0)
+        if cause is Cause.LATENCY and operation == "metadata":
+            cause = Cause.METADATA
         return JobLoss(cause, mount.mount, blocked, [evidence, *path.evidence], remedy, hosts=[self._node.host])
 
     def _on_cpu(self, blocked_threads: float) -> JobLoss | None:
@@ -105,7 +106,9 @@ class Stepless:
         if not self._has_workers:
             return None
         cpus, each = self._node.cpus or np.inf, max(1.0, self._at_once)
-        host_is_full = self._node.busy_cores(self._period) > _HOST_FULL * cpus and self.cores > _OF_THE_HOST * cpus
+        host_is_full = (
+            self._node.busy_cores(self._period) > FULL_CPU_FRACTION * cpus and self.cores > _OF_THE_HOST * cpus
+        )
         if self.cores + blocked_threads < _FLAT_OUT * each and not host_is_full:
             return None
         evidence = [

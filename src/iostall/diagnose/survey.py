@@ -23,6 +23,7 @@ from iostall.diagnose.rules import hangs
 from iostall.diagnose.rules.checkpoints import checkpoint_charges
 from iostall.diagnose.rules.cpu import cpu_charges
 from iostall.diagnose.rules.fabric import find_sharing
+from iostall.diagnose.rules.fills import take_fill_waits
 from iostall.diagnose.rules.gpu import throttle_charges
 from iostall.diagnose.rules.process import process_charges
 from iostall.diagnose.rules.storage import storage_charges
@@ -171,7 +172,7 @@ class Survey:
 def _charges(ledger: StepBreakdown, node: Node, throttled: list[Symptom], use: staging.Use | None) -> list[RankLoss]:
     charges = [
         *hangs.take_hangs(ledger),
-        *staging.take_fill_waits(ledger, node, use),
+        *take_fill_waits(ledger, node, use),
         *storage_charges(ledger, node, use),
         *checkpoint_charges(ledger, node),
         *cpu_charges(ledger, node),

@@ -23,18 +23,19 @@ _Signals = Iterator[Signal]
 class _Thing:
     """Makes one entity's signals. A label that is None is left out."""
 
-    def __init__(self, entity: Entity, host: str, labels: dict[str, object]) -> None:
+    def __init__(self, entity: Entity, host: str, labels: dict[str, object], shortest_seconds: float) -> None:
+        self._shortest_seconds = shortest_seconds
         self._entity, self._host, self._labels = entity, host, labels
         self.about, self.has, self.rises = entity.about, entity.has, entity.rises
 
     def labelled(self, **labels: object) -> "_Thing":
-        return _Thing(self._entity, self._host, self._labels | labels)
+        return _Thing(self._entity, self._host, self._labels | labels, self._shortest_seconds)
 
     def rate(self, name: str, amounts: str | Floats, factor: float = 1) -> Signal:
         """Of a counter, or of amounts in each interval."""
         seconds = self._entity.intervals.seconds
         rises = self.rises(amounts) if isinstance(amounts, str) else amounts
-        return self.ratio(name, rises * factor, np.where(seconds >= _SHORTEST_SECONDS, seconds, 0))
+        return self.ratio(name, rises * factor, np.where(seconds >= self._shortest_seconds, seconds, 0))
 
     def ratio(self, name: str, parts: Floats, wholes: Floats) -> Signal:
         """With no whole it is a gap: a device that completes nothing is not fast."""
@@ -61,13 +62,16 @@ class _Thing:
         return Signal(name, self._host, labels, intervals, values, self.about["table"])
 
 
-def live_signals(part: Part, origin: float) -> list[Signal]:
-    """``origin`` is in Unix seconds. There is one signal for each name and labels."""
+def live_signals(part: Part, origin: float, *, shortest_seconds: float = _SHORTEST_SECONDS) -> list[Signal]:
+    """One signal for each name and set of labels. ``origin`` is in Unix seconds.
+
+    A rate has a gap between readings that are less than ``shortest_seconds`` apart. Pass 0 to add up exact totals.
+    """
     counters, found = HostCounters(part, origin), defaultdict(list)
     bonds = {link.name: link.about.get("bond") for link in counters.entities("interfaces")}
     for table, derive in _TABLES.items():
         for entity in counters.entities(table):
-            for signal in derive(_Thing(entity, part.host, {})):
+            for signal in derive(_Thing(entity, part.host, {}, shortest_seconds)):
                 if bond := bonds.get(signal.labels.get("interface", "")):
                     signal.labels["bond"] = str(bond)
                 if len(signal.values):

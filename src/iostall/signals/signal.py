@@ -30,6 +30,10 @@ class Signal:
         means = share(Curve.spread(own, self.values * own.seconds).within(intervals), covered)
         return np.where(covered > 0.01 * intervals.seconds, means, np.nan)
 
+    def total(self, intervals: Intervals) -> float:
+        """The signal's integral over some intervals, such as the bytes of a rate. Gaps add nothing."""
+        return Curve.spread(self.intervals, self.values * self.intervals.seconds).total(intervals)
+
     def between(self, start: float, end: float) -> "Signal":
         """The intervals that reach into a period."""
         kept = slice(np.searchsorted(self.intervals.end, start, "right"), np.searchsorted(self.intervals.start, end))

@@ -7,6 +7,7 @@ from typing import Any
 from iostall.analysis.arrays import ratio
 from iostall.bench.matrix.phases import PHASES
 from iostall.bench.matrix.result import FAIL, Constraint, HostFigures, LinkFigures, Phase, RampGroup
+from iostall.signals.thresholds import CARRIER_BYTES_PER_SECOND, FULL_LINK_DEMAND_FRACTION
 from iostall.units import format_duration, format_rate, format_share, plural
 
 _FULL, _IDLE = 0.85, 0.3  # of a link's capacity
@@ -116,7 +117,7 @@ def _carriers(kind: str, phase: Phase, host: HostFigures) -> list[str]:
         )
         for link in host.links
     }
-    least = 50_000.0
+    least = float(CARRIER_BYTES_PER_SECOND)
     if kind != "collectives":
         least = _CARRIES * getattr(phase, kind).bytes_per_second / len(phase.hosts)
         rates = rates if max(rates.values(), default=0) >= least else host.disk_bytes_per_second
@@ -186,7 +187,7 @@ def _full_link(
                 collectives = getattr(before, f"{way}_bytes_per_second") if before else 0.0
                 storage = getattr(link, f"{way}_bytes_per_second") - collectives * slowed
                 burst = min(capacity, ratio(collectives, duty) or collectives)
-                if storage > 0.03 * capacity and (use := (storage + burst) / capacity) >= _FULL:
+                if storage > 0.03 * capacity and (use := (storage + burst) / capacity) >= FULL_LINK_DEMAND_FRACTION:
                     evidence = (
                         f"{link.name} on {host.host} {'sent' if way == 'tx' else 'received'} {format_rate(storage)} "
                         "of storage traffic"

@@ -1,16 +1,26 @@
-"""What each node's counters did during some trials."""
+"""What each node's CPUs, disks and links did during some trials."""
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 
 from iostall.analysis.arrays import Intervals, ratio
 from iostall.bench.matrix.result import HostFigures, LinkFigures
 from iostall.formats import proc_stat
-from iostall.formats.diskstats import SECTOR_BYTES
-from iostall.recording.reader import Record
+from iostall.recording.reader import Part, Record
 from iostall.signals.counters import HostCounters
+from iostall.signals.live import live_signals
+from iostall.signals.signal import Signals
 
 _QUIET_BYTES_PER_SECOND = 1000
+_SIGNALS_BY_AMOUNT = {
+    "segments": ("tcp_sent_segments_per_second",),
+    "tcp_retransmits": ("tcp_retransmits_per_second",),
+    "retransmits": ("tcp_retransmits_per_second", "rdma_retries_per_second", "nfs_retransmits_per_second"),
+    "pause_frames": ("link_pauses_per_second",),
+    "pause_seconds": ("link_paused_fraction",),
+}
+_Amounts = dict[tuple[str, ...], float]
 
 
 @dataclass(frozen=True)
@@ -18,81 +28,105 @@ class HostTotals:
     node: int
     host: str
     seconds: float
-    amounts: dict[tuple[str, ...], float]  # a counter that the host lacks has no entry
+    amounts: _Amounts  # a counter that the host lacks has no entry
     capacities: dict[str, float | None]  # by link
 
 
-def count_host(member: Record, counters: HostCounters, periods: Intervals) -> HostTotals:
-    amounts: dict[tuple[str, ...], float] = defaultdict(float)
-    capacities: dict[str, float | None] = {}
+class HostReadings:
+    """One node's signals, and its raw counters for the few figures that no signal holds."""
 
-    def add(key: tuple[str, ...], table: str, *columns: str) -> None:
-        for entity in counters.entities(table):
-            amounts[key] += sum(entity.total(column, periods) for column in columns)
+    def __init__(self, part: Part, origin: float) -> None:
+        self._part = part
+        self._origin = origin
+        self.counters = HostCounters(part, origin)
 
-    add(("ticks",), "cpu", *(f"{state}_ticks" for state in proc_stat.COLUMNS))
-    add(("idle",), "cpu", "idle_ticks", "iowait_ticks")
-    add(("stolen",), "cpu", "steal_ticks")
-    add(("segments",), "tcp", "out_segments")
-    add(("tcp_retransmits",), "tcp", "retransmits")
-    add(("retransmits",), "tcp", "retransmits")
-    add(("retransmits",), "rdma", "retries")
-    add(("drops",), "rdma", "discards")
-    add(("drops",), "interfaces", "rx_drops", "tx_drops")
-    for operation in counters.entities("nfs"):
-        amounts["retransmits",] += max(
-            0, operation.total("transmissions", periods) - operation.total("operations", periods)
-        )
-    for nic in counters.entities("nics"):
-        amounts[nic.about["counter"].replace("discards", "drops"),] += nic.total("value", periods)
-    for disk in counters.entities("disks"):
-        amounts["disk", disk.name] += SECTOR_BYTES * (
-            disk.total("read_sectors", periods) + disk.total("write_sectors", periods)
-        )
-    for link in (*counters.entities("interfaces"), *counters.entities("rdma")):
-        if link.about.get("counts_ecn"):
-            amounts["ecn_marks",] += link.total("ecn_marks", periods)
-        if not link.about.get("member"):
-            name = link.about.get("interface") or link.name  # RoCE and TCP on one port are one link
-            capacities[name] = link.about.get("bytes_per_second") or capacities.get(name)
-            for way in ("rx", "tx"):
-                amounts[way, name] += link.total(f"{way}_bytes", periods)
-    return HostTotals(member["node"], member["host"], float(periods.seconds.sum()), dict(amounts), capacities)
+    @cached_property
+    def signals(self) -> Signals:
+        return Signals(live_signals(self._part, self._origin, shortest_seconds=0))
+
+
+def count_host(member: Record, readings: HostReadings, periods: Intervals) -> HostTotals:
+    capacities = _link_capacities(readings.counters)
+    amounts = _signal_amounts(readings.signals, periods) | _counter_amounts(readings.counters, periods)
+    return HostTotals(member["node"], member["host"], float(periods.seconds.sum()), amounts, capacities)
 
 
 def host_figures(totals: list[HostTotals]) -> list[HostFigures]:
-    """One for each node, in their order."""
+    """Add up the trials of each node. The result is in the order of the nodes."""
     by_node: dict[int, list[HostTotals]] = defaultdict(list)
-    for one in totals:
-        by_node[one.node].append(one)
+    for trial in totals:
+        by_node[trial.node].append(trial)
     return [_figures(by_node[node]) for node in sorted(by_node)]
 
 
+def _signal_amounts(signals: Signals, periods: Intervals) -> _Amounts:
+    amounts: _Amounts = defaultdict(float)
+    for amount, names in _SIGNALS_BY_AMOUNT.items():
+        for signal in signals.named(*names):
+            amounts[amount,] += signal.total(periods)
+    # A priority's drops and bytes are also counted for the whole port.
+    for signal in signals.named("link_drops_per_second", priority=None):
+        amounts["drops",] += signal.total(periods)
+    for signal in signals.named("link_bytes_per_second", "rdma_bytes_per_second", priority=None):
+        amounts[signal.labels.get("direction", ""), signal.labels["interface"]] += signal.total(periods)
+    for signal in signals.named("disk_read_bytes_per_second", "disk_write_bytes_per_second"):
+        amounts["disk", signal.labels["device"]] += signal.total(periods)
+    return dict(amounts)
+
+
+def _counter_amounts(counters: HostCounters, periods: Intervals) -> _Amounts:
+    """No signal holds stolen CPU time, or the documented sum of ECN marks and handled CNPs."""
+    amounts: _Amounts = defaultdict(float)
+    for cpu in counters.entities("cpu"):
+        ticks = {state: cpu.total(f"{state}_ticks", periods) for state in proc_stat.COLUMNS}
+        amounts["ticks",] += sum(ticks.values())
+        amounts["idle",] += ticks["idle"] + ticks["iowait"]
+        amounts["stolen",] += ticks["steal"]
+    for port in counters.entities("rdma"):
+        if port.about.get("counts_ecn"):
+            amounts["ecn_marks",] += port.total("ecn_marks", periods)
+    return dict(amounts)
+
+
+def _link_capacities(counters: HostCounters) -> dict[str, float | None]:
+    """The speed of each link that is not a member of another. RoCE and TCP on one port are one link."""
+    capacities: dict[str, float | None] = {}
+    for link in (*counters.entities("interfaces"), *counters.entities("rdma")):
+        if not link.about.get("member"):
+            name = link.about.get("interface") or link.name
+            capacities[name] = link.about.get("bytes_per_second") or capacities.get(name)
+    return capacities
+
+
 def _figures(totals: list[HostTotals]) -> HostFigures:
-    seconds, amounts = sum(one.seconds for one in totals), defaultdict[tuple[str, ...], float](float)
-    for one in totals:
-        for key, amount in one.amounts.items():
+    seconds = sum(trial.seconds for trial in totals)
+    amounts: _Amounts = defaultdict(float)
+    capacities: dict[str, float | None] = {}
+    for trial in totals:
+        capacities |= trial.capacities
+        for key, amount in trial.amounts.items():
             amounts[key] += amount
 
-    def whole(name: str) -> int | None:
+    def count(name: str) -> int | None:
         return round(amounts[name,]) if (name,) in amounts else None
 
     links = [
         LinkFigures(name, ratio(amounts["rx", name], seconds), ratio(amounts["tx", name], seconds), capacity)
-        for name, capacity in {name: capacity for one in totals for name, capacity in one.capacities.items()}.items()
+        for name, capacity in capacities.items()
     ]
     disks = {key[1]: ratio(amount, seconds) for key, amount in amounts.items() if key[0] == "disk"}
-    ticks, segments, pause_us = whole("ticks"), whole("segments"), whole("pause_us")
+    ticks = count("ticks")
+    segments = count("segments")
     return HostFigures(
         host=totals[0].host,
         cpu_busy_fraction=max(0.0, 1 - amounts["idle",] / ticks) if ticks else None,
         cpu_stolen_fraction=amounts["stolen",] / ticks if ticks else None,
-        retransmits=whole("retransmits"),
+        retransmits=count("retransmits"),
         retransmit_fraction=amounts["tcp_retransmits",] / segments if segments else None,
-        drops=whole("drops"),
-        pause_frames=whole("pause_frames"),
-        pause_seconds=None if pause_us is None else pause_us / 1e6,
-        ecn_marks=whole("ecn_marks"),
+        drops=count("drops"),
+        pause_frames=count("pause_frames"),
+        pause_seconds=amounts.get(("pause_seconds",)),
+        ecn_marks=count("ecn_marks"),
         disk_bytes_per_second={name: rate for name, rate in disks.items() if rate > _QUIET_BYTES_PER_SECOND},
         links=[link for link in links if link.rx_bytes_per_second + link.tx_bytes_per_second > _QUIET_BYTES_PER_SECOND],
     )

@@ -7,14 +7,13 @@ import numpy as np
 
 from iostall.analysis.arrays import Curve, Floats, Intervals, Mask
 from iostall.analysis.timeline import FEWEST_STEPS, Timeline
-from iostall.bench.matrix.hosts import HostTotals, count_host
+from iostall.bench.matrix.hosts import HostReadings, HostTotals, count_host
 from iostall.bench.recorded import Recorded, member
 from iostall.bench.requests import WINDOW_SECONDS, Requests
 from iostall.errors import RecordingError
 from iostall.recording import schema
 from iostall.recording.reader import Part, Record, Rows
 from iostall.recording.schema import Operation
-from iostall.signals.counters import HostCounters
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ class Trials:
         for part in recorded.parts if new else []:
             origin, about = part.extent[0], member(part)
             starts_ns = {mark["trial"]: mark["start_ns"] for mark in part.records("mark") if mark["trial"] in new}
-            timelines, counters = _trainers(part, origin), HostCounters(part, origin)
+            timelines, counters = _trainers(part, origin), HostReadings(part, origin)
             table = part.rows("load", columns=schema.LOAD)
             for number, start_ns in starts_ns.items():
                 trial, start = new[number], part.seconds_since(origin, start_ns)

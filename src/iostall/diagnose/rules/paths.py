@@ -9,11 +9,10 @@ from iostall.analysis.arrays import Floats, Intervals, ratio
 from iostall.diagnose.node import Node
 from iostall.formats.diskstats import SECTOR_BYTES
 from iostall.signals.counters import Entity
+from iostall.signals.thresholds import FULL_LINK_FRACTION, LOSSY_FRACTION
 from iostall.units import figure, format_duration, format_rate, format_share
 
-FULL = 0.7  # of a link's speed; protocol overhead and pauses between requests take the rest
 _DEEP_QUEUE = 1.5
-_LOSSY = 0.01  # of the segments sent, or of the packets or NFS calls
 _DISORDERED = 0.1  # of the segments received; one loss puts a whole window out of order
 _FEWEST_LOSSES = 20
 
@@ -61,7 +60,9 @@ def path_state(node: Node, mount: str, intervals: Intervals, *, writing: bool) -
     if link.capacity:
         text += f", {format_share(rate / link.capacity)} of its {format_rate(link.capacity)}"
     loss = _packet_loss(node, link.interface, "tx" if writing else "rx", intervals) or nfs_loss
-    return PathState([text, *nfs], link.bytes_per_second, rate >= FULL * link.capacity if link.capacity else None, loss)
+    return PathState(
+        [text, *nfs], link.bytes_per_second, rate >= FULL_LINK_FRACTION * link.capacity if link.capacity else None, loss
+    )
 
 
 def _packet_loss(node: Node, interface: Entity, way: str, stalled: Intervals) -> str | None:
@@ -77,9 +78,9 @@ def _packet_loss(node: Node, interface: Entity, way: str, stalled: Intervals) ->
         ]
 
     kinds = [
-        (_LOSSY, "of the TCP segments sent were retransmitted"),
+        (LOSSY_FRACTION, "of the TCP segments sent were retransmitted"),
         (_DISORDERED, "of the TCP segments received came out of order"),
-        (_LOSSY, f"of {interface.name}'s packets were dropped"),
+        (LOSSY_FRACTION, f"of {interface.name}'s packets were dropped"),
     ]
     throughout = counts(Intervals(stalled.start[:1], stalled.end[-1:]))
     for (limit, what), (bad, total), (all_bad, all_total) in zip(kinds, counts(stalled), throughout, strict=True):
@@ -102,7 +103,7 @@ def _nfs(node: Node, mount: str, intervals: Intervals, operation: str) -> tuple[
             again = entity.total("transmissions", intervals) - calls
             loss = f"{format_share(again / calls)} of the NFS calls were sent again"
             text = f"NFS {operation}: {rtt} round trip, {queue} queued on the client"
-            return [text], loss if again >= max(_FEWEST_LOSSES, _LOSSY * calls) else None
+            return [text], loss if again >= max(_FEWEST_LOSSES, LOSSY_FRACTION * calls) else None
     return [], None
 
 

@@ -28,6 +28,13 @@ _NOTICEABLE_BYTES_PER_SECOND = 1e6
 _FASTER_DISK = "put the data on a faster disk or in memory (costs that space)"
 
 
+def bandwidth_or_latency(*, link_is_full: bool, request_bytes: float = 0) -> Cause:
+    """Whether a wait for data was a wait for its bytes, or for the storage's answer to each request."""
+    if link_is_full or request_bytes >= LARGE_BYTES:
+        return Cause.BANDWIDTH
+    return Cause.LATENCY
+
+
 def storage_charges(ledger: StepBreakdown, node: Node, use: staging.Use | None) -> Iterator[RankLoss]:
     for mount in sorted({reason.mount for reason in ledger.losses if reason.why in WHYS and reason.mount}):
         lost = ledger.lost(*WHYS, mount=mount)
@@ -126,9 +133,8 @@ class _Mount:
                     "bandwidth if not."
                 ),
             )
-        if (self._path.full and (size >= LARGE_BYTES or not wasteful)) or size >= HUGE_BYTES:
-            return self._bandwidth(seconds, evidence)
-        if self._in_flight < 1.2 and (self._workers or 0) <= 1 and size >= TINY_BYTES and not self._path.full:
+        is_serial = self._in_flight < 1.2 and (self._workers or 0) <= 1
+        if is_serial and TINY_BYTES <= size < HUGE_BYTES and not self._path.full:
             now = "" if self._workers is None else f" from {self._workers}"
             return self._charge(
                 Cause.CONCURRENCY,
@@ -140,7 +146,9 @@ class _Mount:
                     "rate does not rise, the server is the limit."
                 ),
             )
-        if size >= LARGE_BYTES:
+        # A link that is full of unused readahead is no sign that the job needs more bandwidth.
+        link_is_full = bool(self._path.full) and not wasteful
+        if bandwidth_or_latency(link_is_full=link_is_full, request_bytes=size) is Cause.BANDWIDTH:
             return self._bandwidth(seconds, evidence)
         if wasteful and asked:
             evidence.append(f"the job asked for only {format_rate(asked)}")

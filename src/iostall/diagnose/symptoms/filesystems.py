@@ -10,11 +10,11 @@ from iostall.analysis.arrays import Floats
 from iostall.diagnose.causes import Cause
 from iostall.diagnose.symptoms.symptom import Check, Symptom, Where, grid, is_write, typical
 from iostall.signals.signal import Signal, Signals, total_over
+from iostall.signals.thresholds import LOSSY_FRACTION
 from iostall.units import figure, format_duration
 
 _SLOW_DATA_SECONDS, _SLOW_METADATA_SECONDS = 0.02, 0.01
 _QUEUED_SECONDS = 0.002
-_LOSSY = 0.01
 _SLOWER = 3  # times the median of the file system's targets
 _NOTICEABLE_SECONDS = 0.005
 _NOT_THE_JOB = frozenset({Cause.CONCURRENCY, Cause.BANDWIDTH})
@@ -109,7 +109,7 @@ def _nfs_times(signal: Signal, signals: Signals) -> Iterator[Symptom]:
 def _nfs_retransmits(signals: Signals) -> Iterator[Symptom]:
     for signal in signals.named("nfs_retransmits_per_second"):
         calls = total_over(_same_call("nfs_operations_per_second", signal, signals), signal.intervals)
-        if (bad := signal.values > np.fmax(_LOSSY * calls, 0)).any():
+        if (bad := signal.values > np.fmax(LOSSY_FRACTION * calls, 0)).any():
             text = f"{figure(typical(signal.values, bad))} {_call(signal)} were sent again each second"
             mount = signal.labels.get("mount", "")
             yield Symptom(_RETRANSMITS, signal.host, Where.NFS, mount, signal.intervals, bad, text)

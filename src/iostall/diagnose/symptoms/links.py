@@ -9,12 +9,11 @@ import numpy as np
 from iostall.diagnose.causes import Cause
 from iostall.diagnose.symptoms.symptom import BY_REQUESTS, ON_THE_NETWORK, Check, Symptom, Where, typical
 from iostall.signals.signal import Signal, Signals, total_over
+from iostall.signals.thresholds import LOSSY_FRACTION, PAUSED_FRACTION, PAUSED_FRAMES_PER_SECOND
 from iostall.units import figure, format_rate, format_share
 
 MARKS = ("link_ecn_marks_per_second", "link_cnps_per_second")
-_PAUSED = 0.01
-_PAUSES_PER_SECOND = 100  # where their duration is not known
-_LOSSY, _FEWEST_RETRANSMITS_PER_SECOND = 0.01, 20
+_FEWEST_RETRANSMITS_PER_SECOND = 20
 _HOT, _UNEVEN = 0.6, 3  # of a link's speed; times its neighbour's traffic
 _HOT_BYTES_PER_SECOND = 100e6  # where the speed is not known
 
@@ -91,7 +90,7 @@ def _pauses(signals: Signals) -> Iterator[Symptom]:
     ]
     for signal in (*durations, *counts):
         is_count, sent = signal.name == "link_pauses_per_second", signal.labels.get("direction") == "tx"
-        if not (bad := signal.values >= (_PAUSES_PER_SECOND if is_count else _PAUSED)).any():
+        if not (bad := signal.values >= (PAUSED_FRAMES_PER_SECOND if is_count else PAUSED_FRACTION)).any():
             continue
         level = typical(signal.values, bad)
         if is_count:
@@ -108,7 +107,7 @@ def _pauses(signals: Signals) -> Iterator[Symptom]:
 def _tcp(signals: Signals) -> Iterator[Symptom]:
     for signal in signals.named("tcp_retransmits_per_second"):
         sent = total_over(signals.named("tcp_sent_segments_per_second"), signal.intervals)
-        if (bad := signal.values >= np.fmax(_LOSSY * sent, _FEWEST_RETRANSMITS_PER_SECOND)).any():
+        if (bad := signal.values >= np.fmax(LOSSY_FRACTION * sent, _FEWEST_RETRANSMITS_PER_SECOND)).any():
             text = f"TCP sent {figure(typical(signal.values, bad))} segments a second again"
             yield Symptom(_RETRANSMITS, signal.host, Where.TCP, "", signal.intervals, bad, text)
 
