@@ -52,7 +52,7 @@ def congestion(hosts: list[HostFigures]) -> dict[str, str]:
         "drops": total("drops", figure),
         "pause frames": total("pause_frames", figure),
         "pause time": total("pause_seconds", format_duration),
-        "ECN marks": total("ecn_marks", figure),
+        "ECN marks and CNPs": total("ecn_marks", figure),
     }
 
 

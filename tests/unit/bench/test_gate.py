@@ -129,7 +129,8 @@ ONE_SLOT = {"pcie_root_port": "0000:00:01.0", "pcie_bytes_per_second": 1e9}
         (TWO_RAILS, {}, "link.hot", "idle interface"),
         (TWO_RAILS, {"link": "eth1"}, "path.tail", "QoS"),
         (TWO_RAILS, {"link": "eth1", "retransmits": 300}, "path.loss", "Stagger"),
-        (TWO_RAILS, {"link": "eth1", "busy": 98}, "host.cpu", "CPU contention"),
+        (TWO_RAILS, {"link": "eth1", "busy": 87}, "host.cpu", "CPU contention"),
+        (TWO_RAILS, {"link": "eth1", "busy": 83, "retransmits": 80}, "path.tail", "QoS"),
         ({"eth0": ONE_SLOT, "eth1": ONE_SLOT}, {"link": "eth1", "rate": 6e8}, "pcie.hot", "root port"),
     ],
 )

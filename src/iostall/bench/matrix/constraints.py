@@ -7,12 +7,20 @@ from typing import Any
 from iostall.analysis.arrays import ratio
 from iostall.bench.matrix.phases import PHASES
 from iostall.bench.matrix.result import FAIL, Constraint, HostFigures, LinkFigures, Phase, RampGroup
-from iostall.signals.thresholds import CARRIER_BYTES_PER_SECOND, FULL_LINK_DEMAND_FRACTION
+from iostall.signals.thresholds import (
+    CARRIER_BYTES_PER_SECOND,
+    CARRIER_FRACTION,
+    FULL_CPU_FRACTION,
+    FULL_LINK_DEMAND_FRACTION,
+    FULL_LINK_FRACTION,
+    LOSSY_FRACTION,
+)
 from iostall.units import format_duration, format_rate, format_share, plural
 
-_FULL, _IDLE = 0.85, 0.3  # of a link's capacity
-_CARRIES = 0.2  # of the busiest link's traffic
-_LOSSY = 0.005  # of the segments, or of the time in pauses
+_IDLE_LINK_FRACTION = 0.3  # of a link's capacity
+_AT_PACE_FRACTION = 0.85  # of the policy's rate limit
+_FULL_PCIE_FRACTION = 0.7  # of a root port's raw rate; PCIe's own framing takes most of the rest
+_STORAGE_RAIL_FRACTION = 0.2  # of a node's storage traffic, which may be spread over several rails
 _ON_TRAINING = {"training_degradation", "step_p95_increase", "all_reduce_factor", "gpu_idle"}
 _CLASSES = "A separate traffic class would protect the collectives, but not the loader's tail."
 _AGAIN = " Then run the matrix again; it also shows which interface carried which traffic."
@@ -119,9 +127,9 @@ def _carriers(kind: str, phase: Phase, host: HostFigures) -> list[str]:
     }
     least = float(CARRIER_BYTES_PER_SECOND)
     if kind != "collectives":
-        least = _CARRIES * getattr(phase, kind).bytes_per_second / len(phase.hosts)
+        least = _STORAGE_RAIL_FRACTION * getattr(phase, kind).bytes_per_second / len(phase.hosts)
         rates = rates if max(rates.values(), default=0) >= least else host.disk_bytes_per_second
-    return [name for name, rate in rates.items() if rate >= max(least, _CARRIES * max(rates.values()))]
+    return [name for name, rate in rates.items() if rate >= max(least, CARRIER_FRACTION * max(rates.values()))]
 
 
 def _of_phase(name: str, phases: dict[str, Phase], topologies: list[dict[str, Any]]) -> Iterator[_Finding]:
@@ -131,7 +139,12 @@ def _of_phase(name: str, phases: dict[str, Phase], topologies: list[dict[str, An
         yield _Finding("training.itself", f"{', '.join(sorted(broken))} failed in the baseline")
         return
     paced = phase.checkpoint and phase.checkpoint.paced_bytes_per_second
-    if broken == {"recovery_objective"} and paced and phase.writes and phase.writes.bytes_per_second > _FULL * paced:
+    if (
+        broken == {"recovery_objective"}
+        and paced
+        and phase.writes
+        and phase.writes.bytes_per_second > _AT_PACE_FRACTION * paced
+    ):
         yield _Finding("pace.too_slow", f"the writes ran at their limit of {format_rate(paced)}")
         return
     on_training = bool(broken & _ON_TRAINING)
@@ -207,7 +220,7 @@ def _spare_link(
     full: LinkFigures, host: HostFigures, topology: dict[str, Any], collective_links: set[str]
 ) -> str | None:
     """One as fast, which a management port is not."""
-    busy = {link.name for link in host.links if _use(link) > _IDLE} | collective_links | {full.name}
+    busy = {link.name for link in host.links if _use(link) > _IDLE_LINK_FRACTION} | collective_links | {full.name}
     for link in topology["links"]:
         name = link.get("interface") or link["name"]
         if name not in busy and (link["bytes_per_second"] or 0) >= (full.capacity_bytes_per_second or 0):
@@ -226,7 +239,7 @@ def _full_pcie(phase: Phase, topologies: list[dict[str, Any]]) -> _Finding | Non
             links = [link for link in host.links if link.name in cards and cards[link.name]["pcie_root_port"] == port]
             capacity = max((cards[link.name]["pcie_bytes_per_second"] for link in links), default=0)
             load = max(sum(link.rx_bytes_per_second for link in links), sum(link.tx_bytes_per_second for link in links))
-            if load > 0.7 * capacity:  # PCIe's own framing takes most of the rest
+            if load > _FULL_PCIE_FRACTION * capacity:
                 evidence = (
                     f"{' and '.join(link.name for link in links)} on {host.host} moved {format_rate(load)} through "
                     f"the PCIe root port {port}, of {format_rate(capacity)}"
@@ -246,7 +259,7 @@ def _short_of_cpu(phase: Phase, baseline: Phase) -> _Finding | None:
                 "host.cpu",
                 f"the training's threads waited {format_duration(queued)} a step longer for a CPU, and {busy}",
             )
-    return _Finding("host.cpu", busy) if host and (host.cpu_busy_fraction or 0) > 0.9 else None
+    return _Finding("host.cpu", busy) if host and (host.cpu_busy_fraction or 0) > FULL_CPU_FRACTION else None
 
 
 def _loss(hosts: list[HostFigures], without_writes: list[HostFigures]) -> _Finding | None:
@@ -254,7 +267,7 @@ def _loss(hosts: list[HostFigures], without_writes: list[HostFigures]) -> _Findi
         return host.retransmit_fraction or 0.0
 
     worst = max(hosts, key=losses, default=None)
-    if worst and losses(worst) > max(_LOSSY, 5 * max(map(losses, without_writes), default=0)):
+    if worst and losses(worst) > max(LOSSY_FRACTION, 5 * max(map(losses, without_writes), default=0)):
         return _Finding(
             "path.loss",
             f"{worst.host} sent {format_share(losses(worst))} of its TCP segments again, and only while it wrote",
@@ -280,7 +293,7 @@ def _of_group(group: RampGroup, ramp: list[RampGroup]) -> Iterator[_Finding]:
         before = ramp[-2]
         evidence += f", and {plural(before.nodes, 'node')} {format_rate(before.bytes_per_second)}"
     evidence += f"; the busiest host link was {format_share(use)} full" * bool(use)
-    if use >= _FULL:
+    if use >= FULL_LINK_FRACTION:
         yield _Finding("link.saturated", evidence, (link,))
     else:
         shared = any(check.name == "node_throughput_share" and check.verdict == FAIL for check in group.checks)
