@@ -177,10 +177,7 @@ def _rdma(port: _Thing) -> _Signals:
     yield received.rate("link_errors_per_second", "errors")
     yield sent.rate("link_cnps_per_second", "cnps_sent")
     yield received.rate("link_cnps_per_second", port.rises("cnps_handled") + np.nan_to_num(port.rises("cnps_ignored")))
-    if port.has("marked_packets"):
-        yield received.rate("link_ecn_marks_per_second", "marked_packets")
-    elif port.about.get("counts_ecn"):  # earlier releases kept only the sum of marks and notifications
-        yield port.rate("link_ecn_marks_per_second", "ecn_marks")
+    yield received.rate("link_ecn_marks_per_second", "marked_packets")
 
 
 def _slingshot(port: _Thing) -> _Signals:

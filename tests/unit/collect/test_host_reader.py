@@ -131,13 +131,11 @@ def test_disk_signals_have_gaps_for_resets_and_absences():
     assert values(signals, "disk_write_await_seconds") is None
 
 
-def test_tables_of_earlier_releases_give_signals():
+def test_tables_without_optional_labels_give_signals():
     part = synthetic.FakePart(Path("rec"))
     part.seconds = 2
     part.counters("nics", {"name": "eth0", "counter": "pause_us"}, value=100_000, statistics=0)
-    part.counters("rdma", {"name": "mlx5_0/1", "counts_ecn": True}, rx_bytes=80, ecn_marks=3)
     part.counters("nfs", {"name": "/data", "operation": "READ"}, operations=10, rtt_ms=50)
     signals = live_signals(Part(part.finish()), 0)
     assert values(signals, "link_paused_fraction", interface="eth0") == [0.1, 0.1]
-    assert values(signals, "link_ecn_marks_per_second", interface="mlx5_0/1") == [3, 3]
     assert values(signals, "nfs_round_trip_seconds", mount="/data", operation="read") == [0.005, 0.005]
