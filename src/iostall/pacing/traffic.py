@@ -28,7 +28,7 @@ _REST_PER_READ = 9  # an adapter spends at most a tenth of its time on answering
 _LINGER_SECONDS = 2.0
 _BUSY = 0.1  # of the link's speed. The acknowledgements of a flush stay far below
 _SWITCH_FACTOR = 2  # another link must be this much busier, since a job's rails are about equal
-_UNKNOWN_LINK_BYTES_PER_SECOND = 125e6
+_BURST_DETECTION_LINK_BYTES_PER_SECOND = 125e6  # 1 Gbit/s, against which bursts are detected on a link of unknown speed
 
 
 class _Counter:
@@ -36,7 +36,7 @@ class _Counter:
 
     def __init__(self, sys: Path, link: dict[str, Any]) -> None:
         device, _, port = link["name"].partition("/")
-        self._seconds_per_unit = 1 / (link["bytes_per_second"] or _UNKNOWN_LINK_BYTES_PER_SECOND)
+        self._seconds_per_unit = 1 / (link["bytes_per_second"] or _BURST_DETECTION_LINK_BYTES_PER_SECOND)
         if port:
             self._file = KernelFile(sys / f"class/infiniband/{device}/ports/{port}/counters/port_rcv_data")
             self._seconds_per_unit *= 4  # RDMA counts words
