@@ -16,13 +16,14 @@ NAMES += ("checkpoints", "staging", "slurm", "story")
 def main():
     if set(sys.argv[1:]) - set(NAMES):
         sys.exit(f"{__doc__}\nThe names are {', '.join(NAMES)}.")
-    short = []
+    failed = []
     for name in sys.argv[1:] or NAMES:
         print(f"\n# {name}\n", flush=True)
         started = time.monotonic()
-        short += [name] * bool(subprocess.run([sys.executable, "-m", f"benchmarks.{name}"]).returncode)
+        if subprocess.run([sys.executable, "-m", f"benchmarks.{name}"]).returncode:
+            failed.append(name)
         print(f"\n{name} took {(time.monotonic() - started) / 60:.1f} minutes", flush=True)
-    sys.exit(f"\nMissed a target, or did not finish: {', '.join(short)}" if short else 0)
+    sys.exit(f"\nMissed a target, or did not finish: {', '.join(failed)}" if failed else 0)
 
 
 main()

@@ -30,7 +30,9 @@ from iostall.signals.live import live_signals
 from tests.support.hosts import write
 from tests.support.running import IOSTALL
 
-INTERFACES, DISKS, SAMPLES = 500, 200, 60
+INTERFACES = 500
+DISKS = 200
+SAMPLES = 60
 LOAD_SECONDS = 10
 AGREEMENT = 0.05
 # iostat's column, the signal, the factor to the column's unit, and the signal that a mean is weighted by
@@ -55,8 +57,8 @@ def advance(proc, sample):
 
 
 def cpu_seconds(work, pid=0):
-    """Of all the threads of a process."""
-    clock = ~pid << 3 | 2
+    """The CPU time that all threads of a process use while ``work`` runs."""
+    clock = ~pid << 3 | 2  # the id of the process's CPU clock, as clock_getcpuclockid makes it
     before = time.clock_gettime(clock)
     work()
     return time.clock_gettime(clock) - before
@@ -65,11 +67,16 @@ def cpu_seconds(work, pid=0):
 def sampling(folder, sources):
     writer = PartWriter.create(folder / "rec", describe_run([], {}))
     sampler = HostSampler(writer, sources)
-    return lambda: (sampler.sample(), writer.flush())
+
+    def sample():
+        sampler.sample()
+        writer.flush()
+
+    return sample
 
 
 def scraping(port):
-    """Uncompressed, which is cheaper for the exporter. Waits for it to start."""
+    """Waits for the exporter, and returns a function that scrapes it uncompressed, which costs the exporter less."""
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def scrape():
@@ -88,7 +95,8 @@ def scraping(port):
 
 
 def cost(folder):
-    proc, sysfs = folder / "proc", folder / "sys"
+    proc = folder / "proc"
+    sysfs = folder / "sys"
     advance(proc, 0)
     sysfs.mkdir()
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -100,20 +108,29 @@ def cost(folder):
     )
     with subprocess.Popen(["prometheus-node-exporter", *options.split()], stderr=subprocess.DEVNULL) as exporter:
         try:
-            scrape, sample = scraping(port), sampling(folder, [Disks(proc, sysfs), Interfaces(proc, sysfs)])
-            ours, theirs = [], []
+            scrape = scraping(port)
+            sample = sampling(folder, [Disks(proc, sysfs), Interfaces(proc, sysfs)])
+            ours = []
+            theirs = []
             for number in range(1, SAMPLES + 1):
                 advance(proc, number)
                 ours.append(cpu_seconds(sample))
                 theirs.append(cpu_seconds(scrape, exporter.pid))
         finally:
             exporter.terminate()
-    mine, peer = statistics.mean(ours), statistics.mean(theirs)
+    mine = statistics.mean(ours)
+    peer = statistics.mean(theirs)
     measured = f"{mine * 1e3:.1f} ms against {peer * 1e3:.1f} ms: {mine / peer:.2f} times"
     show(f"CPU for a sample of {INTERFACES} interfaces and {DISKS} disks", measured, "below node_exporter", mine < peer)
     sample = sampling(folder, host_sources(Path("/proc"), Path("/sys")))
     sample()
-    seconds = cpu_seconds(lambda: [(time.sleep(0.25), sample()) for _ in range(20)]) / 20
+
+    def sample_repeatedly():
+        for _ in range(20):
+            time.sleep(0.25)
+            sample()
+
+    seconds = cpu_seconds(sample_repeatedly) / 20
     show("CPU for a sample of every source on this host", f"{seconds * 1e3:.2f} ms", "none", True)
 
 

@@ -21,13 +21,12 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.table import ratios
+from benchmarks.table import mark_target, missed, ratios
 from iostall.recording.schema import State
 from tests.support.running import IOSTALL, descendants, python
 from tests.support.synthetic import FakePart
 
 ROUNDS = 7
-missed = []
 
 SHORT_JOB = """
 import time, torch
@@ -36,7 +35,9 @@ model = torch.nn.Linear(8, 1)
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 for batch in torch.utils.data.DataLoader(torch.rand(400, 8), 4, num_workers=2):
     with step(model):
-        model(batch).sum().backward(), time.sleep(0.02), optimizer.step()
+        model(batch).sum().backward()
+        time.sleep(0.02)
+        optimizer.step()
 """
 UNMARKED = "from contextlib import nullcontext as step"
 MARKED_FOR_TRACEML = "from traceml_ai import init, trace_step as step; init(mode='auto')"  # a plain loop needs this
@@ -47,21 +48,25 @@ STEADY_JOB = """
 import time, torch
 optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 0.1)
 for step in torch.utils.data.DataLoader(range(20_000), None, num_workers={workers}):
-    time.sleep({step_seconds}), optimizer.step()
-    if step == 100: print(flush=True)
+    time.sleep({step_seconds})
+    optimizer.step()
+    if step == 100:
+        print(flush=True)
 """
 MILLION_STEPS = """
 import iostall, time
 for step in iostall.iterate(range(1, 1_000_001)):
     iostall.step()
-    if step % 100 == 0: time.sleep(0.002)
-    if step % 100_000 == 0: print(flush=True), input()
+    if step % 100 == 0:
+        time.sleep(0.002)
+    if step % 100_000 == 0:
+        print(flush=True)
+        input()
 """
 
 
-def show(what, measured, target, met, beside=""):
-    print(f"| {what} | {measured} | {beside} | {target}{'' if met else ' (**missed**)'} |", flush=True)
-    missed.extend([what] * (not met))
+def show(what, measured, target, is_met, beside=""):
+    print(f"| {what} | {measured} | {beside} | {mark_target(what, target, is_met)} |", flush=True)
 
 
 def traced(command, folder):
@@ -70,7 +75,8 @@ def traced(command, folder):
 
 def added(pairs, unit, digits):
     """The median difference with its quartiles, and the plain figure with the ratio."""
-    differences, plain = ([after - before for before, after in pairs], statistics.median(before for before, _ in pairs))
+    differences = [after - before for before, after in pairs]
+    plain = statistics.median(before for before, _ in pairs)
     low, median, high = statistics.quantiles(differences)
     text = f"{median:.{digits}f} {unit} ({low:.{digits}f} to {high:.{digits}f})"
     return median, text, f"{plain:.{digits}f} {unit} untraced, ratio {1 + median / plain:.2f}"
@@ -101,7 +107,10 @@ def wall(folder):
 
     for name, setup in (("job.py", UNMARKED), ("marked.py", MARKED_FOR_TRACEML)):
         Path(folder, name).write_text(SHORT_JOB.format(setup=setup))
-    job, plain, ours, theirs = [sys.executable, "job.py"], [], [], []
+    job = [sys.executable, "job.py"]
+    plain = []
+    ours = []
+    theirs = []
     for number in range(ROUNDS):
         plain.append(seconds(job))
         ours.append(seconds(traced(job, folder)))
@@ -117,10 +126,8 @@ def wall(folder):
     if obstacle:
         show("Added to it by TraceML", f"not run: {obstacle}", "", True)
         return
-    name, text = (
-        f"TraceML {importlib.metadata.version('traceml-ai')}",
-        added(list(zip(plain, theirs, strict=True)), "s", 2)[1],
-    )
+    name = f"TraceML {importlib.metadata.version('traceml-ai')}"
+    text = added(list(zip(plain, theirs, strict=True)), "s", 2)[1]
     show(f"Added to it by {name}, with the torchrun that it starts", text, "", True, beside(theirs))
     show("That job's time under iostall, of its time under TraceML", ratios(ours, theirs)[1], "", True)
 
@@ -139,7 +146,9 @@ def host(folder):
             time.sleep(1)
             pid = descendants(run.pid)["iostall-record"]
             tids = sorted(map(int, os.listdir(f"/proc/{pid}/task")))  # the host's sampler is started last
-            before, start, plain = [cpu_ms(pid, tid) for tid in tids], time.monotonic(), []
+            before = [cpu_ms(pid, tid) for tid in tids]
+            start = time.monotonic()
+            plain = []
             for _ in range(60):
                 time.sleep(0.25)
                 began = time.thread_time()
@@ -149,7 +158,8 @@ def host(folder):
             used = [cpu_ms(pid, tid) - earlier for tid, earlier in zip(tids, before, strict=True)]
             seconds = time.monotonic() - start
             run.terminate()
-        sample, bare = used[-1] / (seconds / 0.252), statistics.mean(plain)
+        sample = used[-1] / (seconds / 0.252)
+        bare = statistics.mean(plain)
         beside = f"{bare:.2f} ms to read and split nine /proc files, ratio {sample / bare:.2f}"
         show(f"CPU for a host sample, {workers + 1} busy processes", f"{sample:.2f} ms", "1 ms", sample <= 1, beside)
         show("All of the recorder's CPU in that job", f"{sum(used) / seconds / 1000:.1%} of a core", "", True)
@@ -164,7 +174,8 @@ def recorder(folder):
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, bufsize=0
     ) as run:
-        resident, together = [], []
+        resident = []
+        together = []
         while run.stdout.readline():
             helpers = descendants(run.pid)
             resident.append(kibibytes(helpers["iostall-record"], "Rss") / 1024 * 1.048576)
@@ -187,12 +198,14 @@ def recorder(folder):
 def write_cluster(folder, ranks, count):
     """Eight ranks a host with four workers each, 100 ms steps, and rank 3 stalling on a mount now and then."""
     random = np.random.default_rng(0)
-    stalls = 2.0 * (random.random(count) < 0.01)
+    stalls = np.where(random.random(count) < 0.01, 2.0, 0.0)
     for first in range(0, ranks, 8):
         part = FakePart(folder, f"node{first // 8}", clock=random.normal(0, 0.05))
         mount = part.mount()
         for rank in range(first, first + 8):
-            wait = random.uniform(0.001, 0.015, count) + stalls * (rank == 3)
+            wait = random.uniform(0.001, 0.015, count)
+            if rank == 3:
+                wait += stalls
             owner = part.rank(
                 rank,
                 ranks,
@@ -231,17 +244,27 @@ def report(folder):
         with tempfile.TemporaryDirectory(dir=folder) as recording:
             write_cluster(Path(recording), ranks, count)
             os.sync()
-            files, start = list(Path(recording).glob("*/*")), time.perf_counter()
+            files = list(Path(recording).glob("*/*"))
+            start = time.perf_counter()
             size = sum(len(path.read_bytes()) for path in files)
-            reading, start = time.perf_counter() - start, time.perf_counter()
+            reading = time.perf_counter() - start
+            start = time.perf_counter()
             run = subprocess.run(
                 [*python(measure), *IOSTALL, "report", "--json", recording], capture_output=True, check=True
             )
-            seconds, peak, result = (time.perf_counter() - start, int(run.stderr) * 1024 / 1e6, json.loads(run.stdout))
+            seconds = time.perf_counter() - start
+            peak = int(run.stderr) * 1024 / 1e6
+            result = json.loads(run.stdout)
         assert (result["verdict"]["rank"], result["steps"]["count"], len(result["ranks"])) == (3, count, ranks)
-        limit, target = (15, "15 s") if base is None else (11 * base, "linear")
-        times = "" if base is None else f" ({seconds / base:.1f} times)"
-        base = base or seconds
+        if base is None:
+            base = seconds
+            limit = 15
+            target = "15 s"
+            times = ""
+        else:
+            limit = 11 * base
+            target = "linear"
+            times = f" ({seconds / base:.1f} times)"
         beside = f"{reading:.1f} s to read its {size / 1e9:.1f} GB"
         show(
             f"`report`, {ranks:,} ranks of {count:,} steps",

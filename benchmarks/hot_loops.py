@@ -14,7 +14,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-ITERATIONS, ROUNDS = 200, 41
+ITERATIONS = 200
+ROUNDS = 41
 WRAPPED = [(_MapDatasetFetcher, "fetch"), (_BaseDataLoaderIter, "__next__"), (torch.autograd, "backward")]
 
 torch.set_num_threads(1)
@@ -25,7 +26,8 @@ step_hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks
 
 @contextlib.contextmanager
 def untraced():
-    wrappers, hooks = [getattr(owner, name) for owner, name in WRAPPED], step_hooks.copy()
+    wrappers = [getattr(owner, name) for owner, name in WRAPPED]
+    hooks = step_hooks.copy()
     for (owner, name), wrapper in zip(WRAPPED, wrappers, strict=True):
         setattr(owner, name, wrapper.__wrapped__)
     step_hooks.clear()

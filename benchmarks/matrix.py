@@ -34,22 +34,22 @@ def matrix(lab, output, *options):
 
 
 def phase(result, name):
-    one = result["phases"][name]
-    low, high = one["intervals"]["training_degradation"]
-    slower = f"{one['training_degradation']:.1%} slower ({low:.1%} to {high:.1%})"
-    return f"{name} {one['verdict']}: {slower}, p95 up {one['step_p95_increase']:.1%}"
+    figures = result["phases"][name]
+    low, high = figures["intervals"]["training_degradation"]
+    slower = f"{figures['training_degradation']:.1%} slower ({low:.1%} to {high:.1%})"
+    return f"{name} {figures['verdict']}: {slower}, p95 up {figures['step_p95_increase']:.1%}"
 
 
 def shared(folder):
     with Lab() as lab:
         result = matrix(lab, folder / "shared")
     links = sorted(link for constraint in result["constraints"] for link in constraint["links"])
-    kept = {result["phases"][name]["verdict"] for name in "EF"} == {"fail"} and links == ["node0:eth0", "node1:eth0"]
+    is_met = {result["phases"][name]["verdict"] for name in "EF"} == {"fail"} and links == ["node0:eth0", "node1:eth0"]
     show(
         "One shared link",
         f"{phase(result, 'E')}; {phase(result, 'F')}; {', '.join(links)}",
         "both fail, link named",
-        kept,
+        is_met,
     )
     seconds = result["cluster"]["wall_seconds"]
     show("That `--quick` run", f"{seconds:.0f} s", "180 s", seconds <= 180)
@@ -64,9 +64,12 @@ def tuned(folder):
         (folder / "doubled.toml").write_text(doubled)
         for what, file, times in (("The tuned policy", policy, 1), ("Twice its rate", folder / "doubled.toml", 2)):
             result = matrix(lab, folder / f"paced-{times}", "--policy", file, "--phases", "E")
-            kept = (result["phases"]["E"]["verdict"] == "pass") == (times == 1)
+            is_met = (result["phases"]["E"]["verdict"] == "pass") == (times == 1)
             show(
-                f"{what}, {format_rate(times * rate)}", phase(result, "E"), "passes" if times == 1 else "does not", kept
+                f"{what}, {format_rate(times * rate)}",
+                phase(result, "E"),
+                "passes" if times == 1 else "does not",
+                is_met,
             )
 
 
@@ -77,9 +80,10 @@ def ramp(folder):
     with tarfile.open(folder / "ramp.tar.gz") as archive:
         breach = re.search(r"Breach: (.*)", archive.extractfile("iostall-handoff/SUMMARY.md").read().decode())
     verdicts = {group["nodes"]: group["verdict"] for group in result["ramp"]}
-    measured = ", ".join(f"{nodes} {verdict}" for nodes, verdict in verdicts.items()) + f"; {breach and breach[1]}"
-    kept = verdicts == {1: "pass", 2: "pass", 3: "fail"} and bool(breach)
-    show("Ramp of 100 Mbit/s nodes behind 200 Mbit/s, and its handoff", measured, "stops at 3", kept)
+    measured = ", ".join(f"{nodes} {verdict}" for nodes, verdict in verdicts.items())
+    measured += f"; {breach[1] if breach else None}"
+    is_met = verdicts == {1: "pass", 2: "pass", 3: "fail"} and bool(breach)
+    show("Ramp of 100 Mbit/s nodes behind 200 Mbit/s, and its handoff", measured, "stops at 3", is_met)
 
 
 def throughput(folder):
@@ -97,10 +101,10 @@ def throughput(folder):
 
 
 def engine(folder):
-    """Both engines in turns, since this disk's speed wanders. Each gets files of its own, made in the same way."""
+    """Runs the two engines in turns, since a disk's speed drifts. Each gets files of its own, made in the same way."""
     rates = {}
     for number in range(ROUNDS):
-        for name in ("built-in", "fio")[:: 1 if number % 2 else -1]:
+        for name in ("built-in", "fio") if number % 2 else ("fio", "built-in"):
             options = [
                 "--engine",
                 name,
@@ -117,17 +121,21 @@ def engine(folder):
             for point in json.loads(run.stdout)["points"]:
                 rates.setdefault((point["request_bytes"], point["depth"]), {}).setdefault(name, []).append(point)
     for (size, depth), points in rates.items():
-        ours, theirs = ([point["bytes_per_second"] for point in points[name]] for name in ("built-in", "fio"))
-        low, median, high = statistics.quantiles([one / other for one, other in zip(ours, theirs, strict=True)])
+        ours = [point["bytes_per_second"] for point in points["built-in"]]
+        theirs = [point["bytes_per_second"] for point in points["fio"]]
+        low, median, high = statistics.quantiles([own / peer for own, peer in zip(ours, theirs, strict=True)])
         flagged = sum(point["engine_limited"] for point in points["built-in"])
         measured = f"{median:.2f} ({low:.2f} to {high:.2f}) of fio's {format_rate(statistics.median(theirs))}"
-        measured += f"; called the limit in {flagged} of {ROUNDS}" * bool(flagged)
-        large = size >= 128 << 10
-        show(f"Local disk, {size >> 10} KiB at depth {depth}", measured, "0.90" * large, median >= 0.9 or not large)
+        if flagged:
+            measured += f"; called the limit in {flagged} of {ROUNDS}"
+        is_large = size >= 128 << 10
+        target = "0.90" if is_large else ""
+        show(f"Local disk, {size >> 10} KiB at depth {depth}", measured, target, median >= 0.9 or not is_large)
 
 
 def null(folder):
-    verdicts, seconds = Counter(), []
+    verdicts = Counter()
+    seconds = []
     for number in range(NULL_RUNS):
         with Lab(second_rail=True) as lab:
             result = matrix(lab, folder / f"null-{number}")
@@ -139,8 +147,8 @@ def null(folder):
             file=sys.stderr,
         )
     measured = ", ".join(f"{verdicts[name]} {name}" for name in ("pass", "inconclusive", "fail"))
-    kept = verdicts["pass"] >= 0.9 * NULL_RUNS and verdicts["fail"] <= 1
-    show(f"Storage on a second rail, {NULL_RUNS} runs of all phases", measured, "18 pass, at most 1 fails", kept)
+    is_met = verdicts["pass"] >= 0.9 * NULL_RUNS and verdicts["fail"] <= 1
+    show(f"Storage on a second rail, {NULL_RUNS} runs of all phases", measured, "18 pass, at most 1 fails", is_met)
     show("Those `--quick` runs", f"{min(seconds):.0f} to {max(seconds):.0f} s", "180 s", max(seconds) <= 180)
 
 

@@ -11,12 +11,15 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.cost import missed, show
+from benchmarks.cost import show
+from benchmarks.table import missed
 from tests.support.browsing import Tab, chromium
 from tests.support.running import IOSTALL, python
 from tests.support.synthetic_day import STALL_SECONDS, write_day
 
-RANKS, STEP_SECONDS, STALLED_RANK = 512, 2.0, 317
+RANKS = 512
+STEP_SECONDS = 2.0
+STALLED_RANK = 317
 # A fresh interpreter, because a child's peak memory starts from its parent's.
 MEASURE = """
 import resource, subprocess, sys
@@ -33,7 +36,8 @@ def cost(*arguments):
 
 
 def measure(recording, page):
-    plain, with_page = cost(recording), cost(recording, "--html", page)
+    plain = cost(recording)
+    with_page = cost(recording, "--html", page)
     beside = f"{plain[0]:.0f} s and {plain[1]:.0f} MB without it, ratio {with_page[0] / plain[0]:.2f}"
     show("`report --html`", f"{with_page[0]:.0f} s of CPU, {with_page[1]:.0f} MB", "2 GB", with_page[1] < 2000, beside)
     megabytes = page.stat().st_size / 1e6

@@ -19,7 +19,8 @@ from benchmarks.table import chosen, missed, show
 from lab import Lab
 from tests.support.running import iostall
 
-TOLERANCE, DAY_LIMIT_SECONDS = 0.15, 5
+TOLERANCE = 0.15
+DAY_LIMIT_SECONDS = 5
 # It waits for its moment, then writes and syncs, and prints when it was done.
 WRITER = """
 import os, sys, time
@@ -76,7 +77,8 @@ def predict(folder, topology):
 
 def measure(lab, jobs):
     """For each job, from its start until its last node has synced."""
-    nodes, pipes = iter(lab.nodes), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    nodes = iter(lab.nodes)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
 
     def start(node, job):
         return node.start(sys.executable, "-c", WRITER, lab.shared / node.name, job.megabytes_per_node, **pipes)
@@ -84,7 +86,8 @@ def measure(lab, jobs):
     writers = [(job, start(next(nodes), job)) for job in jobs for _ in range(job.nodes)]
     for _, writer in writers:
         writer.stdout.readline()
-    origin, seconds = time.monotonic() + 0.2, {}
+    origin = time.monotonic() + 0.2
+    seconds = {}
     for job, writer in writers:
         print(origin + job.start_seconds, file=writer.stdin, flush=True)
     for job, writer in writers:
@@ -97,7 +100,8 @@ def measure(lab, jobs):
 
 def drains(folder):
     for topology in TOPOLOGIES:
-        predictions, nodes = predict(folder, topology), sum(job.nodes for job in topology.jobs)
+        predictions = predict(folder, topology)
+        nodes = sum(job.nodes for job in topology.jobs)
         with Lab(nodes, rate=f"{topology.nic_megabits}mbit", uplink_rate=f"{topology.uplink_megabits}mbit") as lab:
             measurements = measure(lab, topology.jobs)
         for job, predicted, measured in zip(topology.jobs, predictions, measurements, strict=True):
@@ -113,8 +117,8 @@ def drains(folder):
 
 def large_cluster(storage_gigabytes):
     """4,096 nodes in 50 unlike jobs, which straddle leaves and read while they train."""
-    chance = random.Random(1)
-    edges = [0, *sorted(chance.sample(range(1, 4096), 49)), 4096]
+    generator = random.Random(1)
+    edges = [0, *sorted(generator.sample(range(1, 4096), 49)), 4096]
     text = f"""
         cluster = {{nodes = 4096, node_mtbf = "200 days"}}
         network = {{nics = "2 x 200Gbit/s", leaves = 128, leaf_uplinks = "2 x 200Gbit/s", other_traffic = "20%"}}
@@ -123,8 +127,8 @@ def large_cluster(storage_gigabytes):
         local = {{size = "7.68TB"}}
     """
     for first, end in itertools.pairwise(edges):
-        text += f'[[job]]\nnodes = {end - first}\nsize_per_node = "{chance.randint(10, 60)}GB"\n'
-        text += f'interval = "{chance.randint(600, 1200)}s"\nstart = "{chance.randint(0, 599)}s"\n'
+        text += f'[[job]]\nnodes = {end - first}\nsize_per_node = "{generator.randint(10, 60)}GB"\n'
+        text += f'interval = "{generator.randint(600, 1200)}s"\nstart = "{generator.randint(0, 599)}s"\n'
     return text
 
 
@@ -132,7 +136,8 @@ def day(folder):
     for storage_gigabytes in (600, 320, 270):
         started = time.monotonic()
         plan = planned(folder, large_cluster(storage_gigabytes))
-        seconds, load = time.monotonic() - started, plan["links"][-1]["utilisation"]
+        seconds = time.monotonic() - started
+        load = plan["links"][-1]["utilisation"]
         show(
             f"A day of 4,096 nodes and 50 jobs, the storage {load:.0%} full: the command, with every option's day",
             f"{seconds:.1f} s",

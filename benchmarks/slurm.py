@@ -9,6 +9,7 @@ import json
 import os
 import re
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -30,7 +31,7 @@ def start(lab, settings=""):
 
 
 def untraced(lab, slurm, how):
-    """On node1 alone. The other node of the job only sleeps."""
+    """Submits an untraced job that works on node1 and only sleeps on node0."""
     script = (
         f'[ "$SLURM_NODEID" = 0 ] && exec sleep 600; exec {sys.executable} {JOBS}/untraced.py {how} {lab.shared}/data'
     )
@@ -57,7 +58,7 @@ def blame(result):
     return f"{' on '.join([result['verdict']['cause'], *where])}; {len(result['hosts'])} hosts seen"
 
 
-def names(result, lab):
+def blames_node1(result, lab):
     found = [(finding["hosts"], finding["mounts"]) for finding in result["findings"][:1]]
     return found == [(["node1"], [str(lab.shared)])] and len(result["hosts"]) == 2
 
@@ -68,17 +69,21 @@ def watch():
         (lab.export / "data").write_bytes(os.urandom(8 << 20))
         job = untraced(lab, slurm, "read")
         result = watched(slurm, job, 5, "-o", "watched")
-        kept = names(result, lab) and result["verdict"]["storage"] and report("watched")["verdict"] == result["verdict"]
-        show("`watch --job`, slow reads on node1", blame(result), "that host and mount", kept)
+        is_met = (
+            blames_node1(result, lab)
+            and result["verdict"]["storage"]
+            and report("watched")["verdict"] == result["verdict"]
+        )
+        show("`watch --job`, slow reads on node1", blame(result), "that host and mount", is_met)
         with lab.hung_storage():
             result = watched(slurm, job, 8, "-o", lab.shared / "watched")
-        kept = names(result, lab) and result["verdict"]["cause"] == "storage.hung"
-        show("The same while the mount hangs, with `-o` on it", blame(result), "a hang there", kept)
+        is_met = blames_node1(result, lab) and result["verdict"]["cause"] == "storage.hung"
+        show("The same while the mount hangs, with `-o` on it", blame(result), "a hang there", is_met)
 
         def steps():
             return slurm.run("squeue", "--noheader", "--steps", f"--jobs={job}", "--format=%j").stdout.split()
 
-        watcher = lab.nodes[0].start(*IOSTALL, "watch", "--job", job, env=slurm.environment, stdout=-1)
+        watcher = lab.nodes[0].start(*IOSTALL, "watch", "--job", job, env=slurm.environment, stdout=subprocess.PIPE)
         watcher.stdout.readline()
         assert "iostall-watch" in steps()
         watcher.kill()
@@ -93,19 +98,18 @@ def watch():
 
 
 def train(lab, slurm, name, steps, *options):
-    """With the examples as they are shipped. Each node has a local disk of its own."""
+    """Submits deploy/slurm's examples, unchanged. Each node has a local disk of its own."""
     local = f"{lab.folder}/{name}-$SLURMD_NODENAME"
     command = f"exec {sys.executable} {EXAMPLES}/train.py {lab.shared}/{name} {local} --steps {steps} --save-every 25"
     return slurm.submit(*options, EXAMPLES / "train.sbatch", "sh", "-c", command)
 
 
 def finished(slurm, job):
-    """The steps after which it started, and the sum of its weights."""
+    """Waits for the job. Returns the steps after which it started, and the sum of its final weights."""
     wait_for(lambda: slurm.state(job) in ("COMPLETED", "FAILED"), 300)
     assert slurm.state(job) == "COMPLETED", log(job)
-    return [int(step) for step in re.findall(r"starting after step (\d+)", log(job))], re.findall(
-        "sum to (.*)", log(job)
-    )
+    starts = [int(step) for step in re.findall(r"starting after step (\d+)", log(job))]
+    return starts, re.findall("sum to (.*)", log(job))
 
 
 def resume():
@@ -152,15 +156,16 @@ def epilog():
         script.chmod(0o755)
         slurm = start(lab, f"Epilog={script}")
         (lab.folder / "saved").mkdir()
-        (lab.folder / "saved/weights").write_bytes(data := os.urandom(40 << 20))
+        data = os.urandom(40 << 20)
+        (lab.folder / "saved/weights").write_bytes(data)
         # The job kills its agent, as Slurm does where it tracks processes by cgroup.
         agent = "$(iostall checkpoint status --json | grep agent_pid | tr -dc 0-9)"
         push = f"iostall checkpoint push --no-wait {lab.folder}/saved {lab.shared}/flushed"
         job = slurm.submit(f"--wrap={push} && kill -9 {agent} && [ ! -e {lab.shared}/flushed ]")
         finished(slurm, job)
         copy = lab.export / "flushed/weights"
-        kept = copy.exists() and copy.read_bytes() == data
-        show("A job ends before its flush", "flushed" if kept else "not flushed", "the epilog flushes it", kept)
+        is_met = copy.exists() and copy.read_bytes() == data
+        show("A job ends before its flush", "flushed" if is_met else "not flushed", "the epilog flushes it", is_met)
 
 
 def matrix():
@@ -171,8 +176,8 @@ def matrix():
         result = json.loads(done.stdout)
         links = sorted({link for constraint in result["constraints"] for link in constraint["links"]})
         outcome = f"{result['verdict']} on {', '.join(links)} in {result['cluster']['wall_seconds']:.0f} s"
-        kept = (result["verdict"], links, done.returncode) == ("fail", ["node0:eth0", "node1:eth0"], 1)
-        show("`srun iostall matrix --quick` on one shared link", outcome, "fails, links named", kept)
+        is_met = (result["verdict"], links, done.returncode) == ("fail", ["node0:eth0", "node1:eth0"], 1)
+        show("`srun iostall matrix --quick` on one shared link", outcome, "fails, links named", is_met)
 
 
 def main():

@@ -34,9 +34,11 @@ class Story:
         print(f"\n## {text}", flush=True)
 
     def run(self, command, *, everywhere=True, codes=(0,)):
-        """What the first node printed."""
+        """Runs a shell command, and returns what the first node printed."""
         print(f"\n{'every node' if everywhere else 'node0'}$ {command}", flush=True)
-        places = list(zip(self.lab.nodes, self.lab.rank_environments(), strict=True))[: None if everywhere else 1]
+        places = list(zip(self.lab.nodes, self.lab.rank_environments(), strict=True))
+        if not everywhere:
+            places = places[:1]
         started = []
         for node, environment in places:
             environment |= {"SHARED": str(self.lab.shared), "LOCAL": os.path.abspath(f"disk-{node.name}")}
@@ -52,8 +54,10 @@ class Story:
         for line in started[0].stdout:
             print(line.replace(str(self.lab.shared), "$SHARED"), end="", flush=True)
             lines.append(line)
-        if (code := next(filter(None, [process.wait() for process in started]), 0)) not in codes:
-            sys.exit(f"story: that exited with {code}")
+        exit_codes = [process.wait() for process in started]
+        code = next(filter(None, exit_codes), 0)
+        if code not in codes:
+            sys.exit(f"story: the command exited with {code}")
         return "".join(lines)
 
 
@@ -63,7 +67,11 @@ def warm_speed(output):
 
 def seconds_until_durable(run):
     """A checkpoint's name ends with the time of its save, and its .metadata is written last."""
-    return [(one / ".metadata").stat().st_mtime - int(one.name[-13:], 16) / 1e6 for one in sorted(run.glob("step-*"))]
+    seconds = []
+    for folder in sorted(run.glob("step-*")):
+        saved_at = int(folder.name[-13:], 16) / 1e6
+        seconds.append((folder / ".metadata").stat().st_mtime - saved_at)
+    return seconds
 
 
 def find(story):

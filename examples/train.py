@@ -13,20 +13,24 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-SAMPLES, PIECES, PIECE_BYTES = 1024, 4, 4096
+SAMPLES = 1024
+PIECES = 4
+PIECE_BYTES = 4096
 
 
 class Samples(torch.utils.data.Dataset):
     """The file is stored by column, so each sample is spread over all of it."""
 
     def __init__(self, path):
-        self.path, self.file = path, None
+        self.path = path
+        self.file = None
 
     def __len__(self):
         return SAMPLES
 
     def __getitem__(self, index):
-        self.file = self.file or os.open(self.path, os.O_RDONLY)
+        if self.file is None:
+            self.file = os.open(self.path, os.O_RDONLY)
         offsets = ((piece * SAMPLES + index) * PIECE_BYTES * 4 for piece in range(PIECES))
         data = bytearray().join(os.pread(self.file, PIECE_BYTES, offset) for offset in offsets)
         return torch.frombuffer(data, dtype=torch.uint8)[::64].float() / 255

@@ -1,4 +1,4 @@
-"""A small cluster on one machine, for tests and benchmarks. See docs/lab.md."""
+"""A small cluster on one machine, for tests and benchmarks. See docs/development.md."""
 
 from lab.cluster import Lab, unavailable
 

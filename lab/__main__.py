@@ -34,7 +34,8 @@ def main() -> int:
             nodes = lab.nodes if options.command else lab.nodes[:1]
             signal.signal(signal.SIGINT, lambda *_: None)  # the commands get it too, and end in their own time
             jobs = [node.start(*command, env=env) for node, env in zip(nodes, lab.rank_environments(), strict=False)]
-            code = next(filter(None, [job.wait() for job in jobs]), 0)
+            exit_codes = [job.wait() for job in jobs]
+            code = next(filter(None, exit_codes), 0)
             return code if code >= 0 else 128 - code
     except LabError as error:
         print(f"lab: error: {error}", file=sys.stderr)

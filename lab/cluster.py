@@ -15,7 +15,8 @@ from lab.host import Host, LabError
 
 _TOOLS = ("unshare", "nsenter", "ip", "tc", "ss", "nft", "socat", "sshfs")
 _SFTP_SERVERS = ("/usr/lib/openssh/sftp-server", "/usr/libexec/openssh/sftp-server", "/usr/lib/ssh/sftp-server")
-_PORT, _STORAGE_ADDRESS = 7777, 250
+_PORT = 7777
+_STORAGE_ADDRESS = 250
 
 
 def unavailable() -> str | None:
@@ -23,9 +24,10 @@ def unavailable() -> str | None:
     if os.geteuid():
         return "the lab needs root"
     missing = [tool for tool in _TOOLS if not shutil.which(tool)]
-    missing += ["sftp-server"] * (not any(map(os.path.exists, _SFTP_SERVERS))) + ["/dev/fuse"] * (
-        not os.path.exists("/dev/fuse")
-    )
+    if not any(map(os.path.exists, _SFTP_SERVERS)):
+        missing.append("sftp-server")
+    if not os.path.exists("/dev/fuse"):
+        missing.append("/dev/fuse")
     if missing:
         return f"the lab needs {', '.join(missing)}; `scripts/setup lab` installs its packages"
     if subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True).returncode:
@@ -53,7 +55,8 @@ class Lab:
         if not 1 <= nodes < _STORAGE_ADDRESS:
             raise LabError(f"a lab has 1 to {_STORAGE_ADDRESS - 1} nodes, not {nodes}")
         self.folder = Path(tempfile.mkdtemp(prefix="iostall-lab-"))
-        self.export, self.shared = self.folder / "export", self.folder / "shared"
+        self.export = self.folder / "export"
+        self.shared = self.folder / "shared"
         self._hosts: list[Host] = []
         self._keeper = subprocess.Popen(
             [sys.executable, "-m", "lab.keeper", self.folder],
@@ -87,7 +90,7 @@ class Lab:
         self._hosts = []
 
     def rank_environments(self) -> list[dict[str, str]]:
-        """For one rank on each node, on a port that no earlier job has used."""
+        """The environment of one rank on each node, with a port that no earlier job has used."""
         self._port += 1
         common = {
             "WORLD_SIZE": str(len(self.nodes)),
@@ -107,7 +110,7 @@ class Lab:
             self.storage.signal_all(signal.SIGCONT)
 
     def lose_packets(self, percent: float) -> None:
-        """Between the nodes and the storage, in both directions."""
+        """Drops that share of the packets between the nodes and the storage, in both directions."""
         drop = f"numgen random mod 10000 < {round(percent * 100)} drop"
         rules = f"type filter hook forward priority 0; tcp sport {_PORT} {drop}; tcp dport {_PORT} {drop};"
         self.switch.run("nft", "-f", "-", stdin=f"flush ruleset\ntable bridge lab {{\n chain loss {{ {rules} }}\n}}\n")
@@ -118,7 +121,8 @@ class Lab:
             folder.mkdir()
         names = [f"{_address(0, number + 1)} node{number}" for number in range(nodes)]
         (self.folder / "hosts").write_text("\n".join(["127.0.0.1 localhost", *names, ""]))
-        self.switch, self.storage = self._add_host("switch"), self._add_host("storage")
+        self.switch = self._add_host("switch")
+        self.storage = self._add_host("storage")
         self.nodes = [self._add_host(f"node{number}") for number in range(nodes)]
         for rail in range(self._rail + 1):
             self.switch.run("ip", "link", "add", f"rail{rail}", "up", "type", "bridge")
@@ -132,7 +136,8 @@ class Lab:
         self._connect(self.storage, self._rail, _STORAGE_ADDRESS, uplink_rate)
 
     def _add_host(self, name: str) -> Host:
-        self._hosts.append(host := Host(name, self.folder / "hosts"))
+        host = Host(name, self.folder / "hosts")
+        self._hosts.append(host)
         assert self._keeper.stdin
         assert self._keeper.stdout
         self._keeper.stdin.write(b"%d\n" % host.holder.pid)
@@ -140,7 +145,8 @@ class Lab:
         return host
 
     def _connect(self, host: Host, rail: int, number: int, rate: str) -> None:
-        port, interface = f"{host.name}-{rail}", f"eth{rail}"
+        port = f"{host.name}-{rail}"
+        interface = f"eth{rail}"
         self.switch.run(
             "ip",
             "link",

@@ -55,7 +55,7 @@ class Host:
         return result.stdout
 
     def start(self, *words: object, **options: Any) -> subprocess.Popen[Any]:
-        """In the background. It ends with the lab at the latest."""
+        """Starts a process in the background. It ends with the lab at the latest."""
         self.started.append(subprocess.Popen(self.command(*words), **options))
         return self.started[-1]
 

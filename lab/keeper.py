@@ -22,7 +22,9 @@ def main(folder: str) -> None:
             namespaces.add(os.readlink(f"/proc/self/fd/{descriptor}"))
             os.write(1, b"\n")
     deadline = time.monotonic() + 20
-    while (pids := members(namespaces)) and time.monotonic() < deadline:
+    while pids := members(namespaces):
+        if time.monotonic() >= deadline:
+            break
         for pid in pids:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)  # killing sshfs also frees whatever hangs on its mount

@@ -46,11 +46,11 @@ class Slurm:
     """Commands run on the first node, which is also the controller. ``settings`` are more lines for slurm.conf."""
 
     def __init__(self, lab: Lab, settings: str = "") -> None:
-        if missing := [
-            name for name in ("munged", "slurmctld", "slurmd", "srun") if not shutil.which(name, path=_PATH)
-        ]:
+        missing = [name for name in ("munged", "slurmctld", "slurmd", "srun") if not shutil.which(name, path=_PATH)]
+        if missing:
             raise LabError(f"Slurm needs {', '.join(missing)}: apt-get install slurm-wlm munge")
-        self._head, self.folder = lab.nodes[0], lab.folder / "slurm"
+        self._head = lab.nodes[0]
+        self.folder = lab.folder / "slurm"
         (self.folder / "state").mkdir(parents=True)
         common = _SETTINGS.format(folder=self.folder, last=len(lab.nodes) - 1)
         (self.folder / "slurm.conf").write_text(f"{common}{settings}\n")
@@ -78,14 +78,14 @@ class Slurm:
         return subprocess.run(command, env=self.environment, capture_output=True, text=True, timeout=timeout, **options)
 
     def submit(self, *arguments: object) -> str:
-        """The id of a new batch job."""
+        """Submits a batch job, and returns its id."""
         result = self.run("sbatch", "--parsable", *arguments)
         if result.returncode:
             raise LabError(f"sbatch failed: {result.stderr.strip()}")
         return result.stdout.strip()
 
     def state(self, job: str) -> str:
-        """Such as PENDING, RUNNING or COMPLETED."""
+        """The job's state, such as PENDING, RUNNING or COMPLETED."""
         return self.run("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T").stdout.strip()
 
     def _serve(self, host: Host, *words: object) -> None:

@@ -22,6 +22,7 @@ import numpy as np
 
 from benchmarks.accuracy import troubles
 from benchmarks.accuracy.cases import CASES
+from benchmarks.table import missed, show
 from lab import Lab
 
 JOB = Path(__file__).with_name("job.py")
@@ -31,7 +32,7 @@ STORAGE = ("storage.", "fabric.", "checkpoint.write")
 
 @dataclass
 class Run:
-    """What a trouble may change."""
+    """The settings of one run that a function of troubles.py may change."""
 
     job: dict
     prefix: list
@@ -54,11 +55,12 @@ def write_dataset(folder):
 
 
 def run(setup, dataset, recording):
-    """The job's own seconds, and the shared mount if there was one."""
+    """Runs the job. Returns the seconds that it measured itself, and the shared mount if there was one."""
     with contextlib.ExitStack() as stack:
         lab = stack.enter_context(Lab(**setup.lab)) if setup.lab else None
         output = stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
-        settings, stepping = Run(dict(setup.job), list(setup.prefix)), threading.Event()
+        settings = Run(dict(setup.job), list(setup.prefix))
+        stepping = threading.Event()
         if lab:
             shutil.copytree(dataset, lab.export, copy_function=os.link, dirs_exist_ok=True)
         for key, local in (("data", dataset), ("output", output)):
@@ -66,9 +68,9 @@ def run(setup, dataset, recording):
                 settings.job[key] = str(lab.shared if settings.job[key] == "shared" else local)
         if setup.trouble:
             stack.enter_context(getattr(troubles, setup.trouble)(lab, stepping, settings))
-        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={setup.ranks}"] * (
-            setup.ranks > 1
-        )
+        launcher = []
+        if setup.ranks > 1:
+            launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={setup.ranks}"]
         command = [*settings.prefix, sys.executable, *launcher, str(JOB), json.dumps(settings.job)]
         if recording:
             command = [*IOSTALL, "run", "-o", str(recording), "--", *command]
@@ -87,7 +89,8 @@ def run(setup, dataset, recording):
         if any(job.returncode for job in jobs):
             log.seek(0)
             raise SystemExit(f"the job failed: {command}\n{log.read()}")
-        return json.loads(text[text.index("{") : text.index("}") + 1])["seconds"], str(lab.shared) if lab else None
+        result = json.loads(text[text.index("{") : text.index("}") + 1])
+        return result["seconds"], str(lab.shared) if lab else None
 
 
 def measure(case, dataset, folder, sound_seconds):
@@ -105,48 +108,63 @@ def measure(case, dataset, folder, sound_seconds):
     return json.loads((folder / "truth.json").read_text()), report
 
 
+def find_mistakes(case, truth, verdict, causes):
+    """Names the parts of the verdict that differ from what was planted."""
+    mistakes = []
+    if verdict["cause"] != case.cause:
+        mistakes.append("cause")
+    if case.also is not None and case.also not in causes:
+        mistakes.append("second cause")
+    if case.cause.startswith(STORAGE) and verdict["mount"] != truth["mount"]:
+        mistakes.append("mount")
+    if case.rank is not None and case.rank != verdict["rank"]:
+        mistakes.append("rank")
+    return mistakes
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-k", default="", help="only the jobs whose name or cause holds this text")
     parser.add_argument("--keep", type=Path, help="keep the recordings here, and reuse those that are there")
     options = parser.parse_args()
     cases = [case for case in CASES if options.k in f"{case.name} {case.cause}"]
-    right = close = falsely_blamed = 0
+    right = 0
+    close = 0
+    falsely_blamed = 0
     print("| Job | Planted | Named | Lost, true | Lost, reported |\n|---|---|---|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:
-        write_dataset(dataset := Path(scratch) / "dataset")
+        dataset = Path(scratch) / "dataset"
+        write_dataset(dataset)
         sound_seconds = {}
         for case in cases:
             folder = (options.keep or Path(scratch)) / "".join(c if c.isalnum() else "-" for c in case.name)
             truth, report = measure(case, dataset, folder, sound_seconds)
-            verdict, causes = report["verdict"], [finding["cause"] for finding in report["findings"]]
-            on_storage = case.cause.startswith(STORAGE)
-            wrong = [
-                what
-                for what, holds in (
-                    ("cause", verdict["cause"] == case.cause),
-                    ("second cause", case.also in (None, *causes)),
-                    ("mount", not on_storage or verdict["mount"] == truth["mount"]),
-                    ("rank", case.rank in (None, verdict["rank"])),
-                )
-                if not holds
-            ]
+            verdict = report["verdict"]
+            causes = [finding["cause"] for finding in report["findings"]]
+            mistakes = find_mistakes(case, truth, verdict, causes)
             lost = verdict["lost_fraction"] or 0
             is_close = abs(lost - truth["lost"]) <= 0.05
-            right, close = right + (not wrong), close + is_close
-            falsely_blamed += not on_storage and verdict["storage"] is True
-            planted = case.cause + (f", {case.also}" if case.also else "")
+            if not mistakes:
+                right += 1
+            if is_close:
+                close += 1
+            if not case.cause.startswith(STORAGE) and verdict["storage"] is True:
+                falsely_blamed += 1
+            planted = f"{case.cause}, {case.also}" if case.also else case.cause
             named = ", ".join(causes[:2]) if case.also else verdict["cause"]
-            named += f" (**wrong {wrong[0]}**)" if wrong else ""
+            if mistakes:
+                named += f" (**wrong {mistakes[0]}**)"
             print(
                 f"| {case.name} | {planted} | {named} | {truth['lost']:.1%} | "
                 f"{lost:.1%}{'' if is_close else ' (**off**)'} |",
                 flush=True,
             )
-    print(f"\nRight first cause, mount and rank: {right} of {len(cases)}")
-    print(f"Blamed on storage without a storage problem: {falsely_blamed}")
-    print(f"Lost time within 5 points of the truth: {close} of {len(cases)}")
-    return int(right < 0.95 * len(cases) or falsely_blamed > 0 or close < len(cases))
+    total = len(cases)
+    print("\n| | Measured | Target |\n|---|---|---|")
+    show("Right first cause, mount and rank", f"{right} of {total}", "95%", right >= 0.95 * total)
+    show("Blamed on storage without a storage problem", falsely_blamed, "0", falsely_blamed == 0)
+    show("Lost time within 5 points of the truth", f"{close} of {total}", "all", close == total)
+    return bool(missed)
 
 
 sys.exit(main())

@@ -46,7 +46,8 @@ def healthy(name, ranks=1, lab=None, trouble=None, **job):
     return Case(name, "healthy", Setup(job, ranks, lab, trouble), None)
 
 
-ONE, TWO = {"nodes": 1}, {"nodes": 2}
+ONE = {"nodes": 1}
+TWO = {"nodes": 2}
 SLOW = {"latency_seconds": 0.004}
 NO_SAVES = {"checkpoint_every": 0}
 SHARED = {"data": "shared", "output": "shared"}

@@ -73,16 +73,19 @@ COMPRESSED = zlib.compress(np.random.default_rng(0).integers(0, 16, 100_000, np.
 
 class Samples(torch.utils.data.Dataset):
     def __init__(self, job: Job, rank: int) -> None:
-        self.job, self.folder = job, Path(job.data)
+        self.job = job
+        self.folder = Path(job.data)
         self.read = job.read if job.only_rank in (None, rank) else "none"
         self.lock = torch.multiprocessing.Lock() if job.lock_seconds else None
-        self.handle = self.executor = None
+        self.handle = None
+        self.executor = None
 
     def __len__(self) -> int:
         return self.job.epoch_steps * self.job.batch
 
     def __getitem__(self, index: int) -> torch.Tensor:
-        job, reader = self.job, getattr(self, f"read_{self.read}")
+        job = self.job
+        reader = getattr(self, f"read_{self.read}")
         if job.pool:
             self.executor = self.executor or ThreadPoolExecutor(job.pool)
             list(self.executor.map(lambda _: reader(), range(job.requests)))
@@ -189,14 +192,21 @@ def make_loader(job: Job, samples: Samples) -> torch.utils.data.DataLoader:
 
 def prefetched(loader):
     batches = queue.Queue(2)
-    threading.Thread(target=lambda: [batches.put(batch) for batch in loader], daemon=True).start()
+
+    def prefetch():
+        for batch in loader:
+            batches.put(batch)
+
+    threading.Thread(target=prefetch, daemon=True).start()
     while True:
         yield batches.get()
 
 
 class Saver:
     def __init__(self, job: Job, rank: int) -> None:
-        self.job, self.rank, self.pending = job, rank, None
+        self.job = job
+        self.rank = rank
+        self.pending = None
         self.executor = ThreadPoolExecutor(1)
         self.state = {"weights": torch.rand(job.checkpoint_bytes // 4)}
         if job.checkpoint == "objects":
@@ -204,14 +214,16 @@ class Saver:
         if job.checkpoint in ("dcp", "async"):
             from torch.distributed import checkpoint
 
-            self.dcp, self.state = checkpoint, {f"weights{rank}": self.state["weights"]}
+            self.dcp = checkpoint
+            self.state = {f"weights{rank}": self.state["weights"]}
         if job.checkpoint == "safetensors":
             import safetensors.torch
 
             self.safetensors = safetensors.torch
 
     def save(self, step: int) -> None:
-        path, how = f"{self.job.output}/step{step}", self.job.checkpoint
+        path = f"{self.job.output}/step{step}"
+        how = self.job.checkpoint
         if how == "dcp":
             self.dcp.save(self.state, checkpoint_id=path)
         elif how == "async":
@@ -236,19 +248,28 @@ class Saver:
 
 def main(job: Job) -> None:
     torch.set_num_threads(job.threads)
-    rank, distributed = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)) > 1
+    rank = int(os.environ.get("RANK", 0))
+    distributed = int(os.environ.get("WORLD_SIZE", 1)) > 1
     layers = [torch.nn.Linear(16, max(1, job.gradient_bytes // 68))]
-    model = torch.nn.Sequential(*[torch.nn.BatchNorm1d(16)] * job.batch_norm, *layers)
+    if job.batch_norm:
+        layers.insert(0, torch.nn.BatchNorm1d(16))
+    model = torch.nn.Sequential(*layers)
     if distributed:
         dist.init_process_group("gloo")
         model = torch.nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), 1e-6)
-    samples, saver = Samples(job, rank), Saver(job, rank) if job.checkpoint_every else None
+    samples = Samples(job, rank)
+    saver = Saver(job, rank) if job.checkpoint_every else None
     loader = make_loader(job, Samples(Job(), rank) if job.read_in_loop else samples)
     validation = torch.utils.data.DataLoader(torch.ones(32, 16), 4)
-    garbage, matrix = [[] for _ in range(job.garbage)], torch.rand(256, 256)
+    garbage = [[] for _ in range(job.garbage)]
+    matrix = torch.rand(256, 256)
     log = open(f"{job.output}/log", "a") if job.log_lines else None  # noqa: SIM115
-    step = batches = 0
+    compute_seconds = job.compute_seconds
+    if rank == 1:
+        compute_seconds += job.slow_rank_seconds
+    step = 0
+    batches = 0
     while step < job.steps:
         for batch in prefetched(loader) if job.prefetch_thread else loader:
             if job.read_in_loop:
@@ -256,7 +277,7 @@ def main(job: Job) -> None:
             loss = model(batch).mean()
             for _ in range(job.matmuls):
                 matrix @ matrix
-            time.sleep(job.compute_seconds + job.slow_rank_seconds * (rank == 1))
+            time.sleep(compute_seconds)
             loss.backward()
             batches += 1
             if batches % job.accumulate:

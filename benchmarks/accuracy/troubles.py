@@ -41,7 +41,12 @@ def _processes(commands):
 def _meanwhile(stepping, work):
     """Runs ``work(done)`` in a thread from the first step on."""
     done = threading.Event()
-    thread = threading.Thread(target=lambda: stepping.wait(60) and work(done))
+
+    def work_from_first_step():
+        if stepping.wait(60):
+            work(done)
+
+    thread = threading.Thread(target=work_from_first_step)
     thread.start()
     try:
         yield

@@ -73,7 +73,7 @@ def write_photos(folder):
 
 @contextlib.contextmanager
 def lab_for(case):
-    """With the folder ``data`` on its mount. The neighbours end with it."""
+    """Yields a lab with the folder ``data`` on its mount. The busy neighbours end with the lab."""
     with Lab(1, **case.lab) as lab:
         shutil.copytree("data", lab.export / "data")
         for _ in range(case.busy_neighbours):
@@ -82,7 +82,7 @@ def lab_for(case):
 
 
 def trace(lab, command, **environment):
-    """The framework's own count of steps, and the report."""
+    """Runs the command under iostall. Returns the framework's own count of steps, and the report."""
     for folder in ("rec", "output"):
         shutil.rmtree(folder, ignore_errors=True)
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "env": os.environ | environment}
@@ -99,11 +99,14 @@ def score(framework, cases, script, *arguments, **environment):
         with lab_for(case) as lab:
             command = [*case.prefix, sys.executable, HERE / script, lab.shared / "data", "output", *arguments]
             own_steps, result = trace(lab, command, **environment)
-        verdict, steps = result["verdict"], result["steps"]["count"]
+        verdict = result["verdict"]
+        steps = result["steps"]["count"]
         mount = str(lab.shared) if case.cause.startswith("storage.") else None
         place = " on the mount" if verdict["mount"] == str(lab.shared) else ""
         step_seconds.append(result["steps"]["p50_seconds"])
-        by_clock = f" ({1 - step_seconds[0] / step_seconds[-1]:.0%} by the clock)" * (case is not cases[0])
+        by_clock = ""
+        if case is not cases[0]:
+            by_clock = f" ({1 - step_seconds[0] / step_seconds[-1]:.0%} by the clock)"
         show(
             f"{framework}, {case.name}",
             f"`{verdict['cause']}`{place}, {verdict['lost_fraction'] or 0:.0%} lost{by_clock}; {steps} steps",
@@ -113,7 +116,7 @@ def score(framework, cases, script, *arguments, **environment):
 
 
 def trainer():
-    # Beforehand, since the lab's nodes reach nothing outside it.
+    # The model is downloaded first, since the lab's nodes reach nothing outside the lab.
     model = snapshot_download("distilbert/distilgpt2", allow_patterns=["*.json", "*.txt", "*.safetensors"])
     write_documents(Path("data"))
     score("Trainer", TRAINER, "finetune.py", "--model", model)

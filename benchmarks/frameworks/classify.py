@@ -57,7 +57,8 @@ def main():
     parser.add_argument("output")
     options = parser.parse_args()
 
-    train, validation = Photos(options.data / "train"), Photos(options.data / "validation")
+    train = Photos(options.data / "train")
+    validation = Photos(options.data / "validation")
     loading = {"batch_size": 4, "num_workers": 2, "persistent_workers": True}
     trainer = lightning.Trainer(  # it logs to a file, and saves a checkpoint after each epoch
         default_root_dir=options.output, max_epochs=2, accumulate_grad_batches=2, log_every_n_steps=5

@@ -15,7 +15,8 @@ from transformers import (
 
 class Documents(Dataset):
     def __init__(self, folder, tokenizer):
-        self.paths, self.tokenizer = sorted(folder.glob("*.txt")), tokenizer
+        self.paths = sorted(folder.glob("*.txt"))
+        self.tokenizer = tokenizer
 
     def __len__(self):
         return len(self.paths)

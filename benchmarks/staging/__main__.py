@@ -30,7 +30,8 @@ from iostall import Stage
 from lab import Lab
 from tests.support.running import IOSTALL, outcome, report
 
-SAMPLES, SAMPLE_BYTES = 320, 286_000
+SAMPLES = 320
+SAMPLE_BYTES = 286_000
 KINDS = {"files": "286 KB files", "rows": "HDF5 rows"}
 HERE = Path(__file__).parent
 
@@ -40,7 +41,8 @@ def make_data(folder):
     for kind in KINDS:
         (folder / kind).mkdir(parents=True)
     for number in range(SAMPLES):
-        Image.fromarray(noise.integers(0, 255, (560, 560, 3), np.uint8)).save(file := io.BytesIO(), "JPEG", quality=90)
+        file = io.BytesIO()
+        Image.fromarray(noise.integers(0, 255, (560, 560, 3), np.uint8)).save(file, "JPEG", quality=90)
         (folder / f"files/{number:05d}.jpg").write_bytes(file.getvalue().ljust(SAMPLE_BYTES, b"\0"))
     with h5py.File(folder / "rows/rows.h5", "w") as file:
         file["rows"] = noise.integers(0, 255, (SAMPLES, SAMPLE_BYTES), np.uint8)
@@ -76,7 +78,8 @@ def result_of(process):
 def train(lab, way, kind, *options):
     shutil.rmtree("simplecache", ignore_errors=True)
     data = f"copy/{kind}" if way == "local" else lab.shared / kind
-    options += ("--simplecache", "simplecache") * (way == "simplecache")
+    if way == "simplecache":
+        options += ("--simplecache", "simplecache")
     launcher = []
     if way == "stage":
         launcher = staged(lab, "--stage-immutable")
@@ -86,13 +89,15 @@ def train(lab, way, kind, *options):
 
 
 def race(lab, kind, epochs_by_way, rounds=3):
-    """By way: the first epoch's seconds in each round, and the median of the later ones'."""
-    cold, warm = defaultdict(list), defaultdict(list)
+    """For each way of reading, returns each round's seconds for the first epoch, and its median for the later ones."""
+    cold = defaultdict(list)
+    warm = defaultdict(list)
     for _ in range(rounds):
         for way, count in epochs_by_way.items():
             first, *later = (epoch["seconds"] for epoch in train(lab, way, kind, "--epochs", count))
             cold[way].append(first)
-            warm[way] += [median(later)] if later else []
+            if later:
+                warm[way].append(median(later))
     return cold, warm
 
 
@@ -156,8 +161,10 @@ def stalls():
 
     with make_lab() as lab:
         for kind, name in KINDS.items():
-            done, waits = threading.Event(), {}
-            (staller := threading.Thread(target=stall)).start()
+            done = threading.Event()
+            waits = {}
+            staller = threading.Thread(target=stall)
+            staller.start()
             for way in ("no cache", "checked", "stage"):
                 later = train(lab, way, kind, "--epochs", 2, "--batch", 16, "--compute", 0.1)[1:]
                 waits[way] = np.concatenate([epoch["waits"] for epoch in later])
@@ -177,7 +184,8 @@ def capacity():
     total = SAMPLES * SAMPLE_BYTES
     with make_lab(2) as lab:
         for kind, name in KINDS.items():
-            half, counts = staged(lab, "--stage-size", total // 2), []
+            half = staged(lab, "--stage-size", total // 2)
+            counts = []
             for count in (1, 3):
                 shutil.rmtree("cache.rec", ignore_errors=True)
                 result_of(start(lab.nodes[0], [*half, *job(lab.shared / kind, "--epochs", count)]))
@@ -185,7 +193,8 @@ def capacity():
             share = (counts[1] - counts[0]) / (2 * total)
             show(f"Half the data fits, {name}", f"{share:.1%} hits in epochs 2 and 3", "45%", share >= 0.45)
 
-            before, key = sent_bytes(lab), {"IOSTALL_PEER_KEY": os.urandom(16).hex()}
+            before = sent_bytes(lab)
+            key = {"IOSTALL_PEER_KEY": os.urandom(16).hex()}
             options = ["--stage-size", int(0.6 * total), "--stage-peers", "node0:7600,node1:7600"]
             command = job(lab.shared / kind, "--epochs", 3)
             ranks = [
@@ -201,7 +210,9 @@ def capacity():
 def isolate():
     jobs = {"storage-bound": ["--compute", 0.03], "decode-bound": ["--decodes", 6]}
     for (name, options), settings in zip(jobs.items(), ({"latency_seconds": 0.004}, {"rate": "10gbit"}), strict=True):
-        options, speeds, verdicts = [*options, "--batch", 4], defaultdict(list), set()
+        options = [*options, "--batch", 4]
+        speeds = defaultdict(list)
+        verdicts = set()
         with make_lab(**settings) as lab:
             command = [*IOSTALL, "isolate", "--data", lab.shared, "--stage-dir", "cache", "--json", "--"]
             for _ in range(3):
@@ -217,13 +228,15 @@ def isolate():
 
 
 def many_files(count):
-    """Hard links, which cost the source no space. The cache copies each."""
+    """Makes and stages that many files. Most are hard links, which cost the source no space; the cache copies each."""
     names = [f"{number // 1000}/{number}.bin" for number in range(count)]
-    if not os.path.exists(source := f"source-{count}"):
+    source = f"source-{count}"
+    if not os.path.exists(source):
         for number, name in enumerate(names):
             if number % 1000 == 0:
                 os.makedirs(f"{source}/{number // 1000}")
-                Path(first := f"{source}/{name}").write_bytes(os.urandom(1000))
+                first = f"{source}/{name}"
+                Path(first).write_bytes(os.urandom(1000))
             else:
                 os.link(first, f"{source}/{name}")
         with Stage(source, f"cache-{count}", "10GB", immutable=True) as stage:
@@ -233,7 +246,9 @@ def many_files(count):
 
 
 def million():
-    names, starts, costs = {n: many_files(n) for n in (1_000_000, 1000)}, defaultdict(list), defaultdict(list)
+    names = {n: many_files(n) for n in (1_000_000, 1000)}
+    starts = defaultdict(list)
+    costs = defaultdict(list)
     for _ in range(9):
         for count in names:
             sample = [os.path.abspath(f"source-{count}/{name}") for name in random.sample(names[count], 1000)]

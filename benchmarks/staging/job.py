@@ -76,11 +76,13 @@ if ranks > 1:
     torch.distributed.init_process_group("gloo")
 sampler = DistributedSampler(dataset, ranks, int(os.environ.get("RANK", 0)))
 loader = DataLoader(dataset, options.batch, sampler=sampler, num_workers=2, persistent_workers=True)
-model, epochs = torch.nn.Linear(1024, 1), []
+model = torch.nn.Linear(1024, 1)
+epochs = []
 optimizer = torch.optim.SGD(model.parameters(), 1e-9)
 for epoch in range(options.epochs):
     sampler.set_epoch(epoch)
-    waits, started = [], time.monotonic()
+    waits = []
+    started = time.monotonic()
     asked = started
     for batch in loader:
         waits.append(time.monotonic() - asked)

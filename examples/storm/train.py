@@ -16,8 +16,12 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-SAMPLES, SAMPLE_BYTES, BATCH, WIDTH = 800, 286_000, 16, 512
-SHARD_BYTES, SAVE_EVERY = 24_000_000, 50
+SAMPLES = 800
+SAMPLE_BYTES = 286_000
+BATCH = 16
+WIDTH = 512
+SHARD_BYTES = 24_000_000
+SAVE_EVERY = 50
 
 
 class Samples(Dataset):
@@ -33,7 +37,8 @@ class Samples(Dataset):
 
 def train(options):
     dist.init_process_group("gloo")
-    sampler = DistributedSampler(dataset := Samples(options.data))
+    dataset = Samples(options.data)
+    sampler = DistributedSampler(dataset)
     loader = DataLoader(dataset, BATCH, sampler=sampler, num_workers=2, persistent_workers=True)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(WIDTH, WIDTH))
     optimizer = torch.optim.SGD(model.parameters(), 0.01)

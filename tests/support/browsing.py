@@ -28,13 +28,26 @@ class Tab:
     """``faults`` gathers errors, warnings, dialogs, and every request but that for the file itself."""
 
     def __init__(self, browser, path, **settings):
-        self.page, self.faults = browser.new_page(offline=True, **settings), []
-        address = Path(path).resolve().as_uri()
-        self.page.on("request", lambda request: request.url == address or self.faults.append(request.url))
-        self.page.on("console", lambda line: "willReadFrequently" in line.text or self.faults.append(line.text))
+        self.page = browser.new_page(offline=True, **settings)
+        self.faults = []
+        self._address = Path(path).resolve().as_uri()
+        self.page.on("request", self._on_request)
+        self.page.on("console", self._on_console)
         self.page.on("pageerror", self.faults.append)
-        self.page.on("dialog", lambda dialog: (self.faults.append(dialog.message), dialog.dismiss()))
-        self.page.goto(address)
+        self.page.on("dialog", self._on_dialog)
+        self.page.goto(self._address)
+
+    def _on_request(self, request):
+        if request.url != self._address:
+            self.faults.append(request.url)
+
+    def _on_console(self, line):
+        if "willReadFrequently" not in line.text:
+            self.faults.append(line.text)
+
+    def _on_dialog(self, dialog):
+        self.faults.append(dialog.message)
+        dialog.dismiss()
 
     def text(self, selector="body"):
         return " ".join(self.page.locator(selector).first.inner_text().split())
@@ -51,7 +64,7 @@ class Tab:
         return self.inked(lane, 0.0, 0.5)
 
     def period(self):
-        """In view, in seconds."""
+        """The start and end of the period in view, in seconds."""
         self.settle()
         clocks = (clock.split(":") for clock in self.text("#period").split(" to "))
         return [sum(float(part) * 60**power for power, part in enumerate(reversed(parts))) for parts in clocks]

@@ -20,7 +20,9 @@ def make(own_agent):
     with contextlib.ExitStack() as stack:
 
         def make_one(*more, destination="run", local="local", policy=None, **options):
-            checkpointer = iostall.Checkpointer(destination, local, *more, policy=policy and written(policy), **options)
+            if policy:
+                policy = written(policy)
+            checkpointer = iostall.Checkpointer(destination, local, *more, policy=policy, **options)
             stack.callback(checkpointer.close)
             stack.callback(checkpointer._engine.delivery._owe, None)  # or pytest's own exit would wait for the flush
             return checkpointer
@@ -38,7 +40,8 @@ def state_of(step):
 
 
 def restored(checkpointer, **options):
-    step = checkpointer.load(state := state_of(0), **options)
+    state = state_of(0)
+    step = checkpointer.load(state, **options)
     torch.testing.assert_close(state, state_of(step or 0))
     return step
 

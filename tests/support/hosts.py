@@ -15,7 +15,8 @@ from iostall.recording.reader import Part
 from iostall.recording.writer import PartWriter
 from iostall.signals.live import live_signals
 
-PROC, SYS = Path("proc"), Path("sys")
+PROC = Path("proc")
+SYS = Path("sys")
 
 
 def write(folder, files):
@@ -26,7 +27,7 @@ def write(folder, files):
 
 
 def install(monkeypatch, name, output):
-    """A program that prints this. Its arguments go to the file NAME.arguments."""
+    """Puts a program on the PATH that prints ``output``. Its arguments go to the file NAME.arguments."""
     folder = Path.cwd()
     here = shlex.quote(str(folder / name))
     script = f'#!/bin/sh\necho "$@" > {here}.arguments; cat {here}.output\n'
@@ -54,8 +55,10 @@ class Recording:
     """Reads every source in each sample, and pretends that samples are a second apart."""
 
     def __init__(self, *sources):
-        self._sources, manifest = sources, describe_run([], {})
-        self._time_ns, self._origin = manifest["monotonic_ns"], manifest["wall_ns"] / 1e9
+        self._sources = sources
+        manifest = describe_run([], {})
+        self._time_ns = manifest["monotonic_ns"]
+        self._origin = manifest["wall_ns"] / 1e9
         self._writer = PartWriter.create(Path("rec"), manifest)
         self._sampler = HostSampler(self._writer, sources, reader=self)
 
@@ -75,7 +78,7 @@ class Recording:
 
 
 def values(signals, name, /, **labels):
-    """Of the one signal with that name and at least those labels, or None."""
+    """The values of the one signal with that name and at least those labels, or None."""
     found = [signal for signal in signals if signal.name == name and signal.labels.items() >= labels.items()]
     assert len(found) < 2, [signal.labels for signal in found]
     return [round(value, 9) for value in found[0].values.tolist()] if found else None

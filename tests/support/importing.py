@@ -11,18 +11,18 @@ NOON = 1773489600  # 2026-03-14T12:00:00Z
 
 
 def imported(*contents, into=None, **options):
-    """Each is a path, or a file's text or bytes. The last file's summary is returned."""
+    """Imports each of ``contents``: a path, or a file's text or bytes. Returns the last file's summary."""
     names = []
     for number, content in enumerate(contents):
         path = content if isinstance(content, Path) else Path(f"saved{number}")
         if path is not content:
             path.write_bytes(content.encode() if isinstance(content, str) else content)
         names.append(str(path))
-    return import_sources(names, into and Path(into), Options(**options)).files[-1]
+    return import_sources(names, Path(into) if into else None, Options(**options)).files[-1]
 
 
 def named(file, name, **labels):
-    return [one for one in file.series if one.name == name and labels.items() <= one.labels.items()]
+    return [found for found in file.series if found.name == name and labels.items() <= found.labels.items()]
 
 
 def series(file, name, **labels):
@@ -41,14 +41,12 @@ def noted(file, words):
 def recorded(name, directory="rec"):
     """The levels of each signal of that name, by their intervals in seconds after NOON."""
     signals = [signal for part in open_parts([Path(directory)])[0] for signal in imported_signals(part, NOON)]
-    return [
-        {
-            (round(start, 3), round(end, 3)): round(value, 6)
-            for start, end, value in zip(one.intervals.start, one.intervals.end, one.values, strict=True)
-        }
-        for one in signals
-        if one.name == name
-    ]
+    levels = []
+    for signal in signals:
+        if signal.name == name:
+            rows = zip(signal.intervals.start, signal.intervals.end, signal.values, strict=True)
+            levels.append({(round(start, 3), round(end, 3)): round(value, 6) for start, end, value in rows})
+    return levels
 
 
 def marks(directory="rec"):

@@ -31,7 +31,7 @@ def outcome(process, timeout=240):
 
 
 def on_every_node(lab, *arguments, timeout=240):
-    """By rank."""
+    """Runs an iostall command on every node, and returns the results by rank."""
     return [outcome(process, timeout) for process in start_on_every_node(lab, *arguments)]
 
 
@@ -40,7 +40,9 @@ def python(code):
 
 
 def job(name, *arguments, ranks=1):
-    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] * (ranks > 1)
+    launcher = []
+    if ranks > 1:
+        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
     return [sys.executable, *launcher, str(JOBS / f"{name}.py"), *map(str, arguments)]
 
 
@@ -59,7 +61,7 @@ def report(*arguments):
 
 
 def timelines(directory="rec"):
-    """Of the processes that stepped."""
+    """The timelines of the processes that stepped."""
     parts = open_parts([Path(directory)])[0]
     found = [Timeline(part, owner, part.extent[0]) for part in parts for owner in part.by_id("process")]
     return [timeline for timeline in found if timeline.count]
@@ -74,7 +76,7 @@ def wait_for(condition, seconds=60):
 
 
 def descendants(pid):
-    """By name."""
+    """The process ids of all descendants, by name."""
     found = {}
     for path in Path("/proc").glob("[0-9]*/stat"):
         try:

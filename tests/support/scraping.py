@@ -21,7 +21,8 @@ def scrape(url):
 
 def values(text, name, /, **labels):
     samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
-    return [one.value for one in samples if one.name == f"iostall_{name}" and one.labels.items() >= labels.items()]
+    named = [sample for sample in samples if sample.name == f"iostall_{name}"]
+    return [sample.value for sample in named if sample.labels.items() >= labels.items()]
 
 
 def exposed(samples):

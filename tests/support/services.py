@@ -12,14 +12,14 @@ from iostall.pacing.agent_client import AgentClient
 
 
 def kill_agent():
-    """The one that IOSTALL_AGENT names, which is the caller's own."""
+    """Kills the agent that IOSTALL_AGENT names, which is the caller's own."""
     assert os.environ["IOSTALL_AGENT"]
-    with contextlib.suppress(OSError), contextlib.closing(AgentClient()) as contact:
-        os.kill(contact.node_status()["pid"], signal.SIGKILL)
+    with contextlib.suppress(OSError), contextlib.closing(AgentClient()) as client:
+        os.kill(client.node_status()["pid"], signal.SIGKILL)
 
 
 class RedisServer:
-    """On a socket file, which the lab's nodes can reach too. It keeps nothing across a restart."""
+    """A Redis on a socket file, which the lab's nodes can reach too. It keeps nothing across a restart."""
 
     def __enter__(self):
         self._folder = tempfile.TemporaryDirectory(prefix="iostall-redis-")

@@ -17,7 +17,7 @@ def content(name, size):
 
 
 def make_source(folder, sizes):
-    """By name. It returns once a change would give the files another time."""
+    """Writes files with these names and sizes. It returns once a change would give the files another time."""
     folder = Path(folder).resolve()
     for name, size in sizes.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -56,9 +56,9 @@ def snapshot(folder):
 
 def free_ports(count):
     sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [one.getsockname()[1] for one in sockets]
-    for one in sockets:
-        one.close()
+    ports = [listener.getsockname()[1] for listener in sockets]
+    for listener in sockets:
+        listener.close()
     return ports
 
 
@@ -71,7 +71,7 @@ def connect(address):
 
 
 def in_child(work):
-    """The process id. Its exit code says whether the work raised."""
+    """Runs ``work`` in a forked child, and returns its process id. The exit code says whether the work raised."""
     if pid := os.fork():
         return pid
     code = 1
@@ -90,7 +90,7 @@ LONG_AGO = 1_600_000_000
 
 
 def replace(path, data):
-    """As `cp -p` and `mv` would: every version has the same time."""
+    """Replaces a file as `cp -p` and `mv` would: every version has the same time."""
     new = Path(f"{path}.new")
     new.write_bytes(data)
     os.utime(new, (LONG_AGO, LONG_AGO))

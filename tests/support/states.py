@@ -96,7 +96,11 @@ class Builder:
         if kind in CONTAINERS:
             return self._container(kind, [self.build(inner) for inner in arguments[0]])
         is_per_rank, *arguments = arguments
-        seed = 1000 * next(self._numbers) + 100 * self._is_trained + (self._rank if is_per_rank else 0)
+        seed = 1000 * next(self._numbers)
+        if self._is_trained:
+            seed += 100
+        if is_per_rank:
+            seed += self._rank
         torch.manual_seed(seed)
         if kind == "views":
             tensors = _views(_tensor(*arguments[:2]), arguments[2])
@@ -127,7 +131,7 @@ class Builder:
         }[kind]()
 
     def _object(self, kind, seed):
-        grown = list(range(seed, seed + 3 * self._is_trained))
+        grown = list(range(seed, seed + 3)) if self._is_trained else []
         if kind == "extra-state":
             module = Scaled(2, 2)
             module.history = torch.tensor(grown, dtype=torch.float32)
@@ -155,13 +159,13 @@ class Builder:
         model[2].weight = model[0].weight
         optimizer = torch.optim.Adam(model.parameters(), 0.1)
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
-        for _ in range(2 * self._is_trained):
+        for _ in range(2 if self._is_trained else 0):
             model(torch.rand(4, 3)).square().sum().backward()
             optimizer.step()
             scheduler.step()
         objects = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
         self.handles += objects.values()
-        return {name: one.state_dict() for name, one in objects.items()} if as_state_dicts else objects
+        return {name: part.state_dict() for name, part in objects.items()} if as_state_dicts else objects
 
 
 def _tensor(dtype, shape):

@@ -37,7 +37,8 @@ class FakePart:
         self.writer = PartWriter.create(
             directory, manifest | {"monotonic_ns": START_NS, "wall_ns": int((WALL + clock) * 1e9)}
         )
-        self.path, self.seconds = self.writer.path, 1.0
+        self.path = self.writer.path
+        self.seconds = 1.0
         for name, columns in (
             ("events", schema.EVENTS),
             ("threads", schema.THREADS),
@@ -51,7 +52,8 @@ class FakePart:
         self.writer.note(record_type, time_ns=START_NS + int(at * 1e9), **fields)
 
     def define(self, record_type, **fields):
-        self.note(record_type, id=(number := next(self._ids)), **fields)
+        number = next(self._ids)
+        self.note(record_type, id=number, **fields)
         return number
 
     def mount(self, point="/data", fstype="nfs4", device="0:50"):
@@ -83,7 +85,8 @@ class FakePart:
         wait, compute, collective, cpu, blocked = np.broadcast_arrays(
             np.asarray(wait, float), compute, collective, cpu, blocked
         )
-        seconds, count = wait + compute + collective, len(wait)
+        seconds = wait + compute + collective
+        count = len(wait)
         end = 1 + np.cumsum(seconds) + (cpu + blocked).max()
         start = end - seconds
         fetch_start = start + wait - cpu - blocked - 1e-6
@@ -119,22 +122,15 @@ class FakePart:
                 **values,
             )
 
-        samples = [sampled(start, wait, tid=1, activity=Kind.WAIT, state=State.PIPE)] + [
-            sampled(
-                fetch_start[worker == tid],
-                blocked[worker == tid],
-                tid=tid,
-                activity=Kind.FETCH,
-                state=on[0],
-                target=on[1],
-                request_bytes=request_bytes,
-                reads=8,
-            )
-            for tid in np.unique(worker)
-        ]
+        samples = [sampled(start, wait, tid=1, activity=Kind.WAIT, state=State.PIPE)]
+        blocked_on = {"state": on[0], "target": on[1], "request_bytes": request_bytes, "reads": 8}
+        for tid in np.unique(worker):
+            is_own = worker == tid
+            samples.append(sampled(fetch_start[is_own], blocked[is_own], tid=tid, activity=Kind.FETCH, **blocked_on))
         self.writer.add_packed("threads", np.column_stack(samples).tobytes(), owner)
         self.seconds = max(self.seconds, windows)
-        self.fetch_start, self.step_end = fetch_start, end
+        self.fetch_start = fetch_start
+        self.step_end = end
         return owner
 
     def slow_requests(self, owner, target, start, seconds):
@@ -152,7 +148,8 @@ class FakePart:
 
     def counters(self, name, about, **rates):
         """Counters that rise at so much a second, steadily or by a list. Call it after the ranks."""
-        columns, length = schema.counter_columns(tuple(rates)), int(self.seconds) + 1
+        columns = schema.counter_columns(tuple(rates))
+        length = int(self.seconds) + 1
         self.note("table", name=name, columns=columns)
         totals = {column: np.cumsum(np.resize(rate, length)) for column, rate in rates.items()}
         rows = table(

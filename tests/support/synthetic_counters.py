@@ -21,7 +21,8 @@ MOUNTS = {
 
 def job(mount="nfs", stalled=STORM, *, host="node0", rank=0, received=20e6, more=None):
     """Four steps a second, which spend 60% of the stalled seconds waiting for small reads."""
-    part, wait = FakePart(REC, host), np.repeat(stalled, 4)[4:] * 0.15
+    part = FakePart(REC, host)
+    wait = np.where(np.repeat(stalled, 4)[4:], 0.15, 0.0)
     on = (State.READ, part.define("mount", point="/data", **MOUNTS[mount]))
     part.rank(rank, wait=wait, compute=0.25 - wait, blocked=wait, on=on, request_bytes=4096)
     part.counters("interfaces", {"name": "eth0", "bytes_per_second": 100e6}, rx_bytes=received, tx_bytes=1e5)
@@ -36,7 +37,8 @@ def imported(*series, host="node0", clock=0.0, marks=()):
     part = FakePart(REC, "imported", clock=clock, node=f"file of {host}", imported=about)
     part.note("table", name="levels", columns=schema.LEVELS)
     for name, labels, values in series:
-        number, times = part.define("series", name=name, host=host, labels=labels), np.arange(SECONDS) * 10**9
+        number = part.define("series", name=name, host=host, labels=labels)
+        times = np.arange(SECONDS) * 10**9
         rows = table(schema.LEVELS, SECONDS, time_ns=START_NS + times, duration_ns=10**9, value=values, series=number)
         part.writer.add_packed("levels", rows.tobytes())
     for kind, name, start, seconds, details in marks:

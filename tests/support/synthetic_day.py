@@ -5,7 +5,9 @@ import numpy as np
 from iostall.recording.schema import State
 from tests.support.synthetic import FakePart
 
-DAY_SECONDS, STALL_SECONDS, STALL_SHARE = 86_400, 2.0, 0.6  # it comes at that share of the day
+DAY_SECONDS = 86_400
+STALL_SECONDS = 2.0
+STALL_SHARE = 0.6  # the stall comes after this share of the day
 RANKS_PER_HOST = 8
 
 
@@ -15,14 +17,16 @@ def write_day(folder, ranks, step_seconds, stalled_rank):
 
 
 def write_host(folder, own_ranks, ranks, step_seconds, stalled_rank):
-    """Everything is noisy, so that nothing is stored once for many bins. Its clock is a little off."""
-    random, count = np.random.default_rng(own_ranks[0]), int(DAY_SECONDS / step_seconds)
-    stall = STALL_SECONDS * (np.arange(count) == int(STALL_SHARE * count))
+    """Everything is noisy, so that nothing is stored once for many bins. The host's clock is a little off."""
+    random = np.random.default_rng(own_ranks[0])
+    count = int(DAY_SECONDS / step_seconds)
+    stall = np.where(np.arange(count) == int(STALL_SHARE * count), STALL_SECONDS, 0.0)
     part = FakePart(folder, f"node{own_ranks[0] // RANKS_PER_HOST}", clock=random.normal(0, 0.05))
     mount = part.mount()
     for rank in own_ranks:
         wait = random.uniform(0.001, 0.015, count)
-        wait = np.maximum(wait, stall) if rank == stalled_rank else wait
+        if rank == stalled_rank:
+            wait = np.maximum(wait, stall)
         compute = step_seconds * random.uniform(0.85, 0.9, count)
         rest = step_seconds + stall - wait - compute
         reading = {"blocked": 0.05 + wait, "on": (State.READ, mount), "request_bytes": 300_000}

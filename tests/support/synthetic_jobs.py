@@ -28,7 +28,8 @@ def cluster(*, skew=0.0, directories=(REC, REC), **job):
         FakePart(directory, f"node{number}", clock=skew * number, **job) for number, directory in enumerate(directories)
     ]
     for rank in range(4):
-        part, late = parts[rank // 2], 0.1 * (rank == 3)
+        part = parts[rank // 2]
+        late = 0.1 if rank == 3 else 0.0
         part.rank(
             rank,
             4,

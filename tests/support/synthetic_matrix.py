@@ -16,8 +16,11 @@ from iostall.recording.reader import Part
 from iostall.recording.schema import Kind, Operation
 from tests.support.synthetic import START_NS, WALL, FakePart, events, table
 
-SECONDS, STEP_SECONDS, CHECKPOINT_BYTES = 10, 0.1, 10**9
-COLLECTIVE_SHARE, COLLECTIVE_BYTES = 0.3, 30 * 10**6
+SECONDS = 10
+STEP_SECONDS = 0.1
+CHECKPOINT_BYTES = 10**9
+COLLECTIVE_SHARE = 0.3
+COLLECTIVE_BYTES = 30 * 10**6
 LINK = 1e9  # bytes a second, which the collectives fill while they run
 
 
@@ -40,17 +43,19 @@ class FakeMatrix:
             part.note("label", owner=1, label=1, name="all_reduce")
         self.note("bench", kind="matrix", path="/mnt/vast/team", own_command=False)
         self.note("workload", config=settings.as_table(self.config), shared=True, direct=True, backend="nccl")
-        self._now, self._trials, self._visits = 1, 0, 0
+        self._now = 1
+        self._trials = 0
+        self._visits = 0
         self._rates = defaultdict(lambda: np.zeros(5000))
         self._random = np.random.default_rng(1)
 
     def note(self, record_type, **fields):
         self.parts[0].note(record_type, **fields)
 
-    def visit(self, phase, *, stage="phases", baseline=None, **terms):
+    def visit(self, phase, *, stage="phases", baseline=None, **figures):
         self._visits += 1
         for name in ("A", phase) if PHASES[phase].is_mixed else (phase,):
-            self._trial(name, stage, **(terms if name == phase else {"steps": baseline}))
+            self._trial(name, stage, **(figures if name == phase else {"steps": baseline}))
 
     def run(self, **by_phase):
         """Every phase twice, each as its entry says, and else undisturbed."""
@@ -79,9 +84,13 @@ class FakeMatrix:
 
     def _trial(self, phase, stage, *, slower=0.0, noise=0.001, steps=None, rate=1e8, writing=(0, SECONDS), **more):
         """``rate`` is each node's. ``more`` takes latency, cached, link, busy, retransmits, nodes and pace."""
-        traffic, start, pace = PHASES[phase], self._now, more.get("pace")
-        self._trials, self._now = self._trials + 1, start + SECONDS + 2
-        during, nodes = slice(start + 1, start + SECONDS + 1), more.get("nodes") or len(self.parts)
+        traffic = PHASES[phase]
+        start = self._now
+        pace = more.get("pace")
+        self._trials += 1
+        self._now = start + SECONDS + 2
+        during = slice(start + 1, start + SECONDS + 1)
+        nodes = more.get("nodes") or len(self.parts)
         if traffic.training:
             steps = np.full(1000, STEP_SECONDS / (1 - slower)) if steps is None else np.resize(steps, 1000)
             steps = steps * (1 + noise * self._random.standard_normal(1000))
@@ -91,11 +100,13 @@ class FakeMatrix:
         for name in ("busy", "retransmits"):
             self._rates[name][during] = more.get(name, 0)
         for way, present in (("rx", traffic.reads), ("tx", traffic.writes)):
-            self._rates[more.get("link", "eth0"), way][during] += rate * present
+            if present:
+                self._rates[more.get("link", "eth0"), way][during] += rate
         for part in self.parts[:nodes]:
             part.note("mark", trial=self._trials, start_ns=START_NS + start * 10**9)
             if traffic.training:
-                ends, waits = start + np.cumsum(steps), steps - STEP_SECONDS * (1 - COLLECTIVE_SHARE)
+                ends = start + np.cumsum(steps)
+                waits = steps - STEP_SECONDS * (1 - COLLECTIVE_SHARE)
                 calls = events(Kind.COLLECTIVE, ends - waits, waits - 1e-6, tid=1, label=1, bytes=COLLECTIVE_BYTES)
                 both = np.column_stack([calls, events(Kind.STEP, ends - steps, steps, tid=1)])
                 warm_up = events(Kind.STEP, [start - STEP_SECONDS], STEP_SECONDS - 1e-6, tid=1)
@@ -115,9 +126,9 @@ class FakeMatrix:
             nodes=nodes,
             start_unix_seconds=WALL + start,
             seconds=float(SECONDS),
-            writers=pace and pace.writers,
-            bytes_per_second=pace and pace.bytes_per_second,
-            checkpoints=[checkpoint | more.get("checkpoint", {})] * traffic.writes,
+            writers=pace.writers if pace else None,
+            bytes_per_second=pace.bytes_per_second if pace else None,
+            checkpoints=[checkpoint | more.get("checkpoint", {})] if traffic.writes else [],
         )
 
     def _load(self, part, operation, start, rate, latency, cached):

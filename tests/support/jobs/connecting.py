@@ -20,7 +20,8 @@ def sockets():
     found = 0
     for name in os.listdir("/proc/self/fd"):
         path = f"/proc/self/fd/{name}"
-        found += os.path.exists(path) and os.readlink(path).startswith("socket:")
+        if os.path.exists(path) and os.readlink(path).startswith("socket:"):
+            found += 1
     return found
 
 

@@ -21,7 +21,8 @@ def state_of(step, megabytes=4):
 
 
 def restored(megabytes=4):
-    checkpointer, state = iostall.Checkpointer("shared/run", "local/run"), state_of(0, megabytes)
+    checkpointer = iostall.Checkpointer("shared/run", "local/run")
+    state = state_of(0, megabytes)
     step = checkpointer.load(state)
     checkpointer.close()
     assert torch.equal(state["weights"], state_of(step, megabytes)["weights"])
@@ -67,8 +68,12 @@ def full(disk):
     assert restored() == 3
 
 
-os.mkdir("local"), os.mkdir("shared")
+os.mkdir("local")
+os.mkdir("shared")
 try:
-    power() if sys.argv[1] == "power" else full(sys.argv[1].removeprefix("full-"))
+    if sys.argv[1] == "power":
+        power()
+    else:
+        full(sys.argv[1].removeprefix("full-"))
 finally:
     kill_agent()

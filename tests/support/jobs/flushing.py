@@ -30,19 +30,21 @@ parser.add_argument("--until", help="a state of the governor, in place of the fl
 options = parser.parse_args()
 
 dist.init_process_group("gloo")
-rank, side = dist.get_rank(), dist.new_group()
+rank = dist.get_rank()
+side = dist.new_group()
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(options.gradient_kib, 256, bias=False))
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 state = {f"rank{rank}": list(torch.rand(8, options.state_mib << 15).unbind())}
-state = {key: [one.clone() for one in tensors] for key, tensors in state.items()}
-checkpointer = options.how == "iostall" and iostall.Checkpointer(
-    options.shared, f"{options.local}/{rank}", 1, options.policy
-)
-seen, done = [], threading.Event()
+state = {key: [tensor.clone() for tensor in tensors] for key, tensors in state.items()}
+checkpointer = None
+if options.how == "iostall":
+    checkpointer = iostall.Checkpointer(options.shared, f"{options.local}/{rank}", 1, options.policy)
+seen = []
+done = threading.Event()
 
 
 def step():
-    """Also whether rank 0's checkpoint is done, which rides in the gradient."""
+    """Returns the step's seconds, and whether rank 0's checkpoint is done, which the gradient tells every rank."""
     start = time.monotonic()
     time.sleep(options.compute)
     optimizer.zero_grad()
@@ -59,15 +61,17 @@ def await_flush(wait):
 
 def watch_governor():
     while options.until not in seen:
-        seen.extend({one.governor for one in read_status().destinations} - {None, *seen[-1:]})
+        seen.extend({destination.governor for destination in read_status().destinations} - {None, *seen[-1:]})
         time.sleep(0.05)
 
 
-results, ended = [], []
+results = []
+ended = []
 for number in range(options.saves):
     done.clear()
     quiet = [step()[0] for _ in range(options.quiet_steps + 3)][3:]
-    began, folder = time.monotonic(), f"{options.shared}/{options.how}-{number}"
+    began = time.monotonic()
+    folder = f"{options.shared}/{options.how}-{number}"
     if options.how == "iostall":
         saved = checkpointer.save(number, state)
         wait = watch_governor if options.until else saved.wait
@@ -76,10 +80,14 @@ for number in range(options.saves):
     else:
         dcp.save(state, checkpoint_id=folder)
         wait = done.set
-    pause, loaded = time.monotonic() - began, []
+    pause = time.monotonic() - began
+    loaded = []
     threading.Thread(target=await_flush, args=(wait,), daemon=True).start()
-    while not (last := step())[1]:
-        loaded.append(last[0])
+    while True:
+        seconds, is_done = step()
+        if is_done:
+            break
+        loaded.append(seconds)
     quiet += [step()[0] for _ in range(options.quiet_steps // 3)]
     results.append({"quiet": quiet, "loaded": loaded, "pause": pause, "flush": ended[-1] - began if not rank else 0})
 if not rank:

@@ -8,7 +8,8 @@ import torch
 
 class Samples(torch.utils.data.Dataset):
     def __init__(self, length, delay=0.0):
-        self.length, self.delay = length, delay
+        self.length = length
+        self.delay = delay
 
     def __len__(self):
         return self.length
@@ -19,7 +20,8 @@ class Samples(torch.utils.data.Dataset):
         return {"input_ids": tokens, "labels": tokens}
 
 
-TRAIN, VALIDATION = Samples(48, delay=0.03), Samples(8)
+TRAIN = Samples(48, delay=0.03)
+VALIDATION = Samples(8)
 
 
 def small_model():
@@ -54,7 +56,8 @@ def trainer():
 def accelerate():
     from accelerate import Accelerator
 
-    accelerator, model = Accelerator(gradient_accumulation_steps=2, cpu=True), small_model()
+    accelerator = Accelerator(gradient_accumulation_steps=2, cpu=True)
+    model = small_model()
     loaders = (torch.utils.data.DataLoader(dataset, 2) for dataset in (TRAIN, VALIDATION))
     model, optimizer, loader, validation = accelerator.prepare(
         model, torch.optim.SGD(model.parameters(), 0.1), *loaders
@@ -65,7 +68,8 @@ def accelerate():
             accelerator.backward(model(batch["input_ids"]).mean())
             optimizer.step()
             optimizer.zero_grad()
-        steps += accelerator.sync_gradients
+        if accelerator.sync_gradients:
+            steps += 1
     for batch in validation:
         model(batch["input_ids"])
     accelerator.save_state("out")

@@ -58,4 +58,4 @@ print("preexec_fn", subprocess.run(["true"], preexec_fn=gc.collect).returncode, 
 for _ in range(15_000):  # more than the tracer keeps
     iostall.step()
 report("after many steps", os.fork())
-print("events", sum(type(one) is simulated_cuda.Event for one in gc.get_objects()) < 15_000)
+print("events", sum(type(value) is simulated_cuda.Event for value in gc.get_objects()) < 15_000)

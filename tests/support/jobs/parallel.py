@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-how, late = sys.argv[1], float(sys.argv[2]) if len(sys.argv) > 2 else 0
+how = sys.argv[1]
+late = float(sys.argv[2]) if len(sys.argv) > 2 else 0
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 torch.manual_seed(0)
@@ -31,7 +32,7 @@ torch.manual_seed(rank)
 losses = []
 for step, batch in enumerate(torch.utils.data.DataLoader(torch.rand(80, 16), 4, shuffle=True)):
     loss = model(batch).square().mean()
-    time.sleep(late * (rank == 1))
+    time.sleep(late if rank == 1 else 0)
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()

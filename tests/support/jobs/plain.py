@@ -17,9 +17,9 @@ def main(kind, method=None):
     if kind == "stateful":
         from torchdata.stateful_dataloader import StatefulDataLoader as loader_class
     dataset = Stream() if kind == "iterable" else torch.rand(48, 4)
-    workers = (
-        {"num_workers": 2, "multiprocessing_context": method, "persistent_workers": method != "fork"} if method else {}
-    )
+    workers = {}
+    if method:
+        workers = {"num_workers": 2, "multiprocessing_context": method, "persistent_workers": method != "fork"}
     loader = loader_class(dataset, 4, shuffle=kind != "iterable", **workers)
     validation = torch.utils.data.DataLoader(torch.rand(12, 4), 4)
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))

@@ -55,7 +55,8 @@ def generated(rank, examples):
 
     if rank == 0:
         draw()
-    dist.broadcast_object_list(sent := [recipes])
+    sent = [recipes]
+    dist.broadcast_object_list(sent)
     outcomes = []
     with checkpointer(keep=1) as ckpt:
         for recipe in sent[0]:
@@ -89,7 +90,8 @@ def save_own(rank, how):
         else:
             getattr(dcp, how.removeprefix("dcp."))(state, storage_writer=ckpt.storage_writer(1))
         ckpt.drain(60)
-        assert ckpt.load(fresh := own_state(rank, 20)) == 1
+        fresh = own_state(rank, 20)
+        assert ckpt.load(fresh) == 1
     assert describe(fresh) == describe(state)
     for wanted in [{"model": {"shard.weight": torch.zeros(600, 600)}}, {"swapped": {"a": torch.zeros(600, 600)}}]:
         with pytest.raises(dcp.CheckpointException, match="Missing key"):
@@ -105,7 +107,8 @@ def load_own_elsewhere(rank):
         for name in own_state(rank, 20):
             with pytest.raises(CheckpointError, match=rf"{name}\S* cannot be restored: each of the 2 ranks"):
                 ckpt.load({name: own_state(rank, 20)[name]})
-        ckpt.load(fresh := own_state(rank, 20), from_rank=rank % 2)
+        fresh = own_state(rank, 20)
+        ckpt.load(fresh, from_rank=rank % 2)
         assert describe(fresh) == describe(own_state(rank % 2, 10))
         with pytest.raises(CheckpointError, match="the last rank that saved is 1"):
             ckpt.load(fresh, from_rank=2)
@@ -151,9 +154,11 @@ def redundancy_optimizer(rank):
         return describe(list(state["model"].parameters()))
 
     with checkpointer() as ckpt:
-        train_step(saved := make(0))
+        saved = make(0)
+        train_step(saved)
         ckpt.save(1, saved)
-        ckpt.load(fresh := make(1))
+        fresh = make(1)
+        ckpt.load(fresh)
     assert train_step(fresh) == train_step(saved)
 
 
@@ -167,7 +172,8 @@ def own_dtensors(rank):
 
     with checkpointer() as ckpt:
         ckpt.save(1, make(rank + 1)).wait()
-        ckpt.load(fresh := make(0))
+        fresh = make(0)
+        ckpt.load(fresh)
         assert fresh["drifted"].to_local()[0] == fresh["plain"][0] == rank + 1
         with pytest.raises(CheckpointError, match=r"sum cannot be saved: .*Partial"):
             ckpt.save(2, {"sum": DTensor.from_local(torch.ones(2), mesh, [Partial()])})
@@ -196,7 +202,8 @@ def ddp_buffers(rank):
             patch.delattr(differences, "live_instances")
             ckpt.save(1, {**state, "log": [{"loss": 1.0}]}).wait()
         loaded = stock_load({"model": normalized(rank, 1).module.state_dict()}, newest())["model"]
-        dist.broadcast(first := wrapper.module[1].running_mean.clone(), 0)
+        first = wrapper.module[1].running_mean.clone()
+        dist.broadcast(first, 0)
         assert torch.equal(loaded["1.running_mean"], first)
         fresh = normalized(rank, 1)
         ckpt.load({"job": Plain(model=fresh)})
@@ -234,11 +241,13 @@ def wrapped_optimizer(rank):
         return {"model": model, "optimizer": Wrapper(optimizer)}
 
     def moments(state):
-        return [one["exp_avg"].full_tensor().tolist() for one in state["optimizer"].optimizer.state.values()]
+        return [entry["exp_avg"].full_tensor().tolist() for entry in state["optimizer"].optimizer.state.values()]
 
     with checkpointer() as ckpt:
-        ckpt.save(1, saved := make(2))
-        ckpt.load(fresh := make(0))
+        saved = make(2)
+        ckpt.save(1, saved)
+        fresh = make(0)
+        ckpt.load(fresh)
         with pytest.raises(CheckpointError, match="DTensor inside a tuple"):
             ckpt.save(2, {"pair": (saved["model"].weight.detach(), 1)})
     assert moments(fresh) == moments(saved) != []
@@ -256,7 +265,8 @@ def proportional_bytes():
 
 
 def summed(number):
-    dist.all_reduce(total := torch.tensor(number))
+    total = torch.tensor(number)
+    dist.all_reduce(total)
     return total.item()
 
 
@@ -267,7 +277,8 @@ def replicas(rank):
         held_bytes = ckpt._engine._snapshot.held_bytes
         assert held_bytes < 32 * MIB
         assert 64 * MIB < summed(held_bytes) < 66 * MIB
-        state["weights"][5][-1] += rank == 2  # so one replica has ceased to be one
+        if rank == 2:  # this rank's tensor is no longer a replica
+            state["weights"][5][-1] += 1
         ckpt.save(2, state).wait()
     fresh = replicated(1)
     grown = []
@@ -285,7 +296,8 @@ def replicas(rank):
         assert describe(fresh) == describe(state)
         assert grown[0] < 128 * MIB  # where a copy for each rank takes 256
         node_reading._attach = lambda *_: None  # as in separate containers
-        ckpt.load(fresh := replicated(2))
+        fresh = replicated(2)
+        ckpt.load(fresh)
         assert describe(fresh) == describe(state)
 
 
@@ -368,9 +380,8 @@ def deepspeed_engine(stage, precision, *, order=1, has_scheduler=True):
     layers = [torch.nn.Linear(8, 8), torch.nn.Linear(8, 33), torch.nn.Tanh(), torch.nn.Linear(33, 8)]
     model = torch.nn.Sequential(*layers)
     layers[0].requires_grad_(False)
-    if list(
-        Path("local").glob("*/step-*")
-    ):  # a resumed job must not depend on its initial weights, even on frozen ones
+    if list(Path("local").glob("*/step-*")):
+        # A resumed job must not depend on its initial weights, not even on frozen ones.
         torch.manual_seed(1)
         for layer in (layers[0], layers[1], layers[3]):
             layer.reset_parameters()
@@ -466,7 +477,8 @@ def main(case, ranks, *arguments):
     importlib.import_module("torch._dynamo")  # which each rank's first optimizer would import
     children = []
     for rank in range(int(ranks)):
-        if (child := os.fork()) == 0:
+        child = os.fork()
+        if child == 0:
             try:
                 run_rank(case, rank, int(ranks), arguments)
             except BaseException:
@@ -480,8 +492,9 @@ def main(case, ranks, *arguments):
         child, status = os.wait()
         children.remove(child)
         codes.append(os.waitstatus_to_exitcode(status))
-        for other in children if codes[-1] == 1 else ():
-            os.kill(other, 9)
+        if codes[-1] == 1:
+            for other in children:
+                os.kill(other, 9)
     sys.exit(1 if 1 in codes else -min(codes))
 
 

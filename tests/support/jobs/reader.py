@@ -8,7 +8,9 @@ from pathlib import Path
 
 import iostall
 
-how, path, steps = sys.argv[1], sys.argv[2], int(sys.argv[3]) if len(sys.argv) > 3 else 30
+how = sys.argv[1]
+path = sys.argv[2]
+steps = int(sys.argv[3]) if len(sys.argv) > 3 else 30
 
 
 def batches():

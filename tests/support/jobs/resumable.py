@@ -16,14 +16,17 @@ from torch.distributed.fsdp import fully_shard
 
 import iostall
 
-how, destination, local, last, event = *sys.argv[1:4], int(sys.argv[4]), "".join(sys.argv[5:])
+how, destination, local = sys.argv[1:4]
+last = int(sys.argv[4])
+event = "".join(sys.argv[5:])
 
 
 class Position:
-    """Of a loader, which differs from rank to rank."""
+    """The position of a loader, which differs from rank to rank."""
 
     def __init__(self, seed):
-        self.generator, self.seen = torch.Generator().manual_seed(seed), 0
+        self.generator = torch.Generator().manual_seed(seed)
+        self.seen = 0
 
     def batch(self):
         self.seen += 1
@@ -63,10 +66,13 @@ if event == "elsewhere":
 checkpointer = iostall.Checkpointer(destination, local.format(rank=rank), signal=signal.SIGUSR1, timeout=60)
 step = checkpointer.load(state) or 0
 say("resumed", step)
+saved = None
 while step < last:
     batch = position.batch()
     nn.functional.cross_entropy(model(batch), batch).backward()
-    optimizer.step(), optimizer.zero_grad(), schedule.step()
+    optimizer.step()
+    optimizer.zero_grad()
+    schedule.step()
     step += 1
     if event == "preempt":
         if (step, rank) == (3, 1):
@@ -82,19 +88,14 @@ while step < last:
     elif step % 2 == 0:
         saved = checkpointer.save(step, state)
 
-tensors = [
-    *model.parameters(),
-    *(
-        optimizer.state[one][name]
-        for one in model.parameters()
-        for name in ("exp_avg", "exp_avg_sq")
-        if step and optimizer.state
-    ),
-]
-whole = [one.full_tensor() if hasattr(one, "full_tensor") else one for one in tensors]
-say("result", step, hashlib.sha256(b"".join(one.detach().numpy().tobytes() for one in whole)).hexdigest())
+tensors = list(model.parameters())
+if step and optimizer.state:
+    for parameter in model.parameters():
+        tensors += [optimizer.state[parameter][name] for name in ("exp_avg", "exp_avg_sq")]
+whole = [tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor for tensor in tensors]
+say("result", step, hashlib.sha256(b"".join(tensor.detach().numpy().tobytes() for tensor in whole)).hexdigest())
 if event == "crash":
-    if "saved" in globals():
+    if saved is not None:
         saved.wait("local")
     dist.barrier()
     os._exit(0)

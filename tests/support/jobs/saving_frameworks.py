@@ -31,7 +31,8 @@ def lightning():
             return torch.optim.Adam(self.parameters())
 
     def fit(folder, epochs, strategy="auto", **options):
-        checkpointer, model = iostall.Checkpointer(folder, "local"), Model()
+        checkpointer = iostall.Checkpointer(folder, "local")
+        model = Model()
         saver = pl.pytorch.callbacks.ModelCheckpoint(folder, save_last=True)
         quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
         plugins = [checkpointer.lightning_io()]
@@ -62,9 +63,9 @@ def trainer():
 
     def fit(folder, steps, **options):
         torch.manual_seed(0)
-        terms = {"max_steps": steps, "save_steps": 1, "save_total_limit": 1, "lr_scheduler_type": "constant"}
+        schedule = {"max_steps": steps, "save_steps": 1, "save_total_limit": 1, "lr_scheduler_type": "constant"}
         arguments = transformers.TrainingArguments(
-            "out", per_device_train_batch_size=2, report_to=[], use_cpu=True, **terms
+            "out", per_device_train_batch_size=2, report_to=[], use_cpu=True, **schedule
         )
         model = Model(4, 1)
         transformers.Trainer(model, arguments, train_dataset=DATA, callbacks=[PushCheckpoints(folder)]).train(**options)

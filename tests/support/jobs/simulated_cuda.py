@@ -127,7 +127,7 @@ class Tensors(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         if name == "__get__":
             name = getattr(function.__self__, "__name__", "")
-        tensors = [one for one in tree_leaves((args, kwargs)) if type(one) in (torch.Tensor, torch.nn.Parameter)]
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) in (torch.Tensor, torch.nn.Parameter)]
         source = next(filter(None, map(device_of, tensors)), None)
         if source and name in ("device", "is_cuda", "is_cpu"):
             return {"device": source, "is_cuda": True, "is_cpu": False}[name]
@@ -146,15 +146,15 @@ class Tensors(TorchFunctionMode):
             return self.copy(*args, **kwargs)
         if name in ("_parse_to", "_has_compatible_shallow_copy_type", "device", "__set__") or function is torch.device:
             return function(*args, **kwargs)
-        places = [one for one in (*args, kwargs.get("device")) if isinstance(one, (str, torch.device))]
+        places = [value for value in (*args, kwargs.get("device")) if isinstance(value, (str, torch.device))]
         target = next(filter(None, map(as_gpu, places)), None)
         if target:
-            args = ["cpu" if as_gpu(one) else one for one in args]
+            args = ["cpu" if as_gpu(value) else value for value in args]
             if "device" in kwargs:
                 kwargs["device"] = "cpu"
         elif name != "cpu" and "cpu" not in map(str, places):
             target = source
-        if source and target and len({device_of(one) for one in tensors if one.dim()}) > 1 and "foreach" not in name:
+        if source and target and len({device_of(item) for item in tensors if item.dim()}) > 1 and "foreach" not in name:
             raise RuntimeError(f"{name}: expected all tensors to be on the same device")
         result = function(*args, **kwargs)
         if name in ("to", "cpu") and target != source:
@@ -163,12 +163,17 @@ class Tensors(TorchFunctionMode):
         elif target and name in ("add_", "fill_") and threading.current_thread() in gpu.threads_with_error:
             gpu.threads_with_error.remove(threading.current_thread())
             raise RuntimeError("CUDA error: invalid argument")
-        for one in tree_leaves(result) if target else ():
-            if type(one) in (torch.Tensor, torch.nn.Parameter) and not device_of(one):
-                use_context()
-                one.untyped_storage().gpu = target
-                gpu.allocated_bytes += one.nbytes
+        if target:
+            self.place(result, target)
         return result
+
+    def place(self, result, device):
+        """Marks the tensors in ``result`` that are on no GPU yet as being on ``device``."""
+        for leaf in tree_leaves(result):
+            if type(leaf) in (torch.Tensor, torch.nn.Parameter) and not device_of(leaf):
+                use_context()
+                leaf.untyped_storage().gpu = device
+                gpu.allocated_bytes += leaf.nbytes
 
     def copy(self, target, source, non_blocking=False):
         if device_of(source) and not device_of(target) and non_blocking and is_pinned(target):

@@ -26,7 +26,8 @@ DATA = Path("data")
 def make():
     DATA.mkdir()
     random = np.random.default_rng(0)
-    small, large = random.integers(0, 255, (64, 64), np.uint8), random.integers(0, 255, (300, 32768), np.uint8)
+    small = random.integers(0, 255, (64, 64), np.uint8)
+    large = random.integers(0, 255, (300, 32768), np.uint8)
     Image.fromarray(small).save(DATA / "image.png")
     (DATA / "text.txt").write_bytes("é\r\nline\n".encode() * 1_000_000)
     for name, array in (("small", small), ("large", large)):
@@ -39,7 +40,8 @@ def make():
             archive.add(DATA / f"{name}.npy", "x")
     with h5py.File(DATA / "links.h5", "w") as file:
         file["group/x"] = np.zeros(3)
-        file["outer"], file["soft"] = h5py.ExternalLink("small.h5", "/group"), h5py.SoftLink("/outer/x")
+        file["outer"] = h5py.ExternalLink("small.h5", "/group")
+        file["soft"] = h5py.SoftLink("/outer/x")
         layout = h5py.VirtualLayout(small.shape, np.uint8)
         layout[:] = h5py.VirtualSource("small.h5", "group/x", small.shape)
         file["group"].create_virtual_dataset("virtual", layout, fillvalue=7)

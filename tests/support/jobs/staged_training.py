@@ -29,11 +29,11 @@ class Files(Dataset):
 
 
 torch.manual_seed(0)
-model, log = torch.nn.Linear(8, 1), []
+model = torch.nn.Linear(8, 1)
+log = []
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
-loader = DataLoader(
-    Subset(files := Files(), range(1, len(files))), 4, shuffle=True, num_workers=1, multiprocessing_context="fork"
-)
+files = Files()
+loader = DataLoader(Subset(files, range(1, len(files))), 4, shuffle=True, num_workers=1, multiprocessing_context="fork")
 for _ in range(options.epochs):
     for indices, batch in loader:
         loss = torch.nn.functional.dropout(model(batch)).square().mean()

@@ -10,15 +10,18 @@ parent = os.getpid()
 
 
 def work():
-    descriptor, offset = os.open(path, os.O_RDONLY), 0
+    descriptor = os.open(path, os.O_RDONLY)
+    offset = 0
     os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-    size, noise = os.fstat(descriptor).st_size, os.urandom(1 << 20)
+    size = os.fstat(descriptor).st_size
+    noise = os.urandom(1 << 20)
     while os.getppid() == parent:
         offset = (offset + 37 * 4096) % size
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
         os.pread(descriptor, 4096, offset)
-        for _ in range(8 if how == "decode" else 0):
-            zlib.compress(noise)
+        if how == "decode":
+            for _ in range(8):
+                zlib.compress(noise)
     os._exit(0)
 
 

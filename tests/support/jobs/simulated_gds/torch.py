@@ -8,7 +8,11 @@ cuda = SimpleNamespace(is_available=lambda: True, synchronize=lambda: None, get_
 
 
 def empty(size, dtype, device):
-    return SimpleNamespace(size=size, copy_=lambda host, non_blocking: host.pinned or time.sleep(0.02))
+    def copy(host, non_blocking):
+        if not host.pinned:
+            time.sleep(0.02)
+
+    return SimpleNamespace(size=size, copy_=copy)
 
 
 def ones(size, dtype, pin_memory):
