@@ -1,4 +1,4 @@
-"""`iostall isolate`, and its guard."""
+"""`iostall isolate` on real jobs."""
 
 import os
 import subprocess

@@ -1,4 +1,4 @@
-"""`iostall isolate`, and its guard."""
+"""The guard that keeps a trial of `iostall isolate` from changing files."""
 
 import contextlib
 import os
