@@ -28,4 +28,4 @@ class CheckpointError(IostallError):
 
 
 class DamageError(CheckpointError):
-    """The bytes of a checkpoint are not those that were saved."""
+    """A checkpoint's bytes differ from those that were saved."""

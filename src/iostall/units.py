@@ -24,7 +24,10 @@ def parse_duration(text: str) -> float:
     cleaned = text.strip().lower()
     terms = re.findall(_TERM, cleaned)
     units = [unit for _, unit in terms]
-    if not terms or re.sub(_TERM, "", cleaned) or not set(units) <= set(_SECONDS) or (len(terms) > 1 and "" in units):
+    has_other_text = bool(re.sub(_TERM, "", cleaned))
+    has_unknown_unit = any(unit not in _SECONDS for unit in units)
+    lacks_a_unit = len(terms) > 1 and "" in units  # only a lone number may omit its unit
+    if not terms or has_other_text or has_unknown_unit or lacks_a_unit:
         raise IostallError(f"{text!r} is not a duration; write it like 500ms, 30s, 15min or 1h30m")
     return sum(float(number) * _SECONDS[unit] for number, unit in terms)
 
@@ -35,7 +38,7 @@ def parse_size(text: str) -> int:
 
 
 def parse_rate(text: str) -> float:
-    """Bytes a second in ``20 GB/s``, ``100Gbit/s`` or ``100Gbps``."""
+    """Bytes per second in ``20 GB/s``, ``100Gbit/s`` or ``100Gbps``."""
     amount, per_second = re.subn(r"\s*(/\s*s(ec)?|ps)\s*$", "", text, flags=re.I)
     advice = "a rate; write it like 20GB/s or 100Gbit/s"
     if not per_second and not re.search(r"(bit|\d\s*[kmgtp])\s*$", text, re.I):
@@ -44,21 +47,26 @@ def parse_rate(text: str) -> float:
 
 
 def _parse_amount(text: str, amount: str, advice: str, per: str) -> float:
+    """Bytes in ``amount``, which is the user's ``text`` without its "/s". ``per`` is "/s" for a rate, or empty."""
     match = _AMOUNT.fullmatch(amount.strip())
     if not match or (match[3] and not match[2]):
         raise IostallError(f"{text!r} is not {advice}")
     digits, prefix, binary, unit = (group or "" for group in match.groups())
-    value: float = float(digits) * (1024 if binary else 1000) ** (_PREFIXES.index(prefix.upper()) + 1 if prefix else 0)
+    base = 1024 if binary else 1000
+    power = _PREFIXES.index(prefix.upper()) + 1 if prefix else 0
+    value: float = float(digits) * base**power
     scale = prefix.upper() + binary.lower()
-    # Gb/s is how links are sold. A small b anywhere else is as often a byte as a bit.
+    # Links are sold in Gb/s, so that spelling means bits. Elsewhere people use a lower-case b for bytes too.
     if unit.lower().startswith("bit") or (unit == "b" and per and prefix.isupper()):
         return value / 8
-    if unit == "B" or unit.lower().startswith("byte") or not (unit or prefix or per) or (binary and not (unit or per)):
+    if unit == "B" or unit.lower().startswith("byte"):
         return value
     if unit or per:
         raise IostallError(
             f"{text!r} is ambiguous: write {digits}{scale}B{per} for bytes, or {digits}{scale}bit{per} for bits"
         )
+    if binary or not prefix:  # a size such as 4096 or 4Ki
+        return value
     raise IostallError(
         f"{text!r} is ambiguous: write {digits}{scale}B for powers of 1000, or {digits}{scale}iB for powers of 1024"
     )
@@ -76,20 +84,28 @@ def parse_share(text: str) -> float:
 
 
 def spell_size(size_bytes: int) -> str:
-    """Exactly, so that ``parse_size`` gives it back."""
-    spellings = [
-        f"{size_bytes // base**power}{prefix}{suffix}"
-        for power, prefix in enumerate(_PREFIXES, 1)
-        for base, suffix in ((1024, "iB"), (1000, "B"))
-        if size_bytes and not size_bytes % base**power
-    ]
+    """The shortest exact spelling, from which ``parse_size`` gives the same number back."""
+    spellings = []
+    for power, prefix in enumerate(_PREFIXES, 1):
+        for base, suffix in ((1024, "iB"), (1000, "B")):
+            count, remainder = divmod(size_bytes, base**power)
+            if count and not remainder:
+                spellings.append(f"{count}{prefix}{suffix}")
     return min(spellings, key=len, default=f"{size_bytes}B")
 
 
 def figure(value: float) -> str:
     """About three significant digits, never in exponent form."""
     size = abs(value)
-    text = f"{value:,.{0 if size >= 99.5 else 1 if size >= 9.95 else 2 if size >= 0.1 else 4}f}"
+    if size >= 99.5:
+        decimals = 0
+    elif size >= 9.95:
+        decimals = 1
+    elif size >= 0.1:
+        decimals = 2
+    else:
+        decimals = 4
+    text = f"{value:,.{decimals}f}"
     return text.rstrip("0").rstrip(".") if "." in text else text
 
 
@@ -139,5 +155,7 @@ def format_ranges(numbers: list[int]) -> str:
 
 
 def printable(text: str) -> str:
-    """Names come from users and their files: none may steer a terminal, or fail to encode."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape", "backslashreplace").decode() for c in text)
+    """Escapes unprintable characters, so that a user's text cannot control the terminal or fail to encode."""
+    return "".join(
+        char if char.isprintable() else char.encode("unicode_escape", "backslashreplace").decode() for char in text
+    )

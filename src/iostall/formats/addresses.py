@@ -1,4 +1,4 @@
-"""Reduces URLs and mount sources to the parts that say where something is, without those that grant access."""
+"""Removes credentials from URLs and mount sources, and keeps the parts that identify the server."""
 
 import re
 
@@ -32,7 +32,7 @@ def redact_url(text: str) -> str:
 
 
 def redact_mount_source(source: str) -> str:
-    """Without its user and password. A FUSE file system may show a whole URL, or its settings, as its source."""
+    """The source without its user and password. A FUSE file system may show a whole URL, or its settings, there."""
     if "://" in source:
         return redact_url(source)
     place = source.rpartition("@")[2]

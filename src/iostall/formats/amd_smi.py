@@ -43,22 +43,23 @@ COLUMNS = tuple(FIELDS)
 
 
 def parse(text: str) -> dict[str, tuple[int | None, ...]]:
-    """Of JSON, by the GPU's number."""
-    records = gpus_in(document(text.lstrip("\ufeff")))
-    gpus = {str(fields["gpu"]): tuple(_value(fields, column) for column in COLUMNS) for fields in records}
+    """Each GPU's values in the order of ``COLUMNS``, by the GPU's number. The text is either tool's JSON."""
+    gpus = {}
+    for fields in gpus_in(document(text.lstrip("\ufeff"))):
+        gpus[str(fields["gpu"])] = tuple(_value(fields, column) for column in COLUMNS)
     if not any(value is not None for values in gpus.values() for value in values):
         raise FormatError("the answer holds no GPU's figures")
     return gpus
 
 
-def gpus_in(whole: Any) -> list[dict[str, Any]]:
+def gpus_in(output: Any) -> list[dict[str, Any]]:
     """Each GPU's fields, with its number as ``gpu`` and the names of nested ones joined by dots."""
-    if isinstance(whole, dict):
-        whole = [whole] if "gpu" in whole else whole.get("gpu_data", whole)
-    if isinstance(whole, dict):
-        cards = {name: card for name, card in whole.items() if re.fullmatch(r"card\d+", name)}
-        whole = [{**card, "gpu": name[4:]} for name, card in cards.items() if isinstance(card, dict)]
-    records = whole if isinstance(whole, list) else []
+    if isinstance(output, dict):  # amd-smi: one GPU, or a list under gpu_data
+        output = [output] if "gpu" in output else output.get("gpu_data", output)
+    if isinstance(output, dict):  # rocm-smi: one key for each card
+        cards = {name: card for name, card in output.items() if re.fullmatch(r"card\d+", name)}
+        output = [{**card, "gpu": name.removeprefix("card")} for name, card in cards.items() if isinstance(card, dict)]
+    records = output if isinstance(output, list) else []
     flat = (dict(_leaves(record, "")) for record in records if isinstance(record, dict))
     return [fields for fields in flat if "gpu" in fields]
 

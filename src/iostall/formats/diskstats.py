@@ -24,7 +24,7 @@ SECTOR_BYTES = 512
 
 
 def parse(text: str) -> dict[tuple[str, str], tuple[int, ...]]:
-    """Counters by name and ``major:minor``. Discards, flushes and later columns are passed over."""
+    """Counters by name and ``major:minor``. Discards, flushes and later columns are ignored."""
     disks = {}
     for line in text.splitlines():
         fields = line.split()

@@ -26,17 +26,17 @@ class Direction:
 
 
 def parse(text: str) -> list[Direction]:
-    """Those that moved any data. A job that failed is an error."""
+    """The reads and writes of each job, where they moved any data. A job that failed is an error."""
     lines = text.removeprefix("\ufeff").splitlines()
     start = next((number for number, line in enumerate(lines) if line.startswith("{")), len(lines))
-    complaint = next((line.strip() for line in lines[:start] if line.strip()), "")
+    first_error = next((line.strip() for line in lines[:start] if line.strip()), "")
     if start == len(lines):
-        raise FormatError(f"fio gave no result: {complaint or 'its output is empty'}")
+        raise FormatError(f"fio gave no result: {first_error or 'its output is empty'}")
     try:
         jobs = json.JSONDecoder().raw_decode("\n".join(lines[start:]))[0]["jobs"]
         for job in jobs:
             if job["error"]:
-                raise FormatError(f"fio's job {job['jobname']} failed: {complaint or os.strerror(job['error'])}")
+                raise FormatError(f"fio's job {job['jobname']} failed: {first_error or os.strerror(job['error'])}")
         return [direction(job, name) for job in jobs for name in ("read", "write") if job[name]["io_bytes"]]
     except (ValueError, KeyError, TypeError) as error:
         raise FormatError(f"fio's result is cut off or not of a known version: {error!r}") from None
@@ -44,8 +44,16 @@ def parse(text: str) -> list[Direction]:
 
 def direction(job: dict[str, Any], operation: str) -> Direction:
     figures = job[operation]
-    tables = [(figures.get(key, {}).get("percentile"), scale) for key, scale in _LATENCIES]
-    percentiles, scale = next((pair for pair in tables if pair[0]), (dict[str, float](), 1.0))
-    p50, p99 = (percentiles[key] * scale if key in percentiles else None for key in ("50.000000", "99.000000"))
+    percentiles = _latency_percentiles(figures)
+    p50 = percentiles.get("50.000000")
+    p99 = percentiles.get("99.000000")
     rate = figures.get("bw_bytes", figures["bw"] * 1024)
     return Direction(job["jobname"], operation, float(rate), float(figures["iops"]), p50, p99)
+
+
+def _latency_percentiles(figures: dict[str, Any]) -> dict[str, float]:
+    """In seconds, from the first kind of latency for which fio reports percentiles."""
+    for key, scale in _LATENCIES:
+        if percentiles := figures.get(key, {}).get("percentile"):
+            return {percent: latency * scale for percent, latency in percentiles.items()}
+    return {}

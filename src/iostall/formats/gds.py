@@ -33,16 +33,23 @@ def parse_driver(text: str) -> Driver:
         rows[name.strip()] = f"{rows.get(name.strip(), '')} {rest}"  # Reads and Writes come twice
     if "Reads" not in rows or "Writes" not in rows:
         raise FormatError(f"not the statistics of nvidia-fs: {text[:60]!r}")
-    in_flight, directions = _pairs(rows.get("Ops", "")), {}
+    in_flight = _pairs(rows.get("Ops", ""))
+    directions: dict[str, tuple[int | None, ...]] = {}
     for direction in ("read", "write"):
         row = _pairs(rows[f"{direction.title()}s"])
-        directions[direction] = (*map(row.get, (f"{direction}MiB", "n", "err")), in_flight.get(direction.title()))
+        directions[direction] = (
+            row.get(f"{direction}MiB"),
+            row.get("n"),
+            row.get("err"),
+            in_flight.get(direction.title()),
+        )
     processes = rows.get("Active Process", "").strip()
-    return Driver(directions["read"][0] is not None, int(processes) if processes.isdecimal() else 0, directions)
+    counts_io = directions["read"][0] is not None
+    return Driver(counts_io, int(processes) if processes.isdecimal() else 0, directions)
 
 
 def parse_cufile(text: str) -> dict[str, tuple[int, ...]]:
-    """By direction, over all GPUs."""
+    """The values of ``CUFILE_COLUMNS`` by direction, summed over all GPUs."""
     gpus = [(_pairs(read), _pairs(write)) for read, write in _GPU.findall(text)]
     if not gpus or not all(row.keys() >= {*_CUFILE_NAMES} for gpu in gpus for row in gpu):
         raise FormatError(f"not cuFile's statistics for each GPU: {text[:60]!r}")
@@ -53,7 +60,7 @@ def parse_cufile(text: str) -> dict[str, tuple[int, ...]]:
 
 
 def keeps_statistics(settings: str) -> bool:
-    """By cufile.json, which has comments and so is not JSON."""
+    """Whether cufile.json turns the statistics on. The file has comments, so a JSON parser cannot read it."""
     return bool(re.search(r'^[^/\n]*"cufile_stats"\s*:\s*[1-9]', settings, re.M))
 
 

@@ -1,4 +1,4 @@
-"""The ways into a GPU: `nvidia-smi topo -m` and `gdscheck -p`.
+"""The data paths to a GPU: `nvidia-smi topo -m` and `gdscheck -p`.
 
             GPU0    NIC0    CPU Affinity    NUMA Affinity        NVMe               : Supported
     GPU0     X      NODE    0-31            0                    NFS                : Unsupported
@@ -28,9 +28,12 @@ def parse_topology(text: str) -> Topology:
         raise FormatError("nvidia-smi printed no matrix")
     columns = " ".join(rows[0]).partition(" CPU Affinity")[0].split()
     names = dict(re.findall(r"^\s*(NIC\d+): (\S+)", text, re.M))
-    nodes, nearest = set(), dict[str, str]()
+    numa_column = len(columns) + 2  # after the row's name, its distances and its CPU affinity
+    nodes = set()
+    nearest: dict[str, str] = {}
     for row in rows[1:]:
-        nodes |= {int(node) for node in row[len(columns) + 2 : len(columns) + 3] if node.isdecimal()}
+        if len(row) > numa_column and row[numa_column].isdecimal():
+            nodes.add(int(row[numa_column]))
         for column, distance in zip(columns, row[1:], strict=False):
             if distance in DISTANCES and not column.startswith("GPU"):
                 name = names.get(column, column)
@@ -39,9 +42,10 @@ def parse_topology(text: str) -> Topology:
 
 
 def parse_gds_drivers(text: str) -> dict[str, bool]:
-    """Whether each kind of storage can be read directly. Newer releases list the ways, such as `nvfs, compat`."""
+    """Whether each kind of storage can be read directly. Newer releases list the methods, such as `nvfs, compat`."""
     table = text.partition("DRIVER CONFIGURATION")[2].partition("CUFILE CONFIGURATION")[0]
-    if not (rows := re.findall(r"^ *(\w[\w /]*?) *: *(\w.*)", table, re.M)):
+    rows = re.findall(r"^ *(\w[\w /]*?) *: *(\w.*)", table, re.M)
+    if not rows:
         raise FormatError("gdscheck printed no driver configuration")
     return {
         name: bool(re.search(r"\b(Supported|nvfs|p2pdma|c2c|dmabuf|nvidia_peermem)", state)) for name, state in rows

@@ -2,7 +2,7 @@
 
     ost_write                 18210286 samples [usec] 119 1348857 110277857878 8341476394008222
 
-After the unit come the least, the most, the sum and perhaps the sum of squares, or nothing. A row that has
+After the unit come the minimum, the maximum, the sum and perhaps the sum of squares, or nothing. A row that has
 counted nothing is not printed.
 """
 
@@ -43,8 +43,12 @@ def parse_import(text: str) -> Connection:
     state = re.search(r"^\s+state:[ \t]*(\w+)", text, re.M)
     if not state:
         raise FormatError(f"not a Lustre import file: {text[:60]!r}")
-    in_flight, timeouts = (re.search(rf"^\s+{name}:[ \t]*(\d+)", text, re.M) for name in ("inflight", "timeouts"))
-    return Connection(state[1], int(in_flight[1]) if in_flight else None, int(timeouts[1]) if timeouts else None)
+    return Connection(state[1], _import_count(text, "inflight"), _import_count(text, "timeouts"))
+
+
+def _import_count(text: str, name: str) -> int | None:
+    match = re.search(rf"^\s+{name}:[ \t]*(\d+)", text, re.M)
+    return int(match[1]) if match else None
 
 
 def parse_pending_pages(text: str) -> int | None:
@@ -54,5 +58,5 @@ def parse_pending_pages(text: str) -> int | None:
 
 
 def parse_evictions(text: str) -> list[int]:
-    """Their Unix times, from the history in a ``state`` file: `` - [ 1775627216, EVICTED ]``."""
+    """The Unix time of each eviction, from the history in a ``state`` file: `` - [ 1775627216, EVICTED ]``."""
     return [int(moment) for moment in _EVICTION.findall(text)]

@@ -58,5 +58,5 @@ def unescape(path: str) -> str:
 
 def containing(mounts: list[Mount], path: str) -> Mount | None:
     """The mount that holds an absolute path, judged by its text alone. A later mount hides an earlier one."""
-    holders = [m for m in reversed(mounts) if (path + "/").startswith(m.point.rstrip("/") + "/")]
-    return max(holders, key=lambda mount: len(mount.point), default=None)
+    candidates = [mount for mount in reversed(mounts) if (path + "/").startswith(mount.point.rstrip("/") + "/")]
+    return max(candidates, key=lambda mount: len(mount.point), default=None)

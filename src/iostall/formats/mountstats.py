@@ -51,15 +51,19 @@ def parse(text: str) -> list[NfsMount]:
                 raise FormatError(f"not an NFS operation's counters: {name}: {numbers!r}")
             operations[name] = tuple(map(int, fields))
         lines = _TRANSPORT.findall(head)
-        totals = tuple(map(sum, zip(*(_connection(*line) for line in lines), strict=True)))
-        mounts.append(NfsMount(unescape(export), unescape(point), operations, lines[0][0] if lines else None, totals))
+        transport = lines[0][0] if lines else None
+        connections = [_connection(*line) for line in lines]
+        totals = tuple(map(sum, zip(*connections, strict=True)))
+        mounts.append(NfsMount(unescape(export), unescape(point), operations, transport, totals))
     return mounts
 
 
 def _connection(transport: str, numbers: str) -> tuple[int, ...]:
     """TCP and RDMA agree in their first ten numbers. UDP lacks the three that are about connecting."""
     fields = numbers.split()
-    fields = ([*fields[:2], "0", "0", "0", *fields[2:]] if transport == "udp" else fields)[:10]
+    if transport == "udp":
+        fields[2:2] = ["0", "0", "0"]
+    fields = fields[:10]
     if len(fields) < 10 or not "".join(fields).isdecimal():
         raise FormatError(f"not an NFS transport's counters: {transport}{numbers!r}")
     return 1, *(int(fields[position]) for position in (2, 5, 6, 7, 9))

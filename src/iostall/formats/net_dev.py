@@ -7,7 +7,7 @@ Two header lines come first. On old kernels the first number touches the colon. 
 
 from iostall.errors import FormatError
 
-COLUMNS = tuple(f"{way}_{name}" for way in ("rx", "tx") for name in ("bytes", "packets", "errors", "drops"))
+COLUMNS = tuple(f"{direction}_{name}" for direction in ("rx", "tx") for name in ("bytes", "packets", "errors", "drops"))
 
 
 def parse(text: str) -> dict[str, tuple[int, ...]]:

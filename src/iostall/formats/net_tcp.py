@@ -21,7 +21,8 @@ def parse_peers(text: str) -> dict[int, str]:
             words = [int(digits[start : start + 8], 16) for start in range(0, len(digits), 8)]
             address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
             if int(port, 16):
-                peers[int(fields[9])] = f"{address if address.version == 4 else f'[{address}]'}:{int(port, 16)}"
+                host = address if address.version == 4 else f"[{address}]"
+                peers[int(fields[9])] = f"{host}:{int(port, 16)}"
         except (ValueError, IndexError):
             raise FormatError(f"not a /proc/net/tcp line: {line!r}") from None
     return peers

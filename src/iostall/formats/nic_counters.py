@@ -48,7 +48,7 @@ _SUBSTITUTES = {
 
 @dataclass(frozen=True)
 class Meaning:
-    counter: str  # of SIGNALS
+    counter: str  # a key of SIGNALS
     direction: str  # rx or tx
     priority: int | None  # None for the whole port
 
@@ -57,18 +57,27 @@ def select(names: Sequence[str]) -> dict[Meaning, list[int]]:
     """The positions of the statistics that add up to each counter. A driver may have none."""
     found = _match(names, _NAMES)
     covered = {(meaning.counter, meaning.direction) for meaning in found}
-    others = _match(names, _SUBSTITUTES)
-    return found | {one: at for one, at in others.items() if (one.counter, one.direction) not in covered}
+    for meaning, positions in _match(names, _SUBSTITUTES).items():
+        if (meaning.counter, meaning.direction) not in covered:
+            found[meaning] = positions
+    return found
+
+
+def _expand(templates: dict[str, str]) -> dict[str, Meaning]:
+    """The meaning of every statistic name that the templates can spell."""
+    meanings = {}
+    for counter, words in templates.items():
+        for template in words.split():
+            priorities = range(8) if "P" in template else [None]
+            for direction in ("rx", "tx"):
+                for priority in priorities:
+                    name = template.replace("W", direction).replace("P", str(priority))
+                    meanings[name] = Meaning(counter, direction, priority)
+    return meanings
 
 
 def _match(names: Sequence[str], templates: dict[str, str]) -> dict[Meaning, list[int]]:
-    meanings = {
-        template.replace("W", direction).replace("P", str(priority)): Meaning(counter, direction, priority)
-        for counter, words in templates.items()
-        for template in words.split()
-        for direction in ("rx", "tx")
-        for priority in (range(8) if "P" in template else [None])
-    }
+    meanings = _expand(templates)
     found: dict[Meaning, list[int]] = {}
     for position, name in enumerate(names):
         if name in meanings:

@@ -21,9 +21,9 @@ _ZERO_CELSIUS = 273
 
 
 def parse_smart(text: str) -> tuple[int | None, ...]:
-    whole = document(text)
-    is_smartctl = isinstance(whole, dict) and _SMARTCTL_LOG in whole
-    log = whole[_SMARTCTL_LOG] if is_smartctl else whole
+    output = document(text)
+    is_smartctl = isinstance(output, dict) and _SMARTCTL_LOG in output
+    log = output[_SMARTCTL_LOG] if is_smartctl else output
     if first_number(log, "media_errors|data_units_read") is None:
         raise FormatError("the answer holds no NVMe SMART log")
     temperature = first_number(log, "temperature")

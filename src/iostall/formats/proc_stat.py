@@ -19,7 +19,7 @@ def parse(text: str) -> tuple[int, ...]:
 
 def parse_process(text: str) -> tuple[str, int, int]:
     """From /proc/PID/stat: the name, the parent's id, and the CPU ticks of it and its reaped children."""
-    head, _, tail = text.rpartition(")")  # the name may hold anything
+    head, _, tail = text.rpartition(")")  # the name may itself contain parentheses
     fields = tail.split(None, 15)
     try:
         return head.partition("(")[2], int(fields[1]), sum(map(int, fields[11:15]))

@@ -6,9 +6,12 @@ Only token bucket filters are read. They are how container networks cap a link b
 import struct
 from collections.abc import Iterator
 
-_RTM_NEWQDISC, _RTM_GETQDISC = 36, 38
-_TCA_KIND, _TCA_OPTIONS = 1, 2
-_TCA_TBF_PARMS, _TCA_TBF_RATE64 = 1, 4
+_RTM_NEWQDISC = 36
+_RTM_GETQDISC = 38
+_TCA_KIND = 1
+_TCA_OPTIONS = 2
+_TCA_TBF_PARMS = 1
+_TCA_TBF_RATE64 = 4
 _ROOT = 0xFFFFFFFF
 _HEADER = struct.Struct("=IHHII")  # length, type, flags, sequence, port
 _TCMSG = struct.Struct("=B3xiIII")  # family, interface, handle, parent, info
@@ -27,10 +30,10 @@ def parse_rates(data: bytes) -> tuple[dict[int, int], bool]:
         attributes = dict(_attributes(data[_HEADER.size + _TCMSG.size : length]))
         if parent == _ROOT and attributes.get(_TCA_KIND) == b"tbf\0":
             options = dict(_attributes(attributes[_TCA_OPTIONS]))
-            wide = options.get(_TCA_TBF_RATE64)
-            rates[interface] = (
-                struct.unpack("=Q", wide)[0] if wide else struct.unpack_from("=I", options[_TCA_TBF_PARMS], 8)[0]
-            )
+            if rate64 := options.get(_TCA_TBF_RATE64):
+                rates[interface] = struct.unpack("=Q", rate64)[0]
+            else:
+                rates[interface] = struct.unpack_from("=I", options[_TCA_TBF_PARMS], 8)[0]
         data = data[(length + 3) & ~3 :]
     return rates, False
 

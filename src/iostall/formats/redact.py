@@ -48,14 +48,14 @@ _NUMBER = re.compile(r"\d{1,9}(?:[.:]\d{1,9})?(?:e-?\d{1,2})?|auto|gpu|cpu")
 
 
 def redact_command(command: Sequence[str], mount_points: Collection[str] = ()) -> list[str]:
-    """One word for each of the command's. Of a path, the mount point is kept if it is among ``mount_points``."""
+    """Returns as many words as the command has. A path keeps only its mount point, if ``mount_points`` lists it."""
     if not command:
         return []
     return [redact_program(command[0]), *_Arguments(command[0], mount_points).redact(command[1:])]
 
 
 def redact_program(word: str) -> str:
-    """A whole command in quotes, or KEY=value, may stand by mistake where the program should."""
+    """Redacts a command's first word, which by mistake may be a whole quoted command or KEY=value."""
     if _PLAIN_PATH.fullmatch(word):
         return word
     start = re.match(r"[\w./+~-]+[= ]", word)
@@ -82,7 +82,8 @@ class _Arguments:
     """Reads the words after a program. More is known about those of a launcher than about those of the user's code."""
 
     def __init__(self, program: str, mount_points: Collection[str], *, is_in_shell: bool = False) -> None:
-        self._launcher = os.path.basename(program) if _is_launcher(program) else ""  # whose words these are
+        # The launcher whose arguments are being read. It is empty while they belong to the user's own code.
+        self._launcher = os.path.basename(program) if _is_launcher(program) else ""
         self._mount_points = mount_points
         self._is_in_shell = is_in_shell
 
@@ -125,18 +126,17 @@ class _Arguments:
         is_count = name in _TRAINING_NUMBERS or (self._launcher and name in _LAUNCHER_COUNTS)
         if is_count and _NUMBER.fullmatch(value):
             return value
-        holders = [
-            point
-            for point in self._mount_points
-            if f"{value}/".startswith(f"{point}/") and _PLAIN_PATH.fullmatch(point)
-        ]
-        if not holders:
+        point = ""
+        for candidate in self._mount_points:
+            contains_value = f"{value}/".startswith(f"{candidate}/")
+            if contains_value and _PLAIN_PATH.fullmatch(candidate) and len(candidate) > len(point):
+                point = candidate
+        if not point:
             return HIDDEN
-        point = max(holders, key=len)
         return point if value == point else f"{point}/{HIDDEN}"
 
     def _shell_text(self, text: str) -> str:
-        """The text after `sh -c`. Its first word gets no trust, and a second `sh -c` inside it is hidden whole."""
+        """Redacts the text after `sh -c`. Its first word counts as an argument. A nested `sh -c` is hidden whole."""
         if self._is_in_shell:
             return HIDDEN
         try:

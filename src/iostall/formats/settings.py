@@ -51,15 +51,17 @@ def setting(default: Any, unit: Unit, comment: str, *, key: str | None = None, e
     )
 
 
-def _quantity(parse: Callable[[str], float], *, zero: bool = False) -> Callable[[Any], float]:
+def _quantity(parse: Callable[[str], float], *, allows_zero: bool = False) -> Callable[[Any], float]:
     def read(value: Any) -> float:
         if isinstance(value, bool) or not isinstance(value, (str, int, float)):
             raise IostallError(f"{_as_toml(value)} is not a quantity")
         if str(value).strip().startswith("-"):
             raise IostallError(f"{value} is negative")
         result = parse(_decimal(value) if isinstance(value, float) else str(value))
-        if not (result or zero) or not math.isfinite(result):
-            raise IostallError(f"{_as_toml(value)} must be {'finite' if result else 'more than zero'}")
+        if result == 0 and not allows_zero:
+            raise IostallError(f"{_as_toml(value)} must be more than zero")
+        if not math.isfinite(result):
+            raise IostallError(f"{_as_toml(value)} must be finite")
         return result
 
     return read
@@ -70,13 +72,19 @@ def _decimal(value: float) -> str:
 
 
 def _spell_rate(value: float) -> str:
-    scale, unit = (1e9, "GB/s") if value >= 1e9 else (1e6, "MB/s") if value >= 1e6 else (1e3, "kB/s")
-    return _decimal(value / scale) + unit
+    if value >= 1e9:
+        return _decimal(value / 1e9) + "GB/s"
+    if value >= 1e6:
+        return _decimal(value / 1e6) + "MB/s"
+    return _decimal(value / 1e3) + "kB/s"
 
 
 def _spell_duration(seconds: float) -> str:
-    scale, unit = (1e-3, "ms") if seconds < 1 else (60, "min") if not seconds % 60 else (1, "s")
-    return _decimal(seconds / scale) + unit
+    if seconds < 1:
+        return _decimal(seconds / 1e-3) + "ms"
+    if seconds % 60 == 0:
+        return _decimal(seconds / 60) + "min"
+    return _decimal(seconds) + "s"
 
 
 def _typed(kind: type, what: str) -> Unit:
@@ -124,8 +132,8 @@ def list_of(unit: Unit, *, empty: bool = False) -> Unit:
 SIZE = Unit(_quantity(units.parse_size), units.spell_size)
 RATE = Unit(_quantity(units.parse_rate), _spell_rate)
 DURATION = Unit(_quantity(units.parse_duration), _spell_duration)
-OFFSET = Unit(_quantity(units.parse_duration, zero=True), _spell_duration)
-SHARE = Unit(_quantity(units.parse_share, zero=True), lambda value: f"{_decimal(value * 100)}%")
+OFFSET = Unit(_quantity(units.parse_duration, allows_zero=True), _spell_duration)
+SHARE = Unit(_quantity(units.parse_share, allows_zero=True), lambda value: f"{_decimal(value * 100)}%")
 NUMBER = Unit(_read_number)
 TEXT = _typed(str, "text in quotes")
 FLAG = _typed(bool, "true or false")
@@ -161,7 +169,7 @@ def parse(text: str, source: object) -> Table:
 
 
 def apply(base: T, table: Table, source: object, *, lenient: bool = False, _prefix: str = "") -> T:
-    """``base`` with the table's values. With ``lenient``, keys that a later release added are passed over."""
+    """``base`` with the table's values. With ``lenient``, keys that a later release added are ignored."""
     fields = _fields(base)
     changes: dict[str, Any] = {}
     for key, value in table.items():
@@ -169,7 +177,8 @@ def apply(base: T, table: Table, source: object, *, lenient: bool = False, _pref
             if lenient:
                 continue
             raise IostallError(f"{source}: unknown key {_prefix}{key}; {_suggest(key, base)}")
-        name, unit = fields[key].name, fields[key].metadata.get("unit")
+        name = fields[key].name
+        unit = fields[key].metadata.get("unit")
         if unit:
             try:
                 changes[name] = unit.read(value)
@@ -186,17 +195,19 @@ def apply(base: T, table: Table, source: object, *, lenient: bool = False, _pref
 
 
 def as_table(settings: Any) -> Table:
-    """What ``apply`` reads."""
+    """The settings as a table that ``apply`` can read back."""
     table = {}
     for key, field in _fields(settings).items():
-        if (value := getattr(settings, field.name)) is not None:
+        value = getattr(settings, field.name)
+        if value is not None:
             table[key] = field.metadata["unit"].write(value) if field.metadata else as_table(value)
     return table
 
 
 def as_text(settings: Any) -> str:
     """TOML, with every setting's comment."""
-    lines, table = [], as_table(settings)
+    table = as_table(settings)
+    lines = []
     for key, field in _fields(settings).items():
         value = getattr(settings, field.name)
         if not field.metadata:

@@ -13,6 +13,7 @@ from iostall.formats.decoding import decode
 LIMIT_BYTES = 256 << 20  # once unpacked
 
 _CHUNK_BYTES = 1 << 20
+_GZIP_MAGIC = b"\x1f\x8b"
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[()][0-9A-B]|[=>])")
 _MORE = r"(?:<?-{2,4} ?More ?-{2,4}>?(?: ?\(\d+%\))?)"
 # A pager's mark is on a line of its own, or is wiped with backspaces or returns and followed by the next line's text.
@@ -24,12 +25,13 @@ _PAGER = re.compile(
 
 
 def read_text(path: Path) -> str:
-    """Lines end in a newline alone. A cut-off gzip gives what it holds."""
+    """The file's text, after ``clean``. A truncated gzip file is read up to the cut."""
     try:
         with open(path, "rb") as file:
             if os.fstat(file.fileno()).st_size > LIMIT_BYTES:
                 raise _too_large(path)
-            data = _read(gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file, path)
+            is_gzip = file.peek(2).startswith(_GZIP_MAGIC)
+            data = _read(gzip.GzipFile(fileobj=file) if is_gzip else file, path)
     except IsADirectoryError:
         raise FormatError(f"{path} is a directory; name the files in it") from None
     except (gzip.BadGzipFile, zlib.error) as error:
@@ -43,7 +45,7 @@ def read_text(path: Path) -> str:
 
 
 def clean(text: str) -> str:
-    """What a reader of the terminal saw."""
+    """Removes escape codes and pager marks, and ends every line with a newline alone."""
     if "\x1b" in text:
         text = _ESCAPE.sub("", text)
     if "More" in text or "(END)" in text or "lines " in text:

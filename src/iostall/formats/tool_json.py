@@ -22,7 +22,7 @@ def document(text: str) -> Any:
 
 
 def number(value: object, factor: int = 1) -> int | None:
-    """Of 45, "45.0", "1,024", "(500Mhz)" or {"value": 45, "unit": "C"}, times a factor. None for "N/A" and the like."""
+    """Reads 45, "45.0", "1,024", "(500Mhz)" or {"value": 45, "unit": "C"}, times a factor. "N/A" gives None."""
     if isinstance(value, dict):
         value = value.get("value")
     match = _NUMBER.fullmatch(str(value).strip().replace(",", ""))
@@ -32,7 +32,7 @@ def number(value: object, factor: int = 1) -> int | None:
 
 
 def first_number(record: object, keys: str, factor: int = 1) -> int | None:
-    """The first that is known, of some keys such as ``avail_spare|available_spare``."""
+    """The first number found under ``keys``, which are written like ``avail_spare|available_spare``."""
     fields = record if isinstance(record, dict) else {}
     found = (number(fields.get(key), factor) for key in keys.split("|"))
     return next((value for value in found if value is not None), None)
