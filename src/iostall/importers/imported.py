@@ -1,4 +1,4 @@
-"""One file or server, from its readings to what is stored and reported."""
+"""One imported file or server: its raw readings, the levels and events derived from them, and their summary."""
 
 from dataclasses import dataclass, field
 
@@ -11,21 +11,25 @@ from iostall.importers.saved.readings import Event, Readings
 class Imported:
     name: str
     format: str
-    digest: str  # of the text, or of the questions put to a server
+    digest: str  # of the text, or of the queries sent to a server
     readings: Readings
     levels: list[Levels] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
 
     @property
     def extent(self) -> tuple[float, float] | None:
-        """Unix times of what is on the timeline."""
-        spans = [
-            (float(one.starts[0]), float(one.ends[-1]))
-            for one in self.levels
-            if one.starts is not None and one.ends is not None
-        ]
-        spans += [(start, start + event.seconds) for event in self.events if (start := event.start_unix_seconds)]
-        return (min(start for start, _ in spans), max(end for _, end in spans)) if spans else None
+        """The first and last Unix times of the levels and events that are on the timeline."""
+        starts = []
+        ends = []
+        for levels in self.levels:
+            if levels.starts is not None and levels.ends is not None:
+                starts.append(float(levels.starts[0]))
+                ends.append(float(levels.ends[-1]))
+        for event in self.events:
+            if event.start_unix_seconds:
+                starts.append(event.start_unix_seconds)
+                ends.append(event.start_unix_seconds + event.seconds)
+        return (min(starts), max(ends)) if starts else None
 
     def summary(self) -> FileSummary:
         start, end = self.extent or (None, None)
@@ -50,7 +54,8 @@ class Imported:
 
 
 def summarise(levels: Levels) -> SeriesSummary:
-    least, most = float(levels.values.min()), float(levels.values.max())
+    least = float(levels.values.min())
+    most = float(levels.values.max())
     return SeriesSummary(
         name=levels.name,
         labels=levels.labels,
@@ -58,7 +63,7 @@ def summarise(levels: Levels) -> SeriesSummary:
         kind=levels.kind,
         count=len(levels.values),
         min=least,
-        mean=min(max(float(levels.values.mean()), least), most),  # rounding may take it past them
+        mean=min(max(float(levels.values.mean()), least), most),  # rounding can put the mean outside the range
         max=most,
         on_timeline=levels.ends is not None,
     )

@@ -14,9 +14,9 @@ Floats = NDArray[np.float64]
 
 _Part = tuple[Series, Term, Floats]  # with the starts, ends and amounts of the counter's increases
 
-_LONE_SECONDS = 1.0  # how long a level holds if nothing says so
+_DEFAULT_SECONDS = 1.0  # how long a level holds if neither the file nor --interval says
 _GAP_STEPS = 2.5  # readings that are further apart than this many usual steps have a gap between them
-_STEPS_TO_KNOW = 5  # so many steps show what is usual
+_MIN_STEPS_FOR_GAPS = 5  # with fewer steps, the usual step is not known
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,22 +31,23 @@ class Levels:
 
 
 @dataclass(frozen=True)
-class Pace:
-    """The times of reports that have none of their own."""
+class Timing:
+    """The times that --start and --interval give to reports that have none of their own."""
 
     start_unix_seconds: float | None
     interval_seconds: float | None
 
 
-def own_levels(series: Series, pace: Pace) -> Levels:
+def own_levels(series: Series, timing: Timing) -> Levels:
     """The series as it was read. Only levels go on the timeline: a counter's reading is a total since some reset."""
     values = np.array(series.values, float)
-    ends = _times(series, pace) if series.kind == "level" else None
-    if ends is None or not _is_placed(series, pace):
+    ends = _times(series, timing) if series.kind == "level" else None
+    if ends is None or not _is_placed(series, timing):
         return Levels(series.kind, series.name, series.labels, series.host, values[~np.isnan(values)])
     ends, kept = np.unique(ends, return_index=True)
     steps = np.diff(ends)
-    usual = float(np.median(steps)) if len(steps) and series.dated else pace.interval_seconds or _LONE_SECONDS
+    assumed_step = timing.interval_seconds or _DEFAULT_SECONDS
+    usual = float(np.median(steps)) if len(steps) and series.dated else assumed_step
     lengths = np.append(usual, np.where(steps > _GAP_STEPS * usual, usual, steps))
     stated = np.array(series.seconds)[kept]
     starts = np.maximum(ends - np.where(stated > 0, stated, lengths), np.append(0, ends[:-1]))
@@ -54,65 +55,75 @@ def own_levels(series: Series, pace: Pace) -> Levels:
     return Levels("level", series.name, series.labels, series.host, values[kept][known], starts[known], ends[known])
 
 
-def rates(counters: list[Series], pace: Pace) -> list[Levels]:
+def rates(counters: list[Series], timing: Timing) -> list[Levels]:
     """Each signal that the counters have terms in, and the rates of the others under their own names."""
-    increases = [(series, found) for series in counters if (found := _increases(series, pace))]
-    # After a reset some counters may already have passed their old readings, so one that fell speaks for its thing.
+    increases = []
+    for series in counters:
+        if found := _increases(series, timing):
+            increases.append((series, found))
+    # After a reset, some counters may already have passed their old readings.
+    # So if any counter of a device fell, that interval is dropped for all its counters.
     resets: dict[object, list[float]] = defaultdict(list)
     for series, (_, ends, amounts) in increases:
         if series.terms:
-            resets[_thing(series)] += ends[amounts < 0].tolist()
+            resets[_device_key(series)] += ends[amounts < 0].tolist()
     signals: dict[object, dict[str, list[_Part]]] = defaultdict(lambda: defaultdict(list))
-    for series, table in ((series, np.array(found)) for series, found in increases):
-        sound = (table[2] >= 0) & ~np.isin(table[1], resets.get(_thing(series), []))
-        own = Term(f"{series.name.removesuffix('_total')}_per_second", series.labels)
-        for term in series.terms or (own,):
+    for series, (starts, ends, amounts) in increases:
+        valid = (amounts >= 0) & ~np.isin(ends, resets.get(_device_key(series), []))
+        table = np.array([starts, ends, amounts])[:, valid]
+        own_rate = Term(f"{series.name.removesuffix('_total')}_per_second", series.labels)
+        for term in series.terms or (own_rate,):
             key = (term.signal, series.host, series.dated, frozenset(term.labels.items()))
-            signals[key][term.source].append((series, term, table[:, sound]))
-    return [levels for sources in signals.values() for levels in _largest(list(sources.values()), pace)]
+            signals[key][term.source].append((series, term, table))
+    return [levels for sources in signals.values() for levels in _largest(list(sources.values()), timing)]
 
 
-def _thing(series: Series) -> tuple[object, ...]:
+def _device_key(series: Series) -> tuple[object, ...]:
     return series.host, *series.labels.items()
 
 
-def _is_placed(series: Series, pace: Pace) -> bool:
-    return series.dated or pace.start_unix_seconds is not None
+def _is_placed(series: Series, timing: Timing) -> bool:
+    return series.dated or timing.start_unix_seconds is not None
 
 
-def _times(series: Series, pace: Pace) -> Floats | None:
+def _times(series: Series, timing: Timing) -> Floats | None:
     times = np.array(series.times)
     if series.dated:
         return times
-    if pace.interval_seconds is None and times[-1] > 0:
+    if timing.interval_seconds is None and times[-1] > 0:
         return None
-    paced: Floats = (pace.start_unix_seconds or 0) + times * (pace.interval_seconds or 0)
-    return paced
+    assumed: Floats = (timing.start_unix_seconds or 0) + times * (timing.interval_seconds or 0)
+    return assumed
 
 
-def _increases(series: Series, pace: Pace) -> tuple[Floats, Floats, Floats] | None:
+def _increases(series: Series, timing: Timing) -> tuple[Floats, Floats, Floats] | None:
     """Starts, ends and amounts. An amount is negative where the counter was reset."""
-    if len(series.values) < 2 or (times := _times(series, pace)) is None:
+    if len(series.values) < 2:
+        return None
+    times = _times(series, timing)
+    if times is None:
         return None
     times, kept = np.unique(times, return_index=True)
     amounts = [later - earlier for earlier, later in pairwise(series.values[index] for index in kept.tolist())]
     if width := series.wraps_at:
         amounts = [amount + width if -width < amount < -width // 2 else amount for amount in amounts]
     steps = np.diff(times)
-    seen = steps <= (_GAP_STEPS * np.median(steps) if len(steps) >= _STEPS_TO_KNOW else np.inf)
+    longest_step = _GAP_STEPS * np.median(steps) if len(steps) >= _MIN_STEPS_FOR_GAPS else np.inf
+    seen = steps <= longest_step
     return times[:-1][seen], times[1:][seen], np.array(amounts, float)[seen]
 
 
-def _largest(sources: list[list[_Part]], pace: Pace) -> Iterator[Levels]:
-    """Of the sources that were read at the same times, as a driver's and the kernel's count of drops are."""
+def _largest(sources: list[list[_Part]], timing: Timing) -> Iterator[Levels]:
+    """Takes the largest value among sources read at the same times, such as a driver's and the kernel's drops."""
     series, term, _ = sources[0][0]
     by_times: dict[bytes, tuple[Floats, Floats, Floats]] = {}
     for starts, ends, values in map(_combined, sources):
-        other = by_times.get(ends.tobytes())
-        by_times[ends.tobytes()] = starts, ends, np.maximum(values, other[2]) if other else values
+        if other := by_times.get(ends.tobytes()):
+            values = np.maximum(values, other[2])
+        by_times[ends.tobytes()] = (starts, ends, values)
     for starts, ends, values in by_times.values():
         if len(values):
-            times = (starts, ends) if _is_placed(series, pace) else (None, None)
+            times = (starts, ends) if _is_placed(series, timing) else (None, None)
             yield Levels("level", term.signal, term.labels, series.host, values, *times)
 
 
@@ -121,11 +132,20 @@ def _combined(parts: list[_Part]) -> tuple[Floats, Floats, Floats]:
     starts, ends, _ = parts[0][2]
     for _, _, table in parts[1:]:
         shared = np.isin(starts, table[0]) & np.isin(ends, table[1])
-        starts, ends = starts[shared], ends[shared]
-    sums = {False: np.zeros(len(ends)), True: np.zeros(len(ends))}
+        starts = starts[shared]
+        ends = ends[shared]
+    numerator = np.zeros(len(ends))
+    denominator = np.zeros(len(ends))
     for _, term, table in parts:
-        sums[term.divisor] += term.scale * table[2][np.searchsorted(table[1], ends)]
-    is_mean = parts[0][1].signal.endswith("_seconds") or any(term.divisor for _, term, _ in parts)
-    whole = sums[True] if is_mean else ends - starts
-    known = (whole > 0) & (sums[False] >= 0) & any(not term.divisor for _, term, _ in parts)
-    return starts[known], ends[known], sums[False][known] / whole[known]
+        amounts = term.scale * table[2][np.searchsorted(table[1], ends)]
+        if term.divisor:
+            denominator += amounts
+        else:
+            numerator += amounts
+    terms = [term for _, term, _ in parts]
+    is_mean = terms[0].signal.endswith("_seconds") or any(term.divisor for term in terms)
+    if not is_mean:
+        denominator = ends - starts
+    has_numerator = any(not term.divisor for term in terms)
+    known = (denominator > 0) & (numerator >= 0) & has_numerator
+    return starts[known], ends[known], numerator[known] / denominator[known]

@@ -16,7 +16,7 @@ _UNIT_IN_NAME = re.compile(
     re.I,
 )
 _SPELLINGS = {"msec": "ms", "usec": "us", "nsec": "ns", "pct": "%", "percent": "%"}
-_RATES = ("_per_second", "_fraction")  # of the signals that a running total can give
+_RATES = ("_per_second", "_fraction")  # the endings of the signals that a running total can give
 _RISES_OF_A_TOTAL = 6  # a level hardly ever rises so often without falling once
 _OTHER_NAMES = {
     "interface": ("port", "ifname", "ifName", "nic", "link"),
@@ -33,17 +33,21 @@ class Mapping:
 
 
 def parse_mapping(text: str) -> tuple[str, Mapping]:
-    """Of ``NAME=SIGNAL[:UNIT][:total]``. Without a unit, one in the name counts, and else the signal's."""
+    """Reads ``NAME=SIGNAL[:UNIT][:total]``. UNIT defaults to the unit in NAME, or else to the signal's own."""
     name, _, target = (piece.strip() for piece in text.rpartition("="))
     signal, _, unit = target.removesuffix(":total").partition(":")
     if not name:
         raise IostallError(f"--map {text!r} is not NAME=SIGNAL[:UNIT], such as p99=target_tail_latency_seconds:ms")
     if signal not in SIGNALS:
         close = get_close_matches(signal, SIGNALS, cutoff=0.4)
-        raise IostallError(f"--map: {signal!r} is not a signal" + f"; the nearest are {', '.join(close)}" * bool(close))
-    is_total = True if target.endswith(":total") or name.endswith("_total") else False if unit else None
-    if not unit and (found := _UNIT_IN_NAME.search(name.removesuffix("_total"))):
-        unit = re.sub(r"_(s|per_s\w*)$", "/s", found[found.lastindex or 0])
+        suggestion = f"; the nearest are {', '.join(close)}" if close else ""
+        raise IostallError(f"--map: {signal!r} is not a signal{suggestion}")
+    is_total = None
+    if target.endswith(":total") or name.endswith("_total"):
+        is_total = True
+    elif unit:
+        is_total = False
+    unit = unit or _unit_in_name(name)
     try:
         return name, Mapping(signal, _scale(signal, _SPELLINGS.get(unit.lower(), unit), bool(is_total)), is_total)
     except IostallError:
@@ -51,6 +55,13 @@ def parse_mapping(text: str) -> tuple[str, Mapping]:
             f"--map {text!r}: {unit!r} is not a unit of {signal}, or is ambiguous; end it with a unit such as :ms, "
             ":%, :MiB/s or :Gbit/s, with :1 to leave the values as they are, or with :total for a total"
         ) from None
+
+
+def _unit_in_name(name: str) -> str:
+    match = _UNIT_IN_NAME.search(name.removesuffix("_total"))
+    if not match:
+        return ""
+    return re.sub(r"_(s|per_s\w*)$", "/s", match[match.lastindex or 0])
 
 
 def _scale(signal: str, unit: str, is_total: bool) -> float:
@@ -66,27 +77,30 @@ def _scale(signal: str, unit: str, is_total: bool) -> float:
     raise IostallError(unit)
 
 
-def apply_mappings(everything: list[Series], mappings: dict[str, Mapping]) -> None:
+def apply_mappings(all_series: list[Series], mappings: dict[str, Mapping]) -> None:
     for name, mapping in mappings.items():
-        chosen = [series for series in everything if name in (series.name, series.name.rpartition(" [")[0])]
+        chosen = [series for series in all_series if name in (series.name, series.name.rpartition(" [")[0])]
         if not chosen:
-            names = list(dict.fromkeys(repr(series.name) for series in everything))
+            names = list(dict.fromkeys(repr(series.name) for series in all_series))
             raise IostallError(f"--map: no series is named {name!r}; there are {', '.join(names[:12])}")
         for series in chosen:
             _apply(series, mapping if series.name == name else _with_cells_unit(series.name, mapping))
 
 
 def _with_cells_unit(name: str, mapping: Mapping) -> Mapping:
-    """The user named the column, and its cells brought a unit of their own."""
-    return parse_mapping(f"{name}={mapping.signal}" + ":total" * bool(mapping.is_total))[1]
+    """For a column whose cells have a unit, which the CSV reader appended to the name that the user gave."""
+    suffix = ":total" if mapping.is_total else ""
+    return parse_mapping(f"{name}={mapping.signal}{suffix}")[1]
 
 
 def _apply(series: Series, mapping: Mapping) -> None:
-    signal, labels = mapping.signal, _known_labels(series.labels, mapping.signal)
+    signal = mapping.signal
+    labels = _known_labels(series.labels, mapping.signal)
     if series.kind == "counter" or mapping.is_total:
         if not signal.endswith(_RATES):
             raise IostallError(f"--map: {series.name} is a counter, which gives a rate, and {signal} is none")
-        series.kind, series.terms = "counter", (Term(signal, labels, mapping.scale),)
+        series.kind = "counter"
+        series.terms = (Term(signal, labels, mapping.scale),)
         series.drop_gaps()
         return
     values = [value * mapping.scale for value in series.values]
@@ -97,7 +111,9 @@ def _apply(series: Series, mapping: Mapping) -> None:
         )
     if mapping.is_total is None and signal.endswith("_fraction") and any(value > 1.5 for value in values):
         raise IostallError(f"--map: {series.name} has values above 1; end its mapping with :% if they are percentages")
-    series.name, series.labels, series.values = signal, labels, values
+    series.name = signal
+    series.labels = labels
+    series.values = values
 
 
 def _only_rises(values: list[float]) -> bool:
@@ -106,9 +122,11 @@ def _only_rises(values: list[float]) -> bool:
 
 
 def _known_labels(labels: Labels, signal: str) -> Labels:
-    """A column named port is a link's interface."""
+    """Renames labels to those that the signal uses, such as `port` to `interface`."""
     known = dict(labels)
     for label in set(SIGNALS[signal].labels) - set(labels):
-        if other := next((name for name in _OTHER_NAMES.get(label, ()) if name in known), None):
-            known[label] = known.pop(other)
+        for synonym in _OTHER_NAMES.get(label, ()):
+            if synonym in known:
+                known[label] = known.pop(synonym)
+                break
     return known

@@ -1,4 +1,4 @@
-"""What the user says about files that do not say it themselves, checked before anything is read."""
+"""The options of `iostall import`, which supply what the files leave out. They are checked before any is read."""
 
 import re
 import zoneinfo
@@ -42,7 +42,8 @@ def parse_zone(text: str) -> tzinfo:
 
 def parse_moment(option: str, text: str, zone: tzinfo | None, date_order: str | None) -> float:
     clock = Clock(zone=zone, order=date_order)
-    if (moment := clock.moment(text)) is None:
+    moment = clock.moment(text)
+    if moment is None:
         raise IostallError(f"{option} {text!r} is not a date and time; write it like 2026-03-01T14:00+01:00")
     if "zone" in clock.notes:
         raise IostallError(f"{option} {text!r} has no time zone; end it with Z or an offset, or give --timezone")
@@ -50,6 +51,7 @@ def parse_moment(option: str, text: str, zone: tzinfo | None, date_order: str | 
 
 
 def parse_label(text: str) -> tuple[str, str]:
-    if not (match := re.fullmatch(r"(\w+)=(.+)", text)):
+    match = re.fullmatch(r"(\w+)=(.+)", text)
+    if not match:
         raise IostallError(f"--label {text!r} is not NAME=VALUE, such as interface=eth0")
     return match[1], match[2]

@@ -31,11 +31,10 @@ def is_server(source: str) -> bool:
 
 
 def query(url: str, queries: list[str], period: tuple[float, float], step_seconds: float | None, out: Readings) -> None:
-    """A query may begin with ``SIGNAL=``, which names its results. Without any, all that iostall knows is asked for."""
+    """A query may begin with ``SIGNAL=``, which names its results. The default is every metric that iostall knows."""
     start, end = period
     for text in queries or [f'{{__name__=~"{KNOWN_METRICS}"}}']:
-        signal, _, expression = text.partition("=")
-        signal, expression = (signal.strip(), expression) if signal.strip() in SIGNALS else ("", text)
+        signal, expression = _split_query(text)
         if _SELECTOR.fullmatch(expression):
             # The samples as they were scraped: steps that are finer than the scrapes would turn rates into spikes.
             answer = _ask(url, "query", query=f"{expression}[{math.ceil(end - start)}s]", time=f"{end:.3f}")
@@ -45,10 +44,19 @@ def query(url: str, queries: list[str], period: tuple[float, float], step_second
         results = answer.get("data", {}).get("result", [])
         if not results:
             out.note(f"the server has nothing for {expression if queries else 'the known metrics'} in that period")
-        for result in results if signal else ():
-            if result["metric"].pop("__name__", "").endswith("_total"):
-                raise IostallError(f"{expression} is a counter, and {signal} is not; ask for its rate()")
+        if signal:
+            for result in results:
+                if result["metric"].pop("__name__", "").endswith("_total"):
+                    raise IostallError(f"{expression} is a counter, and {signal} is not; ask for its rate()")
         prometheus.add_answer(answer, out, signal or expression)
+
+
+def _split_query(text: str) -> tuple[str, str]:
+    """The signal, which is empty if the query names none, and the PromQL expression."""
+    signal, _, expression = text.partition("=")
+    if signal.strip() in SIGNALS:
+        return signal.strip(), expression
+    return "", text
 
 
 def _ask(url: str, endpoint: str, **parameters: str) -> dict[str, Any]:

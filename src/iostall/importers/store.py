@@ -32,28 +32,34 @@ class Destination:
         self._parts = open_parts([directory])[0] if any(directory.glob(f"*/{schema.MANIFEST}")) else []
         live = [part for part in self._parts if not part.imported]
         self.hosts = sorted({part.host for part in live})
-        self.extent = (min(part.extent[0] for part in live), max(part.extent[1] for part in live)) if live else None
+        self.extent: tuple[float, float] | None = None
+        if live:
+            self.extent = (min(part.extent[0] for part in live), max(part.extent[1] for part in live))
 
     def add(self, imports: list[Imported]) -> None:
-        """Parts are written out of sight and then renamed, so that no reader meets half an import."""
-        starts = [one.extent[0] for one in imports if one.extent] + [part.extent[0] for part in self._parts]
+        """Parts are written in a hidden folder and then renamed, so that no reader sees half an import."""
+        starts = [imported.extent[0] for imported in imports if imported.extent]
+        starts += [part.extent[0] for part in self._parts]
         try:
             self.directory.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=".import-", dir=self.directory) as hidden:
-                for path in [self._write(one, Path(hidden), min(starts, default=time.time())) for one in imports]:
+                default_start = min(starts, default=time.time())
+                written = [self._write(imported, Path(hidden), default_start) for imported in imports]
+                for path in written:
                     os.rename(path, self.directory / path.name)
             sync_folder(self.directory)
             self._remove_replaced({_node(imported) for imported in imports})
         except OSError as error:
             raise RecordingError(f"cannot write to {self.directory}: {error.strerror}") from error
 
-    def _write(self, imported: Imported, folder: Path, fallback: float) -> Path:
-        start, end = imported.extent or (fallback, fallback)
-        hosts = {one.host for one in imported.levels} | {event.host for event in imported.events}
+    def _write(self, imported: Imported, folder: Path, default_start: float) -> Path:
+        start, end = imported.extent or (default_start, default_start)
+        hosts = {levels.host for levels in imported.levels} | {event.host for event in imported.events}
+        only_host = hosts.pop() if len(hosts) == 1 else ""
         about = {"file": imported.name, "format": imported.format, "written_ns": time.time_ns()}
         manifest = {
             "written_by": __version__,
-            "host": (hosts.pop() if len(hosts) == 1 else "") or "imported",
+            "host": only_host or "imported",
             "node": _node(imported),
             "monotonic_ns": 0,
             "wall_ns": round(start * 1e9),
@@ -64,12 +70,14 @@ class Destination:
         writer = PartWriter.create(folder, manifest)
         writer.note("table", time_ns=0, name="levels", columns=schema.LEVELS)
         for levels in imported.levels:
-            series = writer.define("series", **dataclasses.asdict(summarise(levels)) | {"host": levels.host}, time_ns=0)
+            summary = dataclasses.asdict(summarise(levels)) | {"host": levels.host}
+            series = writer.define("series", **summary, time_ns=0)
             if levels.starts is not None and levels.ends is not None:
                 rows = np.empty(len(levels.values), _ROW)
                 rows["time_ns"] = np.rint((levels.starts - start) * 1e9)
                 rows["duration_ns"] = np.rint((levels.ends - start) * 1e9).astype(np.int64) - rows["time_ns"]
-                rows["value"], rows["series"] = levels.values, series
+                rows["value"] = levels.values
+                rows["series"] = series
                 writer.add_packed("levels", rows.tobytes())
         self._write_events(imported, writer, start)
         writer.note("end", time_ns=0, exit_code=0)
@@ -80,22 +88,24 @@ class Destination:
         return writer.path
 
     def _write_events(self, imported: Imported, writer: PartWriter, start: float) -> None:
-        """But not those that another file brought, as two listings of jobs do where their periods overlap."""
-        known = {
-            (record["name"], record["host"], round(part.seconds_since(0, record["time_ns"])), record["duration_ns"])
-            for part in self._parts
-            if part.manifest["node"] != _node(imported)
-            for record in part.records("event")
-            if record["kind"] == "job"
-        }
+        """Skips the jobs that another file already listed, as happens when the periods of two listings overlap."""
+        known = set()
+        for part in self._parts:
+            if part.manifest["node"] == _node(imported):
+                continue
+            for record in part.records("event"):
+                if record["kind"] == "job":
+                    began = round(part.seconds_since(0, record["time_ns"]))
+                    known.add((record["name"], record["host"], began, record["duration_ns"]))
         for event in imported.events:
-            begin, duration_ns = event.start_unix_seconds, round(event.seconds * 1e9)
+            begin = event.start_unix_seconds
+            duration_ns = round(event.seconds * 1e9)
             if begin and (event.name, event.host, round(begin), duration_ns) not in known:
                 fields = {"kind": event.kind, "name": event.name, "host": event.host, "details": event.details}
                 writer.note("event", time_ns=round((begin - start) * 1e9), duration_ns=duration_ns, **fields)
 
     def _remove_replaced(self, nodes: set[str]) -> None:
-        """Only to free their space: readers take the later of two imports of a file."""
+        """Removes earlier imports of the same files. That only frees space, since readers take the latest."""
         for part in self._parts:
             if part.imported and part.manifest["node"] in nodes:
                 shutil.rmtree(part.path, ignore_errors=True)

@@ -9,7 +9,7 @@ nccl-tests' GB is 10**9 bytes. perftest's MB is 2**20 bytes, and its Gb is 10**9
 
 import re
 
-from iostall.importers.saved.cells import number, scaled, slug
+from iostall.importers.saved.cells import first_group, number, scaled, slug
 from iostall.importers.saved.readings import Readings
 from iostall.units import format_rate
 
@@ -50,8 +50,9 @@ def _add_nccl_row(out: Readings, header: list[str], cells: list[str], test: dict
     # The columns before the figures may be blank, so the figures are counted from the right.
     columns = header[header.index("algbw") - 1 :]
     figures = cells[-len(columns) :]
-    blank = len(header) - len(cells)
-    if blank not in (0, 1) or (blank and ("redop" not in header or cells[3].isalpha())):
+    missing_cells = len(header) - len(cells)
+    lacks_only_redop = missing_cells == 1 and "redop" in header and not cells[3].isalpha()
+    if missing_cells and not lacks_only_redop:
         return
     seen: set[str] = set()
     for column, cell in zip(columns, figures, strict=True):
@@ -74,7 +75,7 @@ def read_perftest(text: str, out: Readings) -> None:
                 value = scaled(number(cell), scale)
                 if value or title != "BW peak":  # a timed run does not measure its peak, and prints 0
                     out.add("result", slug(f"perftest {title} {suffix}"), value, {"size_bytes": cells[0]})
-    title = found[1] if (found := re.search(r"^ *(\w[\w ]{,60}) Test *$", text, re.M)) else ""
+    title = first_group(r"(?m)^ *(\w[\w ]{,60}) Test *$", text)
     _add_run(out, f"perftest {title}".strip(), "perftest_bw_average_bytes_per_second", "best bandwidth")
 
 
@@ -83,7 +84,8 @@ def read_gdsio(text: str, out: Readings) -> None:
         r"IoType: (\w+) XferType: (\w+) Threads: (\d+) .*?IOSize: ([\d-]+)\S* Throughput: ([\d.,]+) GiB/sec,? "
         r"Avg_Latency: ([\d.,]+) usecs(?: .*total_time ([\d.,]+) (u?)secs)?"
     )
-    gpu = {"gpu": found[1]} if (found := re.search(r" -d (\d+)", out.command)) else {}
+    device = first_group(r" -d (\d+)", out.command)
+    gpu = {"gpu": device} if device else {}
     for operation, transfer, threads, kib, rate, latency, total, micro in re.findall(pattern, text):
         labels = {"operation": operation.lower(), "transfer": transfer, "threads": threads, "request_kib": kib} | gpu
         bytes_per_second = (number(rate) or 0) * (1 << 30)

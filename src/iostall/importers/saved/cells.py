@@ -13,7 +13,7 @@ _STRUCTURE = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[][{}]')
 
 
 def number(cell: object) -> float | None:
-    """With a decimal point or comma. Whatever stands for no value, such as ``N/A`` or ``-``, gives None."""
+    """Reads a number with a decimal point or comma. Anything else, such as ``N/A`` or ``-``, gives None."""
     if isinstance(cell, str):
         try:
             return int(cell) if cell.isdecimal() else float(cell.replace(",", "."))
@@ -34,7 +34,15 @@ def scaled(value: float | None, scale: float) -> float | None:
     """Dividing by 1000 gives 0.00257 where multiplying by 0.001 gives 0.0025699999999999998."""
     if value is None:
         return None
-    return value / round(1 / scale) if 0 < scale < 1 and (1 / scale) % 10 < 1e-6 else value * scale
+    if 0 < scale < 1 and (1 / scale) % 10 < 1e-6:
+        return value / round(1 / scale)
+    return value * scale
+
+
+def first_group(pattern: str, text: str) -> str:
+    """The first group of the pattern's first match, or an empty string."""
+    match = re.search(pattern, text)
+    return match[1] if match else ""
 
 
 def slug(words: str) -> str:
@@ -42,35 +50,41 @@ def slug(words: str) -> str:
 
 
 def ruled_columns(rule: str) -> list[slice]:
-    """Of a table whose header is underlined column by column. Each reaches to the next one."""
-    starts = [0, *(dashes.start() for dashes in list(re.finditer(r"-+", rule))[1:])]
+    """The columns of a table whose header is underlined column by column. Each extends to the next one."""
+    dash_starts = [dashes.start() for dashes in re.finditer(r"-+", rule)]
+    starts = [0, *dash_starts[1:]]
     return [slice(start, end) for start, end in zip(starts, [*starts[1:], None], strict=True)]
 
 
 def documents(text: str, notes: list[str]) -> Iterator[Any]:
     """Each JSON document that begins a line. One that is cut off is closed after its last whole object."""
-    decoder, position = json.JSONDecoder(), 0
+    decoder = json.JSONDecoder()
+    position = 0
     while opening := _DOCUMENT.search(text, position):
         start = opening.end() - len(opening[0].lstrip())
         try:
             document, position = decoder.raw_decode(text, start)
         except ValueError as error:
             try:
-                document, position = json.loads(_closed(text, start)), len(text)
+                document = json.loads(_closed(text, start))
             except ValueError:
                 raise FormatError(f"its JSON is damaged or cut off: {error}") from None
+            position = len(text)
             notes.append("its JSON is cut off; what came before the cut was read")
         yield document
 
 
 def _closed(text: str, start: int) -> str:
-    closers = ""
-    end, missing = start, ""
+    """Truncated JSON up to its last closing bracket, followed by the brackets that are still missing there."""
+    closers = ""  # of the brackets that are open, innermost first
+    end = start
+    missing = ""
     for token in _STRUCTURE.finditer(text, start):
         mark = text[token.start()]
         if mark in "[{":
             closers = ("]" if mark == "[" else "}") + closers[:100]
         elif mark != '"':
             closers = closers[1:]
-            end, missing = token.end(), closers
+            end = token.end()
+            missing = closers
     return text[start:end] + missing

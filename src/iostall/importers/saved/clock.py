@@ -39,11 +39,12 @@ def is_moment(text: str) -> bool:
 
 
 def fixed_zone(name: str) -> tzinfo | None:
-    """Of an offset or an abbreviation."""
+    """The zone of an offset such as -08:00, or of an abbreviation such as CET."""
     if name in _ZONE_HOURS:
         return timezone(timedelta(hours=_ZONE_HOURS[name]))
     if match := re.fullmatch(r"(?:UTC|GMT)?([-+])([01]?\d):?([0-5]\d)?", name, re.I):
-        return timezone(timedelta(hours=int(match[2]), minutes=int(match[3] or 0)) * (-1 if match[1] == "-" else 1))
+        offset = timedelta(hours=int(match[2]), minutes=int(match[3] or 0))
+        return timezone(-offset if match[1] == "-" else offset)
     return None
 
 
@@ -51,17 +52,22 @@ def time_of_day(text: str) -> timedelta:
     hours, minutes, seconds, fraction = [*re.findall(r"\d+", text), "0", "0"][:4]
     hour = int(hours)
     if half := re.search(r"[ap]", text, re.I):
-        hour = hour % 12 + 12 * (half[0] in "pP")
+        hour %= 12
+        if half[0] in "pP":
+            hour += 12
     return timedelta(hours=hour, minutes=int(minutes), seconds=float(f"{seconds}.{fraction}"))
 
 
 class Clock:
-    """For one file, whose dates all have the same order. ``near`` is the time of the recording that it goes into."""
+    """Reads the dates of one file, which all have the same order. ``near`` is the start of the target recording."""
 
     def __init__(
         self, text: str = "", zone: tzinfo | None = None, order: str | None = None, near: float | None = None
     ) -> None:
-        self._text, self._zone, self._order, self._near = text, zone, order, near
+        self._text = text
+        self._zone = zone
+        self._order = order
+        self._near = near
         self._last = 0.0
         self.notes: dict[str, str] = {}
         self.day = functools.cache(self._day)
@@ -75,7 +81,10 @@ class Clock:
         if not match:
             return None
         parts = match.groupdict()
-        written = parts.get("date") or f"{parts['year']}-{_MONTHS.index(parts['month'][:3].lower()) + 1}-{parts['day']}"
+        written = parts.get("date")
+        if not written:
+            month = _MONTHS.index(parts["month"][:3].lower()) + 1
+            written = f"{parts['year']}-{month}-{parts['day']}"
         return self.on(self.day(written), time_of_day(parts["time"]), parts["zone"] or "")
 
     def on(self, day: date, time: timedelta, zone_name: str = "") -> float:
@@ -86,7 +95,8 @@ class Clock:
                 "if they are local times, give --timezone, such as Europe/Berlin or -08:00"
             )
         local = datetime(day.year, day.month, day.day, tzinfo=zone or timezone.utc) + time
-        first, second = local.timestamp(), local.replace(fold=1).timestamp()
+        first = local.timestamp()
+        second = local.replace(fold=1).timestamp()
         # When summer time ends an hour comes twice. A log that steps back into it has reached the second one.
         self._last = second if first < self._last - 60 and self._last <= second else first
         return self._last
@@ -121,7 +131,8 @@ class Clock:
 
 def _date(fields: list[str], order: str) -> date | None:
     year, month, day = (int(fields[order.index(letter)]) for letter in "ymd")
-    year += 2000 * (year < 100)
+    if year < 100:
+        year += 2000
     try:
         return date(year, month, day) if 1970 < year < 2240 else None
     except ValueError:

@@ -33,7 +33,11 @@ def read_json(text: str, out: Readings) -> None:
         name = str(job["jobname"])
         if job.get("error"):
             out.note(f"fio's job {name} ended with error {job['error']}")
-        moved = {way: job[way] for way in ("read", "write", "trim", "mixed") if job.get(way, {}).get("io_bytes")}
+        moved = {
+            operation: job[operation]
+            for operation in ("read", "write", "trim", "mixed")
+            if job.get(operation, {}).get("io_bytes")
+        }
         details = {}
         for operation, figures in moved.items():
             direction = fio.direction(job, operation)
@@ -41,7 +45,9 @@ def read_json(text: str, out: Readings) -> None:
             details[operation] = _add_rates(out, labels, direction.bytes_per_second, direction.iops)
             _add_latencies(out, labels, figures)
         seconds = max((figures["runtime"] for figures in moved.values()), default=0) / 1000
-        start = scaled(job.get("job_start"), 1e-3) or (end - seconds if end else None)
+        start = scaled(job.get("job_start"), 1e-3) or None
+        if end and not start:
+            start = end - seconds
         if end and not job.get("job_start") and job.get("groupid") != jobs[-1].get("groupid"):
             out.note("this release of fio gives no job's start, so only the last group's jobs are on the timeline")
             start = None
@@ -53,7 +59,8 @@ def read_text(text: str, out: Readings) -> None:
     for name, error, ended, body in zip(pieces[1::4], pieces[2::4], pieces[3::4], pieces[4::4], strict=True):
         if int(error):
             out.note(f"fio's job {name} ended with error {error}")
-        details, seconds = {}, 0.0
+        details = {}
+        seconds = 0.0
         for block in _DIRECTION.finditer(body):
             labels = {"job": name, "operation": block[1]}
             iops = re.search(r"iops= ?(\d+(?:\.\d+)?)([kM]?)", block[0], re.I)
@@ -77,11 +84,15 @@ def _add_rates(out: Readings, labels: Labels, bytes_per_second: float, iops: flo
 
 def _add_latencies(out: Readings, labels: Labels, figures: dict[str, Any]) -> None:
     for name in ("slat", "clat", "lat"):
-        table, scale = (figures[f"{name}_ns"], 1e-9) if f"{name}_ns" in figures else (figures.get(name, {}), 1e-6)
+        in_nanoseconds = f"{name}_ns" in figures  # fio 2 reports microseconds
+        table = figures[f"{name}_ns"] if in_nanoseconds else figures.get(name, {})
+        scale = 1e-9 if in_nanoseconds else 1e-6
         if table.get("max"):
             values = {"mean": table["mean"], "max": table["max"]}
-            values |= {_PERCENTILES.get(float(key), ""): value for key, value in table.get("percentile", {}).items()}
-            for statistic in filter(None, values):
+            for percent, value in table.get("percentile", {}).items():
+                if statistic := _PERCENTILES.get(float(percent)):
+                    values[statistic] = value
+            for statistic in values:
                 out.add("result", f"fio_{name}_{statistic}_seconds", scaled(values[statistic], scale), labels)
 
 

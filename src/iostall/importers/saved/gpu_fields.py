@@ -7,7 +7,8 @@ from iostall.formats import amd_smi
 from iostall.importers.saved.cells import quantity, scaled
 from iostall.importers.saved.readings import Labels, Readings
 
-_KIB, _MIB = 1 << 10, 1 << 20
+_KIB = 1 << 10
+_MIB = 1 << 20
 
 
 def _amd(column: str, per_unit: float = 1) -> dict[str, float]:
@@ -32,14 +33,14 @@ _FIELDS: dict[str, dict[str, float]] = {
         **_amd("memory_bytes"),
     },
     **{
-        f"gpu_pcie_{way}_bytes_per_second": {
-            f"pci.{way}_util": _KIB,
-            f"{way}pci": 1e6,
-            f"PCI{way.upper()}": 1,
-            f"DCGM_FI_PROF_PCIE_{way.upper()}_BYTES": 1,
-            f"DCGM_FI_DEV_PCIE_{way.upper()}_THROUGHPUT": _KIB,
+        f"gpu_pcie_{direction}_bytes_per_second": {
+            f"pci.{direction}_util": _KIB,
+            f"{direction}pci": 1e6,
+            f"PCI{direction.upper()}": 1,
+            f"DCGM_FI_PROF_PCIE_{direction.upper()}_BYTES": 1,
+            f"DCGM_FI_DEV_PCIE_{direction.upper()}_THROUGHPUT": _KIB,
         }
-        for way in ("rx", "tx")
+        for direction in ("rx", "tx")
     },
     "gpu_clock_hertz": {
         **dict.fromkeys(["clocks.current.sm", "clocks.sm", "clocks.sm_clock", "pclk", "SMCLK"], 1e6),
@@ -68,13 +69,12 @@ _REASON_BITS = {
     "hw_power_brake_slowdown": 0x80,
 }
 _REASONS = {"power": 0x84, "thermal": 0x60, "hardware": 0x8}
+_ALL_BITS = -1
 _EXPLAINING_BITS = 0xC0  # the causes of a slowdown in hardware
 _REASON_FIELD = re.compile(r"clocks_(?:event|throttle)_reasons\.(?:clocks_(?:event|throttle)_reason_)?(\w+)")
 _MASKS = ("DCGM_FI_DEV_CLOCK_THROTTLE_REASONS", "DCGM_FI_DEV_CLOCKS_EVENT_REASONS", "DVCCTR")
 
-DCGM_METRICS = [
-    name for name in (*_MASKS, *(n for names in _FIELDS.values() for n in names)) if name.startswith("DCGM")
-]
+DCGM_METRICS = [name for names in (_MASKS, *_FIELDS.values()) for name in names if name.startswith("DCGM")]
 
 
 def is_blank(value: float) -> bool:
@@ -83,39 +83,51 @@ def is_blank(value: float) -> bool:
 
 
 def add_gpu(out: Readings, cells: Mapping[str, object], labels: Labels) -> None:
-    """One GPU at one time."""
-    values = {
-        name: value for name, cell in cells.items() if (value := quantity(cell)) is not None and not is_blank(value)
-    }
+    """Adds the fields of one GPU at one time."""
+    values = {}
+    for name, cell in cells.items():
+        value = quantity(cell)
+        if value is not None and not is_blank(value):
+            values[name] = value
     for reason, share in _throttling(cells, values).items():
         out.add("level", "gpu_throttled_fraction", share, labels | {"reason": reason})
     for signal, scales in _FIELDS.items():
-        if field := next((name for name in scales if name in values), None):
+        field = next((name for name in scales if name in values), None)
+        if field:
             out.add("level", signal, scaled(values.pop(field), scales[field]), labels)
     for name, value in values.items():
         out.add("level", name, value, labels)
 
 
 def add_dcgm_metric(out: Readings, name: str, value: float, labels: Labels) -> None:
-    """Metrics come one by one, so of several for a signal the first to come supplies it."""
+    """Metrics arrive one at a time. If several give the same signal, the first to arrive supplies it."""
     for reason, share in _throttling({name: value}, {name: value}).items():
         out.add("level", "gpu_throttled_fraction", share, labels | {"reason": reason})
     for signal, scales in _FIELDS.items():
-        if name in scales and out.suppliers.setdefault((signal, out.host, *labels.items()), name) == name:
+        if name not in scales:
+            continue
+        supplier = out.suppliers.setdefault((signal, out.host, *labels.items()), name)
+        if supplier == name:
             out.add("level", signal, scaled(value, scales[name]), labels)
 
 
 def _throttling(cells: Mapping[str, object], values: dict[str, float]) -> dict[str, float]:
-    known = active = 0
+    """The share of time that the GPU was throttled, by each reason that the fields report."""
+    known = 0  # the bits that the fields report
+    active = 0  # the bits that are set
     for name, cell in cells.items():
-        reason = found[1] if (found := _REASON_FIELD.fullmatch(name)) else ""
+        match = _REASON_FIELD.fullmatch(name)
+        reason = match[1] if match else ""
         if reason in _REASON_BITS and cell in ("Active", "Not Active"):
             known |= _REASON_BITS[reason]
-            active |= _REASON_BITS[reason] * (cell == "Active")
+            if cell == "Active":
+                active |= _REASON_BITS[reason]
         elif reason == "active" and re.fullmatch(r"0x[0-9a-fA-F]+", str(cell)):
-            known, active = -1, active | int(str(cell), 16)
+            known = _ALL_BITS
+            active |= int(str(cell), 16)
         elif name in _MASKS and name in values:
-            known, active = -1, active | int(values[name])
+            known = _ALL_BITS
+            active |= int(values[name])
     if active & _EXPLAINING_BITS:
         active &= ~_REASONS["hardware"]
     shares = {reason: float(bool(active & bits)) for reason, bits in _REASONS.items() if known & bits}

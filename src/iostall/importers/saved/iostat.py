@@ -7,6 +7,7 @@ The first report after the banner is the average since boot, unless -y was given
 """
 
 import re
+from typing import Any
 
 from iostall.errors import FormatError
 from iostall.importers.saved import sysstat
@@ -20,19 +21,23 @@ def read(text: str, out: Readings) -> None:
     header: list[str] = []
     kind: Kind = "level"
     seen: set[tuple[str, ...]] = set()  # the headers since the banner: one that comes again begins the second report
-    for line in re.sub(r"^(\S+) *\n(?= {8,}\d)", r"\1", text, flags=re.M).splitlines():  # a long name has its own line
+    text = re.sub(r"^(\S+) *\n(?= {8,}\d)", r"\1", text, flags=re.M)  # a long device name has its own line
+    for line in text.splitlines():
         cells = line.split()
         if not cells:
             continue
         if banner := sysstat.BANNER.match(line.lstrip()):
-            out.host, header, kind = banner["host"], [], _first_kind(out)
+            out.host = banner["host"]
+            header = []
+            kind = _first_kind(out)
             seen.clear()
             out.at(None)
         elif cells[0].rstrip(":") in ("avg-cpu", "Device") or cells[-1] == "Device":
             header = [cell.rstrip(":") for cell in cells if cell != "avg-cpu:"]
-            kind = "level" if tuple(header) in seen else kind
+            if tuple(header) in seen:
+                kind = "level"
             seen.add(tuple(header))
-        elif len(cells) <= 7 and line[:1].isalnum() and (moment := out.clock.moment(line)):
+        elif moment := _report_time(line, cells, out):
             _begin_report(out, moment)
         elif len(cells) == len(header):
             row = dict(zip(header, cells, strict=True))
@@ -42,18 +47,30 @@ def read(text: str, out: Readings) -> None:
 
 def read_json(text: str, out: Readings) -> None:
     text = re.sub(r'(": ?\d+),(?=\d)', r"\1.", text)  # some releases print the locale's decimal comma
-    for host in (host for document in documents(text, out.notes) for host in document["sysstat"]["hosts"]):
-        if "file-date" in host:
-            raise FormatError("it is the JSON of sadf -j, which is not read; use sadf -d, or sar")
-        out.host = str(host.get("nodename", ""))
-        out.at(None)
-        for index, report in enumerate(host.get("statistics", [])):
-            kind = "level" if index else _first_kind(out)
-            _begin_report(out, out.clock.moment(report.get("timestamp", "")))
-            sysstat.add_row(out, kind, {f"%{name}": cell for name, cell in report.get("avg-cpu", {}).items()}, {})
-            for disk in report.get("disk", []):
-                labels = sysstat.disk_labels(str(disk.pop("disk_device")))
-                sysstat.add_row(out, kind, {_JSON_NAMES.get(name, name): cell for name, cell in disk.items()}, labels)
+    for document in documents(text, out.notes):
+        for host in document["sysstat"]["hosts"]:
+            _add_json_host(out, host)
+
+
+def _add_json_host(out: Readings, host: dict[str, Any]) -> None:
+    if "file-date" in host:
+        raise FormatError("it is the JSON of sadf -j, which is not read; use sadf -d, or sar")
+    out.host = str(host.get("nodename", ""))
+    out.at(None)
+    for index, report in enumerate(host.get("statistics", [])):
+        kind = "level" if index else _first_kind(out)
+        _begin_report(out, out.clock.moment(report.get("timestamp", "")))
+        sysstat.add_row(out, kind, {f"%{name}": cell for name, cell in report.get("avg-cpu", {}).items()}, {})
+        for disk in report.get("disk", []):
+            labels = sysstat.disk_labels(str(disk.pop("disk_device")))
+            sysstat.add_row(out, kind, {_JSON_NAMES.get(name, name): cell for name, cell in disk.items()}, labels)
+
+
+def _report_time(line: str, cells: list[str], out: Readings) -> float | None:
+    """The time that -t prints above a report, if the line is one."""
+    if len(cells) <= 7 and line[:1].isalnum():
+        return out.clock.moment(line)
+    return None
 
 
 def _begin_report(out: Readings, moment: float | None) -> None:

@@ -26,18 +26,22 @@ def read_json(text: str, out: Readings) -> None:
         if run.get("error"):
             out.note(f"iperf3 stopped early: {run['error']}")
         start = run["start"].get("timestamp", {}).get("timesecs")
-        out.host = [*str(run["start"].get("system_info", "")).split(), "", ""][1]
-        labels = {"peer": str(peer["host"])} if (peer := run["start"].get("connecting_to")) else {}
+        uname = str(run["start"].get("system_info", "")).split()
+        out.host = uname[1] if len(uname) > 1 else ""
+        peer = run["start"].get("connecting_to")
+        labels = {"peer": str(peer["host"])} if peer else {}
         elapsed = 0.0  # the intervals' own times begin again after those that are omitted
-        for interval in (entry["sum"] for entry in run.get("intervals", []) if "sum" in entry):
-            elapsed += (seconds := interval["seconds"])
+        intervals = [entry["sum"] for entry in run.get("intervals", []) if "sum" in entry]
+        for interval in intervals:
+            seconds = interval["seconds"]
+            elapsed += seconds
             if seconds > 0 and not interval.get("omitted"):
                 out.at(start + elapsed if start else None, seconds)
                 out.add("level", "iperf3_bytes_per_second", interval["bits_per_second"] / 8, labels)
-                out.add(
-                    "level", "iperf3_retransmits_per_second", scaled(interval.get("retransmits"), 1 / seconds), labels
-                )
-        end, details = run.get("end", {}), dict(labels)
+                retransmit_rate = scaled(interval.get("retransmits"), 1 / seconds)
+                out.add("level", "iperf3_retransmits_per_second", retransmit_rate, labels)
+        end = run.get("end", {})
+        details = dict(labels)
         for side, totals in (("sent", end.get("sum_sent", end.get("sum"))), ("received", end.get("sum_received"))):
             if totals:
                 out.add("result", f"iperf3_{side}_bytes_per_second", totals["bits_per_second"] / 8, labels)
@@ -50,7 +54,8 @@ def read_json(text: str, out: Readings) -> None:
 def read_text(text: str, out: Readings) -> None:
     rows = _ROW.findall(text)
     rows = [row for row in rows if row[0] == "SUM"] or rows
-    start, elapsed = out.now, 0.0
+    start = out.now
+    elapsed = 0.0
     for _, begin, end, figure, prefix, unit, retransmits, rest in rows:
         power = " KMGT".index(prefix or " ")
         rate = scaled(number(figure), 1000**power / 8 if unit == "bits" else 1024**power)

@@ -14,8 +14,8 @@ DISKSTATS_LINE = r"^ *\d+ +\d+ [A-Za-z]\S*(?: \d+){11,30} *$"
 ETHTOOL_LINE = r"^[ \t]*([\w[][^\n]{0,80}): (\d+) *$"
 
 _DISKS = {
-    **{f"{way}s": (f"disk {way}s", 1.0) for way in ("read", "write")},
-    **{f"{way}_sectors": (f"disk {way} bytes", diskstats.SECTOR_BYTES) for way in ("read", "write")},
+    **{f"{operation}s": (f"disk {operation}s", 1.0) for operation in ("read", "write")},
+    **{f"{operation}_sectors": (f"disk {operation} bytes", diskstats.SECTOR_BYTES) for operation in ("read", "write")},
     **{f"{what}_ms": (f"disk {what} time", 1e-3) for what in ("read", "write", "busy", "queue")},
 }
 _NFS = {
@@ -36,14 +36,17 @@ def read_diskstats(text: str, out: Readings) -> None:
             labels = disk_labels(device)
             for column, value in zip(diskstats.COLUMNS, values, strict=True):
                 counter, scale = _DISKS.get(column, ("", 1))
-                terms, width = meanings.terms(counter, labels, scale), 2**32 * column.endswith("_ms")
+                terms = meanings.terms(counter, labels, scale)
+                width = 2**32 if column.endswith("_ms") else 0
                 out.add("level" if column == "in_flight" else "counter", column, value, labels, *terms, wraps_at=width)
 
 
 def read_net_dev(text: str, out: Readings) -> None:
     for line in re.findall(r"^ *\S+: *\d+(?:[ \t]+\d+){15}", text, re.M):
         for interface, values in net_dev.parse(line).items():
-            labels = {"interface": interface} | ({"role": "switch"} if re.fullmatch(r"swp[\ds.]+", interface) else {})
+            labels = {"interface": interface}
+            if re.fullmatch(r"swp[\ds.]+", interface):  # a port of Cumulus Linux
+                labels["role"] = "switch"
             for column, value in zip(net_dev.COLUMNS, values, strict=True):
                 out.add("counter", column, value, labels, *meanings.terms(f"link {column.replace('_', ' ')}", labels))
 
@@ -74,15 +77,16 @@ def read_mountstats(text: str, out: Readings) -> None:
     if not mounts:
         out.note("it lists no NFS mount")
     for mount in mounts:
-        labels = {"mount": mount.point} | ({"transport": mount.transport} if mount.transport else {})
+        labels = {"mount": mount.point}
+        if mount.transport:
+            labels["transport"] = mount.transport
         for operation, values in mount.operations.items():
-            each = labels | {"operation": operation.lower()}
+            operation_labels = labels | {"operation": operation.lower()}
             for column, value in zip(mountstats.COLUMNS, values, strict=True):
                 counter, scale = _NFS.get(column, ("", 1))
+                terms = meanings.terms(counter, operation_labels, scale)
                 # The kernel has been seen to add negative times, which then read as nearly 2**64.
-                out.add(
-                    "counter", column, value if value < 2**52 else None, each, *meanings.terms(counter, each, scale)
-                )
+                out.add("counter", column, value if value < 2**52 else None, operation_labels, *terms)
         for column, value in zip(mountstats.TRANSPORT_COLUMNS, mount.transport_counters, strict=False):
             out.add("level" if column == "connections" else "counter", column, value, labels)
 
@@ -107,8 +111,10 @@ def read_rdma(text: str, out: Readings) -> None:
 
 
 def read_rdma_json(text: str, out: Readings) -> None:
-    for port in (port for document in documents(text, out.notes) for port in document):
-        _add_rdma(out, {"interface": f"{port.pop('ifname')}/{port.pop('port')}"}, port.items())
+    for document in documents(text, out.notes):
+        for port in document:
+            interface = f"{port.pop('ifname')}/{port.pop('port')}"
+            _add_rdma(out, {"interface": interface}, port.items())
 
 
 def _add_rdma(out: Readings, labels: Labels, counters: Iterable[tuple[str, object]]) -> None:

@@ -44,7 +44,9 @@ def read(text: str, out: Readings) -> None:
 def _labels(text: str) -> Labels:
     """Each mount of a file system has a client of its own."""
     found = _DEVICE.search(text[:1000])
-    named = zip(("filesystem", "target", "client"), found.groups() if found else (), strict=False)
+    if not found:
+        return {}
+    named = zip(("filesystem", "target", "client"), found.groups(), strict=True)
     return {label: value for label, value in named if value}
 
 
@@ -59,11 +61,13 @@ def _add_stats(out: Readings, rows: dict[str, lustre.Row], labels: Labels) -> No
 
 
 def _terms(name: str, labels: Labels, of_target: bool, is_metadata: bool) -> tuple[list[Term], list[Term]]:
-    """Of a row's count, and of its sum."""
+    """The terms of a row's count, and those of its sum."""
     if not of_target:
-        each = labels | {"operation": name}
-        known = meanings.terms("lustre calls", each), meanings.terms("lustre call time", each, 1e-6)
-        return known if name in _CALLS else ([], [])
+        if name not in _CALLS:
+            return [], []
+        operation_labels = labels | {"operation": name}
+        counted = meanings.terms("lustre calls", operation_labels)
+        return counted, meanings.terms("lustre call time", operation_labels, 1e-6)
     if name in ("read_bytes", "write_bytes"):
         return [], meanings.terms("lustre bytes", labels | {"operation": name.removesuffix("_bytes")})
     # An MDT's opens and lookups have no row of their own, so its requests are all but the pings.
@@ -72,5 +76,6 @@ def _terms(name: str, labels: Labels, of_target: bool, is_metadata: bool) -> tup
     if name not in timed:
         return [], []
     operation, sign = timed[name]
-    each = labels | {"operation": operation}
-    return meanings.terms("lustre requests", each, sign), meanings.terms("lustre time", each, sign * 1e-6)
+    operation_labels = labels | {"operation": operation}
+    counted = meanings.terms("lustre requests", operation_labels, sign)
+    return counted, meanings.terms("lustre time", operation_labels, sign * 1e-6)

@@ -1,4 +1,4 @@
-"""The signals that a counter has a part in, whether it was saved from the kernel or scraped by an exporter.
+"""The signals that each counter contributes to, whether it was saved from the kernel or scraped by an exporter.
 
 Counters are named here as if they counted bytes and seconds. A parser says by what to multiply its own.
 """
@@ -26,21 +26,21 @@ _TERMS: dict[str, list[Term]] = {
     "tcp RetransSegs": [_sum("tcp_retransmits_per_second")],
     "disk reads": [_sum("disk_reads_per_second"), _per("disk_read_await_seconds")],
     "disk writes": [_sum("disk_writes_per_second"), _per("disk_write_await_seconds")],
-    **{f"disk {way} bytes": [_sum(f"disk_{way}_bytes_per_second")] for way in ("read", "write")},
-    **{f"disk {way} time": [_sum(f"disk_{way}_await_seconds")] for way in ("read", "write")},
+    **{f"disk {direction} bytes": [_sum(f"disk_{direction}_bytes_per_second")] for direction in ("read", "write")},
+    **{f"disk {direction} time": [_sum(f"disk_{direction}_await_seconds")] for direction in ("read", "write")},
     "disk busy time": [_sum("disk_busy_fraction")],
     "disk queue time": [_sum("disk_queue_requests")],
     "nvme media_errors": [_sum("nvme_media_errors_per_second")],
     **{
-        f"link {way} {what}": [_sum(f"link_{what}_per_second", direction=way)]
-        for way in ("rx", "tx")
+        f"link {direction} {what}": [_sum(f"link_{what}_per_second", direction=direction)]
+        for direction in ("rx", "tx")
         for what in ("bytes", "drops", "errors")
     },
     "link drops": [_sum("link_drops_per_second")],
     "link pauses": [_sum("link_pauses_per_second")],
     "link paused time": [_sum("link_paused_fraction")],
     "rdma bytes": [_sum("rdma_bytes_per_second")],
-    **{f"rdma {way} bytes": [_sum("rdma_bytes_per_second", direction=way)] for way in ("rx", "tx")},
+    **{f"rdma {direction} bytes": [_sum("rdma_bytes_per_second", direction=direction)] for direction in ("rx", "tx")},
     **{
         f"rdma {name}": [_sum("rdma_retries_per_second")]
         for name in ("retries", "local_ack_timeout_err", "packet_seq_err", "roce_adp_retrans")
@@ -73,15 +73,23 @@ _TERMS: dict[str, list[Term]] = {
 
 
 def terms(counter: str, labels: Labels, scale: float = 1) -> list[Term]:
-    return [Term(one.signal, labels | one.labels, one.scale * scale, one.divisor) for one in _TERMS.get(counter, ())]
+    return [
+        Term(term.signal, labels | term.labels, term.scale * scale, term.divisor) for term in _TERMS.get(counter, ())
+    ]
 
 
 def nic_terms(names: Sequence[str], labels: Labels) -> dict[str, list[Term]]:
-    """By the name of each statistic in `ethtool -S`."""
-    found = {f"{way}_bytes": terms(f"link {way} bytes", labels) for way in ("rx", "tx") if f"{way}_bytes" in names}
+    """The terms of each statistic in `ethtool -S`."""
+    found = {
+        f"{direction}_bytes": terms(f"link {direction} bytes", labels)
+        for direction in ("rx", "tx")
+        if f"{direction}_bytes" in names
+    }
     for meaning, positions in nic_counters.select(names).items():
         signal, scale = nic_counters.SIGNALS[meaning.counter]
         more = {"direction": meaning.direction}
-        more |= {} if meaning.priority is None else {"priority": str(meaning.priority)}
-        found |= {names[position]: [Term(signal, labels | more, scale)] for position in positions}
+        if meaning.priority is not None:
+            more["priority"] = str(meaning.priority)
+        for position in positions:
+            found[names[position]] = [Term(signal, labels | more, scale)]
     return found

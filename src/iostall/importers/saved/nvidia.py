@@ -56,8 +56,10 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _add_csv_row(out: Readings, row: dict[str, str]) -> None:
-    if column := next((name for name in ("timestamp", "time") if name in row), None):
-        if not (moment := out.clock.moment(row.pop(column))):
+    column = next((name for name in ("timestamp", "time") if name in row), None)
+    if column:
+        moment = out.clock.moment(row.pop(column))
+        if not moment:
             return
         out.at(moment)
     labels = {"gpu": next((row[name] for name in _IDENTITY if name in row), "0")}
@@ -67,7 +69,10 @@ def _add_csv_row(out: Readings, row: dict[str, str]) -> None:
 def read_table(text: str, out: Readings) -> None:
     """What nvidia-smi prints by default. A GPU's figures are on the line below its number, and go by dmon's names."""
     for above, line in pairwise(map(str.strip, text.splitlines())):
-        if (gpu := _TABLE_GPU.match(above)) and (figures := _TABLE_FIGURES.match(line)):
+        gpu = _TABLE_GPU.match(above)
+        if not gpu:
+            continue
+        if figures := _TABLE_FIGURES.match(line):
             add_gpu(out, figures.groupdict(), {"gpu": gpu[1]})
 
 
@@ -79,7 +84,9 @@ def read_dmon(text: str, out: Readings) -> None:
             header = cells
         elif len(cells) == len(header) and "#" not in line:
             row = dict(zip(header, cells, strict=True))
-            date, time, gpu = row.pop("Date", ""), row.pop("Time", ""), row.pop("gpu")
+            date = row.pop("Date", "")
+            time = row.pop("Time", "")
+            gpu = row.pop("gpu")
             if gpu.isdecimal():
                 out.at(out.clock.moment(f"{date} {time}"))
                 add_gpu(out, row, {"gpu": gpu})
@@ -90,9 +97,11 @@ def read_dcgmi(text: str, out: Readings) -> None:
     for line in text.splitlines():
         if found := re.match(r"\s*# ?(?:Entity|GPU)\s(.*)", line):
             header = found[1].split()
-        elif (row := re.match(r"\s*(?:GPU(-[A-Z]+)? +)?(\d+)\s(.*)", line)) and len(row[3].split()) == len(header):
-            labels = {"gpu": f"{(row[1] or '')[1:]}{row[2]}"}
-            add_gpu(out, dict(zip(header, row[3].split(), strict=True)), labels)
+        elif row := re.match(r"\s*(?:GPU(?:-([A-Z]+))? +)?(\d+)\s(.*)", line):
+            entity_type = row[1] or ""  # I for a MIG instance, for example
+            cells = row[3].split()
+            if len(cells) == len(header):
+                add_gpu(out, dict(zip(header, cells, strict=True)), {"gpu": entity_type + row[2]})
 
 
 def read_xml(text: str, out: Readings) -> None:
@@ -100,7 +109,9 @@ def read_xml(text: str, out: Readings) -> None:
     for log in _LOG.findall(text):
         if not log.endswith("</nvidia_smi_log>"):
             out.note("its XML is cut off; the GPUs before the cut were read")
-            log = "".join(log.rpartition("</gpu>")[:2] if "</gpu>" in log else "<nvidia_smi_log>") + "</nvidia_smi_log>"
+            before, last_gpu_end, _ = log.rpartition("</gpu>")
+            log = before + last_gpu_end if last_gpu_end else "<nvidia_smi_log>"
+            log += "</nvidia_smi_log>"
         try:
             root = ElementTree.fromstring(log)
         except ElementTree.ParseError as error:

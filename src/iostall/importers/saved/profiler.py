@@ -34,12 +34,17 @@ def _read_trace(trace: dict[str, Any], out: Readings) -> None:
     out.host = str(trace.get("host_name", out.host))
     work: dict[str, list[_Span]] = defaultdict(list)
     for event in events:
-        name, category = str(event.get("name", "")), str(event.get("cat", "")).lower()
-        start, length = float(event["ts"]), float(event["dur"])
+        name = str(event.get("name", ""))
+        category = str(event.get("cat", "")).lower()
+        start = float(event["ts"])
+        length = float(event["dur"])
         if category in _GPU_WORK:
-            work[str(event.get("args", {}).get("device", event.get("pid")))].append((start, start + length))
+            gpu = str(event.get("args", {}).get("device", event.get("pid")))
+            work[gpu].append((start, start + length))
         elif category != "gpu_user_annotation" and name.startswith(("ProfilerStep#", "enumerate(DataLoader)#")):
-            series, title = ("step", name) if name[0] == "P" else ("loader_wait", "DataLoader wait")
+            is_step = name.startswith("ProfilerStep#")
+            series = "step" if is_step else "loader_wait"
+            title = name if is_step else "DataLoader wait"
             out.at(base + (start + length) / 1e6 if dated else None, length / 1e6)
             out.add("level", f"profiler_{series}_seconds", length / 1e6, labels)
             out.event("span", title, base + start / 1e6 if dated else None, length / 1e6, labels)
@@ -55,9 +60,12 @@ def _add_busy(out: Readings, spans: list[_Span], extent: _Span, base: float | No
     first, last = extent
     count = min(_MOST_WINDOWS, max(1, round((last - first) / _WINDOW_US)))
     width = (last - first) / count or 1
-    busy, reached = [0.0] * count, 0.0
-    for start, end in ((start - first, end - first) for start, end in spans):
-        start, reached = max(start, reached), max(end, reached)
+    busy = [0.0] * count
+    counted_until = 0.0
+    for span_start, span_end in spans:
+        start = max(span_start - first, counted_until)
+        end = span_end - first
+        counted_until = max(end, counted_until)
         for window in range(int(start / width), min(count, int(end / width) + 1)):
             busy[window] += max(0, min(end, (window + 1) * width) - max(start, window * width))
     for window, length in enumerate(busy, 1):

@@ -25,7 +25,8 @@ _Scrape = dict[tuple[str, str, float | None], float | None]
 def read_text(text: str, out: Readings) -> None:
     types = dict(_TYPE.findall(text))
     metrics: dict[tuple[str, str], Metric] = {}
-    host, saved = out.host, out.now
+    host = out.host
+    saved = out.now
     for scrape in _scrapes(text):
         scraped = next((value for (name, _, _), value in scrape.items() if name == "node_time_seconds"), saved)
         hosts = {"": host} | _hosts(_labels(labels) for name, labels, _ in scrape if name == UNAME)
@@ -43,12 +44,14 @@ def _hosts(unames: Iterable[Labels]) -> dict[str, str]:
 
 
 def _scrapes(text: str) -> Iterable[_Scrape]:
-    """A series that comes again at the same time begins the next one."""
+    """Splits the text into scrapes. A series that repeats with the same time begins the next scrape."""
     scrape: _Scrape = {}
     for line in text.splitlines():
         if match := _SAMPLE.fullmatch(line.partition(" # {")[0]):  # OpenMetrics may add an exemplar
             stamp = float(match[4]) if match[4] else None
-            key = (match[1], match[2] or "", stamp / 1000 if stamp and stamp > 1e11 else stamp)  # it counts in seconds
+            if stamp and stamp > 1e11:  # Prometheus writes milliseconds, and OpenMetrics seconds
+                stamp /= 1000
+            key = (match[1], match[2] or "", stamp)
             if key in scrape:
                 yield scrape
                 scrape = {}
@@ -74,14 +77,16 @@ def add_answer(answer: dict[str, Any], out: Readings, unnamed: str = "value") ->
         raise FormatError(f"Prometheus refused the query: {answer.get('error')}")
     for warning in answer.get("warnings", []):
         out.note(f"Prometheus warns: {warning}")
-    data, host = answer.get("data", answer), out.host
+    data = answer.get("data", answer)
+    host = out.host
     results = [{"value": data["result"]}] if data.get("resultType") == "scalar" else data["result"]
     named = (result.get("metric", {}) for result in results)
     hosts = {"": host} | _hosts(labels for labels in named if labels.get("__name__") == UNAME)
     for result in results:
         labels = {str(name): str(value) for name, value in result.get("metric", {}).items()}
         metric = Metric(labels.pop("__name__", unnamed), labels, "", hosts)
-        for moment, value in [result["value"]] if "value" in result else result.get("values", []):
+        samples = [result["value"]] if "value" in result else result.get("values", [])
+        for moment, value in samples:
             out.at(float(moment))
             metric.add(out, number(value))
     out.host = host

@@ -15,13 +15,13 @@ from iostall.importers.saved.sysstat import disk_labels
 
 UNAME = "node_uname_info"
 
-_WAYS = {"rx": ("receive", "received"), "tx": ("transmit", "transmitted")}
+_DIRECTIONS = {"rx": ("receive", "received"), "tx": ("transmit", "transmitted")}
 _NFS = "node_mountstats_nfs_operations"
 _CPU = "node_cpu_seconds_total"
 _ETHTOOL = "node_ethtool_"
 _SNMP = {  # of IF-MIB
-    name: f"link {way} {what}"
-    for way, word in (("rx", "In"), ("tx", "Out"))
+    name: f"link {direction} {what}"
+    for direction, word in (("rx", "In"), ("tx", "Out"))
     for name, what in ((f"ifHC{word}Octets", "bytes"), (f"if{word}Discards", "drops"), (f"if{word}Errors", "errors"))
 }
 
@@ -48,12 +48,15 @@ _COUNTERS = {
     "node_disk_io_time_seconds_total": "disk busy time",
     "node_disk_io_time_weighted_seconds_total": "disk queue time",
     **{
-        name: f"link {way} {ours}"
-        for way, verbs in _WAYS.items()
+        name: f"link {direction} {ours}"
+        for direction, verbs in _DIRECTIONS.items()
         for theirs, ours in (("bytes", "bytes"), ("drop", "drops"), ("errs", "errors"))
-        for name in (f"node_network_{verbs[0]}_{theirs}_total", f"iostall_interface_{way}_{ours}_total")
+        for name in (f"node_network_{verbs[0]}_{theirs}_total", f"iostall_interface_{direction}_{ours}_total")
     },
-    **{f"node_infiniband_port_data_{verbs[1]}_bytes_total": f"rdma {way} bytes" for way, verbs in _WAYS.items()},
+    **{
+        f"node_infiniband_port_data_{verbs[1]}_bytes_total": f"rdma {direction} bytes"
+        for direction, verbs in _DIRECTIONS.items()
+    },
     "node_infiniband_local_ack_timeout_errors_total": "rdma retries",
     "node_infiniband_packet_sequence_errors_total": "rdma retries",
     "node_infiniband_roce_adp_retransmits_total": "rdma retries",
@@ -128,15 +131,14 @@ class Metric:
     """One series. It keeps its own name, beside any signal that it gives."""
 
     def __init__(self, name: str, labels: Labels, declared_type: str, hosts: dict[str, str]) -> None:
-        """``hosts`` has the names of instances, and under "" that of the file's host."""
-        self._name, self._labels, self._host = name, labels, _host(labels, hosts)
+        """``hosts`` maps instances to host names. Its key "" holds the host of the file itself."""
+        self._name = name
+        self._labels = labels
+        self._host = _host(labels, hosts)
         self._signal_labels = _signal_labels(name, labels)
         source = f"{labels.get('job')} {labels.get('instance')} {name.split('_')[:2]}"
-        self._terms = [dataclasses.replace(one, source=source) for one in _terms(name, labels, self._signal_labels)]
-        is_counter = declared_type == "counter" or (
-            declared_type != "gauge" and name.endswith(("_total", "_count", "_sum", "_bucket"))
-        )
-        is_counter = bool(self._terms) or (is_counter and name not in gpu_fields.DCGM_METRICS)
+        self._terms = [dataclasses.replace(term, source=source) for term in _terms(name, labels, self._signal_labels)]
+        is_counter = bool(self._terms) or _is_counter(name, declared_type)
         self._kind: Kind = "counter" if is_counter else "level"
 
     def add(self, out: Readings, value: float | None) -> None:
@@ -152,8 +154,14 @@ class Metric:
             gpu_fields.add_dcgm_metric(out, self._name, value, self._signal_labels)
 
 
+def _is_counter(name: str, declared_type: str) -> bool:
+    if declared_type == "gauge" or name in gpu_fields.DCGM_METRICS:
+        return False
+    return declared_type == "counter" or name.endswith(("_total", "_count", "_sum", "_bucket"))
+
+
 def instance_host(labels: Labels) -> str:
-    """Without the port. An address on loopback names no host."""
+    """The `instance` label without its port. It is empty for a loopback address, which identifies no host."""
     host = re.sub(r"^\[(.*)\](?::\d+)?$|^([^:]*):\d+$", r"\1\2", labels.get("instance", ""))
     try:
         return "" if ipaddress.ip_address(host).is_loopback else host
@@ -174,7 +182,9 @@ def _signal_labels(name: str, labels: Labels) -> Labels:
         found = {label: labels[label] for label in _OWN_LABELS.split() if label in labels}
         if name.startswith(("iostall_rdma_", "iostall_slingshot_")):
             found.setdefault("interface", found.pop("device", labels.get("port", "")))
-        return found | ({"reason": _THROTTLED[name]} if name in _THROTTLED else {})
+        if name in _THROTTLED:
+            found["reason"] = _THROTTLED[name]
+        return found
     if name in _SNMP:
         port = next((labels[label] for label in ("ifName", "ifDescr", "ifIndex") if labels.get(label)), "")
         return {"interface": port, "role": "switch"}
@@ -185,7 +195,8 @@ def _signal_labels(name: str, labels: Labels) -> Labels:
     if name.startswith("node_infiniband_"):
         return {"interface": f"{device}/{labels.get('port', 1)}"}
     if name.startswith(_NFS):
-        mount, operation = labels.get("mountpoint", labels.get("export", "")), labels.get("operation", "").lower()
+        mount = labels.get("mountpoint", labels.get("export", ""))
+        operation = labels.get("operation", "").lower()
         return {"mount": mount, "operation": operation, "transport": labels.get("protocol", "")}
     if name.startswith("DCGM_"):
         return {"gpu": "/".join(labels[label] for label in ("gpu", "GPU_I_ID") if label in labels)}
@@ -198,7 +209,7 @@ def _terms(name: str, labels: Labels, signal_labels: Labels) -> list[Term]:
         return meanings.terms(f"cpu {mode if mode in ('idle', 'iowait') else 'busy'}", signal_labels)
     if name.startswith(_ETHTOOL):
         statistic = name.removeprefix(_ETHTOOL).replace("received", "rx").replace("transmitted", "tx")
-        # Alone, a statistic cannot tell that it repeats others, as those of all priorities together do.
+        # Statistics arrive one at a time, so those that repeat others, such as sums over priorities, are listed here.
         repeats = re.fullmatch(r"[rt]x_(bytes|pfc_frames|pause_ctrl_phy|prio\d_(buf|cong)_discard)", statistic)
         return [] if repeats else meanings.nic_terms([statistic], signal_labels).get(statistic, [])
     if known := nic_counters.SIGNALS.get(name.removeprefix("iostall_nic_").removesuffix("_total")):

@@ -17,7 +17,10 @@ Kind = Literal["level", "counter", "average", "result"]
 
 @dataclass(frozen=True)
 class Term:
-    """A counter's part in a signal, which is the sum of its terms' increases over the time, or over its divisors'."""
+    """One counter's contribution to a signal.
+
+    A signal is the sum of its terms' increases, divided by the sum of its divisors' increases or else by the time.
+    """
 
     signal: str
     labels: Labels
@@ -41,7 +44,7 @@ class Series:
     values: list[float] = field(default_factory=list)  # a counter's stay integers, since they pass 2**53
 
     def drop_gaps(self) -> None:
-        """Only levels keep a place for them."""
+        """Removes the missing values. Only levels may have them."""
         kept = [index for index, value in enumerate(self.values) if not math.isnan(value)]
         self.times = array("d", (self.times[index] for index in kept))
         self.seconds = array("d", (self.seconds[index] for index in kept))
@@ -59,14 +62,14 @@ class Event:
 
 
 class Readings:
-    """Of one file. A parser says what time it is, and then adds what was read at that time."""
+    """The readings of one file. A parser sets the time with ``at``, and then adds the values read at that time."""
 
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
         self.host = ""
         self.command = ""  # as typed at the prompt above the output, if that was saved too
         self.now: float | None = None
-        self.reports = 1  # how many had no time
+        self.reports = 1  # the number of reports without a time
         self.series: dict[tuple[object, ...], Series] = {}
         self.suppliers: dict[tuple[object, ...], str] = {}  # the field that gives each signal, where several could
         self.events: list[Event] = []
@@ -74,10 +77,11 @@ class Readings:
         self._seconds = 0.0
 
     def at(self, unix_seconds: float | None, seconds: float = 0.0) -> None:
-        """The end of what follows, and its length."""
+        """Sets the end and the length of the interval that the following values cover."""
         if unix_seconds is not None and not 0 <= unix_seconds < 2**33:
             raise FormatError(f"{unix_seconds:g} seconds after 1970 is not a possible time")
-        self.now, self._seconds = unix_seconds, seconds
+        self.now = unix_seconds
+        self._seconds = seconds
 
     def add(self, kind: Kind, name: str, value: float | None, labels: Labels, *terms: Term, wraps_at: int = 0) -> None:
         """Without times, a series that comes again begins the next report."""
@@ -87,7 +91,9 @@ class Readings:
             if series is None or kind != "level" or series.times[-1] == self.now:
                 return
             value = math.nan  # it keeps its place, so that its neighbours are not stretched over it
-        last = series or (self.series.get(("average", *key[1:])) if kind == "level" else None)
+        last = series
+        if last is None and kind == "level":
+            last = self.series.get(("average", *key[1:]))
         if last and self.now is None and last.times[-1] == self.reports - 1 and kind != "result":
             if last.command != self.command:
                 return  # two commands that print the same counter are still one snapshot

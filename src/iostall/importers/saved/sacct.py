@@ -14,12 +14,20 @@ from iostall.errors import FormatError
 from iostall.importers.saved.cells import documents, number, ruled_columns, scaled
 from iostall.importers.saved.readings import Readings
 
-_DETAILS = {"user": "user", "account": "account", "partition": "partition", "state": "state"} | {
+_DETAILS = {
+    "user": "user",
+    "account": "account",
+    "partition": "partition",
+    "state": "state",
     "nodelist": "nodes",
     "nnodes": "node_count",
     "allocnodes": "node_count",
 }
-_SIZES = {f"{most}disk{way}": f"sacct_{most}_disk_{way}_bytes" for most in ("max", "ave") for way in ("read", "write")}
+_SIZES = {
+    f"{statistic}disk{operation}": f"sacct_{statistic}_disk_{operation}_bytes"
+    for statistic in ("max", "ave")
+    for operation in ("read", "write")
+}
 
 _Row = dict[str, str]
 
@@ -39,7 +47,8 @@ def _rows(text: str) -> Iterator[_Row]:
     if re.fullmatch(r"[- ]+", rule):
         table = [[line[column] for column in ruled_columns(rule)] for line in (title, *lines[first + 2 :])]
     else:
-        table = [line.split(max("|,;\t", key=title.count)) for line in lines[first:]]
+        separator = max("|,;\t", key=title.count)
+        table = [line.split(separator) for line in lines[first:]]
     header = [cell.strip(' "').lower() for cell in table[0]] if table else []
     if "start" not in header and not {"end", "elapsed"} <= set(header):
         raise FormatError("it has no Start column; run sacct -P -o JobID,JobName,User,State,Start,End,Elapsed,NodeList")
@@ -49,7 +58,8 @@ def _rows(text: str) -> Iterator[_Row]:
 
 
 def _json_row(job: dict[str, Any]) -> _Row:
-    state, time = job.get("state", {}).get("current", ""), job["time"]
+    state = job.get("state", {}).get("current", "")
+    time = job["time"]
     fields = {"jobid": job["job_id"], "jobname": job.get("name"), "nodelist": job.get("nodes")}
     fields |= {"start": time["start"], "end": time.get("end"), "elapsedraw": time.get("elapsed")}
     fields |= {name: job.get(name) for name in ("user", "account", "partition")}
@@ -67,7 +77,8 @@ def _add_jobs(rows: list[_Row], out: Readings) -> None:
             out.add("result", name, _size(row.get(column, "")), {"job": job})
         if step and job in listed:
             continue
-        start, end = (_moment(row.get(column, ""), out) for column in ("start", "end"))
+        start = _moment(row.get("start", ""), out)
+        end = _moment(row.get("end", ""), out)
         seconds = end - start if start and end else _elapsed(row)
         if start and not end and not seconds:
             out.note("a job that still runs has no length without the column Elapsed")

@@ -25,7 +25,7 @@ _DAY = timedelta(days=1)
 
 @dataclass
 class _Activity:
-    """Each one runs through the file's times on its own."""
+    """The latest interval of one table, such as CPUs or disks. Each table starts again from the file's first time."""
 
     time: timedelta  # since the banner's midnight
     end: float
@@ -37,16 +37,21 @@ def read(text: str, out: Readings) -> None:
     header: tuple[str, ...] = ()
     activities: dict[tuple[str, ...], _Activity] = {}
     for line in text.splitlines():
-        if (banner := sysstat.BANNER.match(line.lstrip())) and banner["date"]:
-            out.host, day, header = banner["host"], out.clock.day(banner["date"]), ()
+        banner = sysstat.BANNER.match(line.lstrip())
+        if banner and banner["date"]:
+            out.host = banner["host"]
+            day = out.clock.day(banner["date"])
+            header = ()
             activities.clear()
-        if not (match := _LINE.match(line)) or "RESTART" in line:
+        match = _LINE.match(line)
+        if not match or "RESTART" in line:
             continue
         if day is None:
             raise FormatError("sar's first line, which has the date, is missing or in a form that is not known")
         cells = match[3].split()
         is_header = not any(cell[0].isdecimal() for cell in cells)
-        header = tuple(cells) if is_header else header
+        if is_header:
+            header = tuple(cells)
         if len(cells) != len(header):
             continue
         time = time_of_day(match[1])
@@ -55,7 +60,9 @@ def read(text: str, out: Readings) -> None:
             time += _DAY
         if activity is None or time != activity.time:
             end = out.clock.on(day, time, match[2] or "")
-            activity = activities[header] = _Activity(time, end, max(0, end - activity.end) if activity else 0)
+            seconds = max(0, end - activity.end) if activity else 0
+            activity = _Activity(time, end, seconds)
+            activities[header] = activity
         if not is_header:
             out.at(activity.end, activity.seconds)
             _add_row(out, dict(zip(header, cells, strict=True)))
@@ -67,10 +74,12 @@ def read_sadf(text: str, out: Readings) -> None:
         cells = line.strip().removeprefix("# ").split(";")
         if cells[:2] == ["hostname", "interval"]:
             header = cells
-        elif len(cells) == len(header) > 3 and (seconds := number(cells[1]) or 0) > 0:
-            out.host = cells[0]
-            out.at(out.clock.moment(cells[2]), seconds)
-            _add_row(out, dict(zip(header[3:], cells[3:], strict=True)))
+        elif len(cells) == len(header) > 3:
+            seconds = number(cells[1]) or 0
+            if seconds > 0:
+                out.host = cells[0]
+                out.at(out.clock.moment(cells[2]), seconds)
+                _add_row(out, dict(zip(header[3:], cells[3:], strict=True)))
 
 
 def _add_row(out: Readings, row: dict[str, str]) -> None:

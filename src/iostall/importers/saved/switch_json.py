@@ -35,7 +35,10 @@ def _nxos_rows(tree: dict[str, Any]) -> Iterator[dict[str, Any]]:
     for key, branch in tree.items():
         if key.startswith(("TABLE_", "ROW_")):
             for row in branch if isinstance(branch, list) else [branch]:
-                yield from [row] if "interface" in row or "if_name_str" in row else _nxos_rows(row)
+                if "interface" in row or "if_name_str" in row:
+                    yield row
+                else:
+                    yield from _nxos_rows(row)
 
 
 def _add_nxos(port: Port, row: dict[str, Any]) -> None:
@@ -49,9 +52,9 @@ def _add_nxos(port: Port, row: dict[str, Any]) -> None:
 
 def _add_eos(port: Port, interface: dict[str, Any]) -> None:
     port.link(interface.get("mtu"), number(interface.get("bandwidth")))
-    for way in ("in", "out"):
-        bits_per_second = interface.get("interfaceStatistics", {}).get(f"{way}BitsRate")
-        port.level(f"{way}put_rate_bytes_per_second", bits_per_second, 1 / 8)
+    for direction in ("in", "out"):
+        bits_per_second = interface.get("interfaceStatistics", {}).get(f"{direction}BitsRate")
+        port.level(f"{direction}put_rate_bytes_per_second", bits_per_second, 1 / 8)
     # `show interfaces counters` has the counters alone.
     _add_tree(port, interface.get("interfaceCounters", {} if "mtu" in interface else interface))
 

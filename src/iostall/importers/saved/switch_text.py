@@ -7,7 +7,7 @@ Ethernet1/1 is up                         Port    TxQ    Counter/pkts    Drop/pk
 
 import re
 
-from iostall.importers.saved.cells import number, ruled_columns, scaled, slug
+from iostall.importers.saved.cells import first_group, number, ruled_columns, scaled, slug
 from iostall.importers.saved.readings import Readings
 from iostall.importers.saved.switch_counters import Port
 
@@ -27,22 +27,24 @@ def read(text: str, out: Readings) -> None:
     lines = text.splitlines()
     starts = [index for index, line in enumerate(lines) if _HEADER.match(line)]
     for start, end in zip(starts, [*starts[1:], len(lines)], strict=False):
-        ruled = start + 1 < end and _SONIC_RULE.fullmatch(lines[start + 1])
-        (_read_ruled_table if ruled else _read_plain_table)(lines[start:end], out)
+        if start + 1 < end and _SONIC_RULE.fullmatch(lines[start + 1]):
+            _read_ruled_table(lines[start:end], out)
+        else:
+            _read_plain_table(lines[start:end], out)
     _read_queuing(lines, out)
     _read_pfc_detail(lines, out)
     _read_roce_tree(lines, out)
 
 
 def _read_interface(port: Port, body: str) -> None:
-    mtu, kilobits = (
-        found[1] if (found := re.search(form, body)) else None for form in (r"MTU (\d+)", r"BW (\d+) [Kk]")
-    )
+    mtu = first_group(r"MTU (\d+)", body)
+    kilobits = first_group(r"BW (\d+) [Kk]", body)
     port.link(mtu, scaled(number(kilobits), 1000))
-    # Of NX-OS's two load intervals the shorter comes first.
-    for way, (figure, prefix) in {way: rest for way, *rest in reversed(_RATE.findall(body))}.items():
+    # NX-OS prints the rates over two load intervals. The shorter comes first, and is the one kept.
+    rates = {side: (figure, prefix) for side, figure, prefix in reversed(_RATE.findall(body))}
+    for side, (figure, prefix) in rates.items():
         scale = 1000 ** _PREFIXES.index(prefix.upper() or " ") / 8
-        port.level(f"{way}_rate_bytes_per_second", figure, scale)
+        port.level(f"{side}_rate_bytes_per_second", figure, scale)
     direction = "rx"
     counters: dict[str, str] = {}
     for line in body.splitlines():
@@ -59,7 +61,8 @@ def _read_interface(port: Port, body: str) -> None:
 def _read_plain_table(lines: list[str], out: Readings) -> None:
     """A port's PFC state is one word or two, so the figures are counted from the right."""
     header = lines[0].split()[1:]
-    header = header[-2:] if header[-2:] == ["RxPPP", "TxPPP"] else header
+    if header[-2:] == ["RxPPP", "TxPPP"]:
+        header = header[-2:]
     for cells in map(str.split, lines[1:]):
         fits = len(cells) == len(header) + 1 or (header[:1] == ["RxPPP"] and len(cells) > 4)
         if header and fits and _PORT.fullmatch(cells[0]) and not cells[-2].startswith("("):
@@ -78,7 +81,8 @@ def _read_ruled_table(lines: list[str], out: Readings) -> None:
             continue
         row = dict(zip(header, cells, strict=True))
         name, _, queue = name.partition(":")
-        more = {"queue": queue} if (queue := row.pop("TxQ", queue)) else {}
+        queue = row.pop("TxQ", queue)
+        more = {"queue": queue} if queue else {}
         if "Priority" in row:
             more["priority"] = row.pop("Priority").removeprefix("PFC")
         for title, cell in row.items():
@@ -89,36 +93,46 @@ def _read_ruled_table(lines: list[str], out: Readings) -> None:
 
 
 def _add_sonic_cell(port: Port, title: str, cell: str) -> None:
+    paired_title = re.fullmatch(r"(.*) (\w+)/(\w+)", title)  # two counters in one cell, such as DETECTED/RESTORED
     if rate := re.fullmatch(r"([\d.]+) ([KMGT]?)B/s", cell):
-        port.level(
-            f"{slug(title).removesuffix('_bps')}_rate_bytes_per_second",
-            rate[1],
-            1000 ** _PREFIXES.index(rate[2] or " "),
-        )
+        scale = 1000 ** _PREFIXES.index(rate[2] or " ")
+        port.level(f"{slug(title).removesuffix('_bps')}_rate_bytes_per_second", rate[1], scale)
     elif cell.endswith("%"):
         port.level(f"{slug(title)}_fraction", cell[:-1], 0.01)
     elif title == "STATUS" and cell in ("stormed", "operational"):
         port.level("stormed", int(cell == "stormed"))
     elif title.startswith("Recent") or cell.endswith("/s"):
         port.level(slug(title), cell.replace(",", "").removesuffix("/s"))
-    elif (pair := re.fullmatch(r"(.*) (\w+)/(\w+)", title)) and cell.count("/") == 1:
-        for word, half in zip(pair.groups()[1:], cell.split("/"), strict=True):
-            port.counter(f"watchdog {pair[1]} {word}", half)
+    elif paired_title and cell.count("/") == 1:
+        for word, half in zip(paired_title.groups()[1:], cell.split("/"), strict=True):
+            port.counter(f"watchdog {paired_title[1]} {word}", half)
     else:
         port.counter(title, cell)
 
 
 def _read_queuing(lines: list[str], out: Readings) -> None:
     """NX-OS's `show queuing interface`: a box for each group, with a column for unicast and one for multicast."""
-    name = group = ""
+    name = ""
+    group = ""
     for line in lines:
         if found := re.match(r"\s*(?:Egress Queuing for )?(Ethernet[\d/]+) (?:\[|queuing information)", line):
-            name, group = found[1], ""
+            name = found[1]
+            group = ""
         elif found := re.match(r"\s*\|\s*(\w*) ?QOS GROUP ?(\d*)\s*\|", line):
             group = (found[1] or found[2]).lower()
-        elif name and group and (found := re.fullmatch(r"\s*\|([^|\d]+)\|([-\d |]+)\|\s*", line)):
-            port, total = Port(out, name, {"queue": group}), sum(map(int, re.findall(r"\d{1,30}", found[2])))
-            (port.level if "Depth" in found[1] else port.counter)(slug(found[1]), total)
+        elif name and group:
+            _add_queuing_row(Port(out, name, {"queue": group}), line)
+
+
+def _add_queuing_row(port: Port, line: str) -> None:
+    row = re.fullmatch(r"\s*\|([^|\d]+)\|([-\d |]+)\|\s*", line)
+    if not row:
+        return
+    total = sum(map(int, re.findall(r"\d{1,30}", row[2])))
+    if "Depth" in row[1]:
+        port.level(slug(row[1]), total)
+    else:
+        port.counter(slug(row[1]), total)
 
 
 def _read_pfc_detail(lines: list[str], out: Readings) -> None:
@@ -127,25 +141,39 @@ def _read_pfc_detail(lines: list[str], out: Readings) -> None:
     priorities: list[str] = []
     for line in lines:
         if found := re.fullmatch(r"\s*(Ethernet[\d/]+):?\s*", line):
-            name, priorities = found[1], []
+            name = found[1]
+            priorities = []
         elif "Priority0" in line:
             priorities = re.findall(r"Priority(\d)", line)
-        elif name and (found := re.match(r"\s*([RT]x) *\|(.*)", line)):
+        elif name:
+            found = re.match(r"\s*([RT]x) *\|(.*)", line)
+            if not found:
+                continue
             for priority, cell in zip(priorities, found[2].split("|"), strict=False):
                 Port(out, name, {"priority": priority}).counter(f"{found[1]} pfc", cell.strip())
 
 
 def _read_roce_tree(lines: list[str], out: Readings) -> None:
     """Cumulus Linux's `nv show interface PORT qos roce counters`. Its sizes are rounded, so they give no rates."""
-    interface = found[1] if (found := re.search(r"interface (\S+)", out.command)) else "unnamed"
-    port, direction = Port(out, interface), ""
+    interface = first_group(r"interface (\S+)", out.command) or "unnamed"
+    port = Port(out, interface)
+    direction = ""
     for line in lines:
         if found := re.fullmatch(r"\s*([rt]x)-([a-z-]+)-stats\s*", line):  # the same keys come under each
             direction = found[1]
             port = Port(out, interface, {} if found[2] in ("pfc", "ecn") else {"traffic": found[2]})
-        elif direction and (found := re.match(r"\s+([a-z][a-z-]+) +([\d.]+)( [KMGT]?B(?:ytes)?)?(?: |$)", line)):
-            name = slug(f"{direction} {found[1]}")
-            if found[3] or "usage" in name:
-                port.level(name, found[2], 1024 ** max(0, _PREFIXES.find((found[3] or "  ")[1])))
-            else:
-                port.counter(name, found[2])
+        elif direction:
+            _add_roce_row(port, direction, line)
+
+
+def _add_roce_row(port: Port, direction: str, line: str) -> None:
+    row = re.match(r"\s+([a-z][a-z-]+) +([\d.]+)(?: ([KMGT]?B)(?:ytes)?)?(?: |$)", line)
+    if not row:
+        return
+    title, value, unit = row.groups("")
+    name = slug(f"{direction} {title}")
+    if unit or "usage" in name:
+        prefix = unit.removesuffix("B")
+        port.level(name, value, 1024 ** _PREFIXES.index(prefix or " "))
+    else:
+        port.counter(name, value)

@@ -16,19 +16,26 @@ BANNER = re.compile(rf"Linux \S+ \((?P<host>[^()\s]+)\)\s+(?P<date>{DATE})?")
 
 _SUFFIXES = {"B": 1, "k": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 _BYTES = {"kB": 1 << 10, "MB": 1 << 20}
-_RX, _TX = {"direction": "rx"}, {"direction": "tx"}
+_RX = {"direction": "rx"}
+_TX = {"direction": "tx"}
+
+
+def _throughput_columns(operation: str, short: str, past: str) -> dict[str, tuple[str, float, Labels]]:
+    """The names that releases give a disk's read or write rate, such as rkB/s, kB_wrtn/s and rd_sec/s."""
+    signal = f"disk_{operation}_bytes_per_second"
+    scales = dict.fromkeys([f"{operation[0]}sec/s", f"{short}_sec/s", f"Blk_{past}/s"], 512)
+    for unit, scale in _BYTES.items():
+        scales[f"{operation[0]}{unit}/s"] = scale
+        scales[f"{unit}_{past}/s"] = scale
+    return {column: (signal, scale, {}) for column, scale in scales.items()}
+
+
+# For each column: its signal, the factor to that signal's unit, and the labels that it adds.
 _COLUMNS: dict[str, tuple[str, float, Labels]] = {
     "r/s": ("disk_reads_per_second", 1, {}),
     "w/s": ("disk_writes_per_second", 1, {}),
-    **{
-        column: (f"disk_{way}_bytes_per_second", scale, {})
-        for way, short, past in (("read", "rd", "read"), ("write", "wr", "wrtn"))
-        for column, scale in {
-            **{f"{way[0]}{unit}/s": scale for unit, scale in _BYTES.items()},
-            **{f"{unit}_{past}/s": scale for unit, scale in _BYTES.items()},
-            **dict.fromkeys([f"{way[0]}sec/s", f"{short}_sec/s", f"Blk_{past}/s"], 512),
-        }.items()
-    },
+    **_throughput_columns("read", "rd", "read"),
+    **_throughput_columns("write", "wr", "wrtn"),
     "r_await": ("disk_read_await_seconds", 1e-3, {}),
     "w_await": ("disk_write_await_seconds", 1e-3, {}),
     "await": ("disk_await_seconds", 1e-3, {}),
@@ -49,7 +56,8 @@ _COLUMNS: dict[str, tuple[str, float, Labels]] = {
     "rxdrop/s": ("link_drops_per_second", 1, _RX),
     "txdrop/s": ("link_drops_per_second", 1, _TX),
 }
-_TELLING_PERCENT = 1.5  # of a link; from less, printed with two decimals, its speed cannot be told
+# A link's speed is derived from %ifutil, whose two decimals are too coarse below this utilisation.
+_MIN_UTILISATION_PERCENT = 1.5
 _REQUESTS = {"r_await": ("r/s",), "w_await": ("w/s",), "await": ("tps", "r/s", "w/s")}
 
 
@@ -58,7 +66,11 @@ def disk_labels(device: str) -> Labels:
 
 
 def add_row(out: Readings, kind: Kind, cells: Mapping[str, object], labels: Labels) -> None:
-    values = {column: value for column, cell in cells.items() if (value := _value(column, cell)) is not None}
+    values = {}
+    for column, cell in cells.items():
+        value = _value(column, cell)
+        if value is not None:
+            values[column] = value
     one_cpu = "cpu" in labels  # the signals are of all CPUs
     for column, value in values.items():
         if column not in _COLUMNS or one_cpu:
@@ -67,7 +79,8 @@ def add_row(out: Readings, kind: Kind, cells: Mapping[str, object], labels: Labe
             signal, scale, more = _COLUMNS[column]
             is_idle = not value and column in _REQUESTS and not any(map(values.get, _REQUESTS[column]))
             out.add(kind, signal, None if is_idle else scaled(value, scale), labels | more if more else labels)
-    if (used := values.get("%ifutil", 0)) >= _TELLING_PERCENT:
+    used = values.get("%ifutil", 0)
+    if used >= _MIN_UTILISATION_PERCENT:
         kib = max(values.get("rxkB/s", 0), values.get("txkB/s", 0))
         bits = float(f"{kib * 1024 * 8 * 100 / used:.1e}")  # links are sold at speeds of two digits
         out.add(kind, "link_capacity_bytes_per_second", bits / 8 or None, labels)
@@ -80,6 +93,13 @@ def _value(column: str, cell: object) -> float | None:
     if not isinstance(cell, str) or cell[-1:].isdecimal():
         return number(cell)
     if cell[-1:] in _SUFFIXES:
-        unit = 1 << 20 if "MB" in column else 512 if "sec" in column or "Blk" in column else 1 << 10
-        return scaled(number(cell[:-1]), _SUFFIXES[cell[-1]] / unit)
+        return scaled(number(cell[:-1]), _SUFFIXES[cell[-1]] / _unit_bytes(column))
     return number(cell.removesuffix("%"))
+
+
+def _unit_bytes(column: str) -> int:
+    if "MB" in column:
+        return 1 << 20
+    if "sec" in column or "Blk" in column:
+        return 512
+    return 1 << 10

@@ -21,7 +21,7 @@ from iostall.units import parse_duration, parse_rate, parse_size, plural
 
 _SEPARATORS = "\t;|,"
 _TITLE_LINES = 30
-_WIDEST_STEP = 16  # between the numbers of things, on average
+_MAX_ID_STEP = 16  # between neighbouring ids, on average
 _HOSTS = ("host", "hostname", "node", "switch", "server")
 _LABELS = (*_HOSTS, "device", "interface", "port", "priority", "gpu", "target", "mount", "rank", "id", "index")
 _METRICS = ("metric", "name", "__name__", "_field")  # beside a column of values, these name the series
@@ -47,13 +47,18 @@ def read(text: str, out: Readings) -> None:
         raise FormatError("two of its columns have the same name")
     columns = {name: [row[at] for _, row in dated] for at, name in names.items()}
     moments = [moment for moment, _ in dated]
-    numeric = {name: found for name, cells in columns.items() if (found := _matches(name, cells)) is not None}
-    for name in _numbering(moments, columns, list(numeric)):
+    numeric = {}
+    for name, cells in columns.items():
+        matches = _matches(name, cells)
+        if matches is not None:
+            numeric[name] = matches
+    for name in _id_columns(moments, columns, list(numeric)):
         del numeric[name]
-    has_comma = _has_decimal_comma([match[1] for found in numeric.values() for match in found.values()], separator)
-    figures = [
-        _figures(name, columns.pop(name), found, "." if has_comma else ",", out) for name, found in numeric.items()
-    ]
+    numbers = [match[1] for matches in numeric.values() for match in matches.values()]
+    grouping = "." if _has_decimal_comma(numbers, separator) else ","
+    figures = []
+    for name, matches in numeric.items():
+        figures.append(_figures(name, columns.pop(name), matches, grouping, out))
     _add_rows(moments, columns, figures, out)
 
 
@@ -71,42 +76,53 @@ def _add_rows(
     host = out.host
     for index, moment in enumerate(moments):
         labels = {name.lower(): cells[index] for name, cells in texts.items() if cells[index]}
-        out.host = next((labels.pop(name) for name in _HOSTS if name in labels), host)
+        out.host = _pop_first(labels, _HOSTS, host)
         out.at(moment)
         for title, values in figures:
             is_unnamed = title.lower() in ("value", "_value")
-            name = next((labels.pop(label) for label in _METRICS if is_unnamed and label in labels), title)
+            name = _pop_first(labels, _METRICS, title) if is_unnamed else title
             out.add("counter" if name.endswith("_total") else "level", name, values[index], labels)
     out.host = host
 
 
-def _numbering(moments: list[float], columns: dict[str, list[str]], numeric: list[str]) -> list[str]:
-    """The columns that number things, such as queues or OSTs: the same few numbers come at each time."""
-    rows: list[object] = list(zip(moments, *(cells for n, cells in columns.items() if n not in numeric), strict=True))
+def _pop_first(labels: dict[str, str], names: tuple[str, ...], default: str) -> str:
+    for name in names:
+        if name in labels:
+            return labels.pop(name)
+    return default
+
+
+def _id_columns(moments: list[float], columns: dict[str, list[str]], numeric: list[str]) -> list[str]:
+    """The numeric columns that hold ids, such as those of queues or OSTs: the same few numbers recur at each time."""
+    text_columns = [cells for name, cells in columns.items() if name not in numeric]
+    rows: list[object] = list(zip(moments, *text_columns, strict=True))
     found: list[str] = []
     for name in numeric:
-        most, cells = max(Counter(rows).values(), default=1), columns[name]
+        most = max(Counter(rows).values(), default=1)  # the most rows that nothing tells apart so far
+        cells = columns[name]
         if most == 1 or len(found) == len(numeric) - 1:  # one must be left to be the value
             break
         split: list[object] = list(zip(rows, cells, strict=True))
-        if _are_numbers_of_things(set(cells), most) and len(set(split)) >= 1.5 * len(set(rows)):
+        if _look_like_ids(set(cells), most) and len(set(split)) >= 1.5 * len(set(rows)):
             rows = split
             found.append(name)
     return found
 
 
-def _are_numbers_of_things(cells: set[str], most: int) -> bool:
-    """They lie close together, unlike a measure that happens to stand still."""
+def _look_like_ids(cells: set[str], most: int) -> bool:
+    """Ids lie close together, unlike measurements that happen to be constant."""
     if len(cells) > most or not all(map(str.isdecimal, cells)):
         return False
-    return max(map(int, cells)) - min(map(int, cells)) < _WIDEST_STEP * len(cells)
+    return max(map(int, cells)) - min(map(int, cells)) < _MAX_ID_STEP * len(cells)
 
 
 def _dated(header: list[str], rows: list[list[str]], times: slice, out: Readings) -> list[tuple[float, list[str]]]:
-    dated, others = [], []
+    dated = []
+    others = []
     for row in rows:
         fits = len(row) >= len(header) and not any(row[len(header) :])
-        if fits and (moment := out.clock.moment(" ".join(row[times]))):
+        moment = out.clock.moment(" ".join(row[times])) if fits else None
+        if moment:
             dated.append((moment, row))
         elif any(row) and row != header:
             others.append(row)
@@ -127,16 +143,33 @@ def _layout(lines: list[str]) -> tuple[str, int, slice] | None:
     """The separator, the header's line and the columns of the time, which may be one for the date and one more."""
     lines = [line[:100_000] for line in lines]
     for separator in _SEPARATORS:
-        header: tuple[int, list[str]] | None = None
+        header: list[str] = []
+        header_index = 0
         for index, line in enumerate(lines):
-            row = [*_rows([line], separator), []][0]
-            places = (slice(at, at + width) for width in (1, 2) for at in range(min(len(row), 12) - width + 1))
-            found = [place for place in places if is_moment(" ".join(row[place]))]
+            rows = _rows([line], separator)
+            row = rows[0] if rows else []
+            found = _time_columns(row)
             if header and found and len(row) > 1:
-                return separator, header[0], _likeliest(found, header[1], row)
-            if not found and sum(map(bool, row)) >= max(2, sum(map(bool, header[1])) if header else 0):
-                header = (index, row)
+                return separator, header_index, _likeliest(found, header, row)
+            if not found and _count_filled(row) >= max(2, _count_filled(header)):
+                header = row
+                header_index = index
     return None
+
+
+def _time_columns(row: list[str]) -> list[slice]:
+    """The single cells, and then the pairs of cells, that hold a date and time. Only the first 12 are tried."""
+    found = []
+    for width in (1, 2):
+        for start in range(min(len(row), 12) - width + 1):
+            place = slice(start, start + width)
+            if is_moment(" ".join(row[place])):
+                found.append(place)
+    return found
+
+
+def _count_filled(row: list[str]) -> int:
+    return sum(1 for cell in row if cell)
 
 
 def _likeliest(places: list[slice], header: list[str], row: list[str]) -> slice:
@@ -149,12 +182,16 @@ def _likeliest(places: list[slice], header: list[str], row: list[str]) -> slice:
 def _matches(name: str, cells: list[str]) -> dict[str, re.Match[str]] | None:
     """Each cell that is a figure, perhaps with a unit. None for a column of text."""
     given = [cell for cell in cells if not _NO_VALUE.fullmatch(cell)]
-    matches = {cell: match for cell in given if (match := _FIGURE.fullmatch(cell.replace("\u2212", "-")))}
-    return None if name.lower() in _LABELS or 2 * sum(cell in matches for cell in given) < len(given) else matches
+    matches = {}
+    for cell in given:
+        if match := _FIGURE.fullmatch(cell.replace("\u2212", "-")):
+            matches[cell] = match
+    is_mostly_text = 2 * sum(cell in matches for cell in given) < len(given)
+    return None if name.lower() in _LABELS or is_mostly_text else matches
 
 
 def _has_decimal_comma(figures: list[str], separator: str) -> bool:
-    """One file has one habit, so any figure that can be read in only one way settles it."""
+    """A file uses one decimal mark throughout, so the first unambiguous number decides."""
     for figure in figures:
         if "," in figure and "." in figure:
             return figure.rindex(",") > figure.rindex(".")
@@ -178,7 +215,8 @@ def _figures(
     units = {match[2] for match in matches.values()} - {None}
     thousands = re.compile(rf"[' \u202f]|(?<=\d)[{grouping}](?=\d{{3}}(?!\d))")
     values = {cell: number(thousands.sub("", match[1])) for cell, match in matches.items()}
-    if odd := [cell for cell in cells if values.get(cell) is None and not _NO_VALUE.fullmatch(cell)]:
+    odd = [cell for cell in cells if values.get(cell) is None and not _NO_VALUE.fullmatch(cell)]
+    if odd:
         out.note(f"column {name!r} has cells that are not numbers, such as {odd[0]!r}; they are gaps")
     if len(units) > 1:
         base, scales = _common_unit(name, units)

@@ -28,22 +28,29 @@ class Section:
 
 
 def sections(text: str) -> Iterator[Section]:
-    host, command, start = "", "", 0
+    host = ""
+    command = ""
+    start = 0
     # A long file with no prompt near either end is one command's, and need not be searched.
     is_session = _PROMPT.search(text, 0, _NEAR_CHARACTERS) or _PROMPT.search(text, max(0, len(text) - _NEAR_CHARACTERS))
-    for prompt in _PROMPT.finditer(text) if is_session else ():
-        yield Section(host, command, text[start : prompt.start()])
-        host, command, start = prompt["host"] or prompt["switch"] or host, prompt["command"].strip(), prompt.end() + 1
+    if is_session:
+        for prompt in _PROMPT.finditer(text):
+            yield Section(host, command, text[start : prompt.start()])
+            host = prompt["host"] or prompt["switch"] or host
+            command = prompt["command"].strip()
+            start = prompt.end() + 1
     yield Section(host, command, text[start:])
 
 
 def dated_pieces(text: str, clock: Clock) -> Iterator[tuple[float | None, str]]:
     """Split at the lines that hold only a date and time, as a loop of `date` and a command leaves them."""
-    moment, start = None, 0
+    moment = None
+    start = 0
     for stamp in _STAMP.finditer(text):
         if (":" in stamp[1] or stamp[1][0].isdecimal()) and is_moment(stamp[1]):
             yield moment, text[start : stamp.start()]
-            moment, start = clock.moment(stamp[1]), stamp.end() + 1
+            moment = clock.moment(stamp[1])
+            start = stamp.end() + 1
     yield moment, text[start:]
 
 
@@ -53,6 +60,9 @@ def is_cut_short(text: str) -> bool:
     cut = re.search(r" \d+[.,]?(\d*)$", last)
     if not cut or ", " in last or len(last.split()) < 4:
         return False
-    alike = (line for line in reversed(above) if len(line.split()) == len(last.split()))
-    whole = next(filter(None, (re.search(r" \d+[.,](\d+) *$", line) for line in alike)), None)
-    return bool(whole and len(cut[1]) < len(whole[1]))
+    for line in reversed(above):
+        if len(line.split()) != len(last.split()):
+            continue
+        if whole := re.search(r" \d+[.,](\d+) *$", line):
+            return len(cut[1]) < len(whole[1])
+    return False

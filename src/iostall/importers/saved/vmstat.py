@@ -21,7 +21,8 @@ _SIGNALS = {
 
 def read(text: str, out: Readings) -> None:
     header: list[str] = []
-    zone, lead = "", 0
+    zone = ""
+    lead = 0
     kind: Kind = "level" if re.search(r"\bvmstat\b.* (-[a-zA-Z]*y|--no-first)", out.command) else "average"
     for line in text.splitlines():
         cells = line.split()
@@ -29,10 +30,14 @@ def read(text: str, out: Readings) -> None:
             lead = cells.index("r")  # the words of a time that another program put before each line
             zone = "" if cells[-1].islower() else cells.pop()
             header = cells[lead:]
-        elif header and len(cells) == lead + len(header) + 2 * bool(zone) and cells[lead].isdecimal():
+            continue
+        time_cells = 2 if zone else 0  # -t adds the date and the time
+        if header and len(cells) == lead + len(header) + time_cells and cells[lead].isdecimal():
             if zone and len(cells[-1]) < len("00:00:00"):
-                continue
-            stamp = [*cells[-2:], zone if fixed_zone(zone) else ""] if zone else cells[:lead]
+                continue  # the line is cut off
+            stamp = cells[-2:] if zone else cells[:lead]
+            if fixed_zone(zone):
+                stamp.append(zone)
             out.at(out.clock.moment(" ".join(stamp)))
             _add_row(out, kind, dict(zip(header, map(number, cells[lead:]), strict=False)))
             kind = "level"
@@ -42,5 +47,6 @@ def _add_row(out: Readings, kind: Kind, row: dict[str, float | None]) -> None:
     for column, value in row.items():
         name, scale, labels = _SIGNALS.get(column, (column, 1, {}))
         out.add(kind, name, scaled(value, scale), labels)
-    if (idle := row.get("id")) is not None:
+    idle = row.get("id")
+    if idle is not None:
         out.add(kind, "cpu_busy_fraction", max(0, 100 - idle - (row.get("wa") or 0)) / 100, {})
