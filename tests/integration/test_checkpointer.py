@@ -20,11 +20,11 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import iostall
 from iostall import CheckpointError
-from iostall.checkpoint.agent import copying, queue
+from iostall.checkpoint.agent import queue
 from iostall.checkpoint.blocks import framing
-from iostall.checkpoint.store import shared
 from iostall.checkpoint.store.push import queue_folder
 from iostall.pacing.agent_client import address, state_folder
+from iostall.storage import direct_writes, mounts
 from tests.support import checkpointing
 from tests.support.checkpointing import SLOW, restored, state_of, steps_in
 from tests.support.running import iostall as command
@@ -272,7 +272,7 @@ def test_the_deadline_overrides_the_governor_and_says_so(make):
 
 
 def test_a_stuck_write_is_left_behind_and_begun_in_a_new_file(monkeypatch):
-    release, stuck, write = threading.Event(), [], copying.write_fully
+    release, stuck, write = threading.Event(), [], direct_writes.write_fully
 
     def stick_once(descriptor, *more):
         if not stuck:
@@ -280,7 +280,7 @@ def test_a_stuck_write_is_left_behind_and_begun_in_a_new_file(monkeypatch):
             release.wait()
         write(descriptor, *more)
 
-    monkeypatch.setattr(copying, "write_fully", stick_once)
+    monkeypatch.setattr(direct_writes, "write_fully", stick_once)
     monkeypatch.setattr(queue, "_STUCK_SECONDS", 2)
     Path("out").mkdir()
     Path("out/file").write_text("whole")
@@ -344,9 +344,9 @@ def test_a_missing_mount_is_no_fresh_start(make, caplog, monkeypatch):
     assert restored(checkpointer) == 1
     assert "restored from the local disks, because" in caplog.text
     Path("fstab").write_text(f"# comment\nfiler:/x {os.path.realpath('absent')}/ nfs defaults 0 0\n")
-    monkeypatch.setattr(shared, "_FSTAB", Path("fstab"))
+    monkeypatch.setattr(mounts, "_FSTAB", Path("fstab"))
     with pytest.raises(CheckpointError, match="is not mounted"):
-        shared.locate(Path("absent/run").absolute(), None)
+        mounts.locate(Path("absent/run").absolute(), None)
 
 
 def test_another_tools_checkpoint_is_no_fresh_start(make):

@@ -17,6 +17,7 @@ from iostall.checkpoint.agent.pushing import Push
 from iostall.checkpoint.store.local import LocalStore
 from iostall.checkpoint.store.push import queue_folder
 from iostall.pacing.settings import Settings
+from iostall.storage.files import FileBackend
 from tests.support.running import IOSTALL
 from tests.support.running import iostall as command
 
@@ -155,12 +156,12 @@ def test_where_no_rename_leads_into_the_destination_the_copy_is_assembled_inside
 
     def copy(folder, files):
         for name in files:
-            shutil.copy(checkpoint.data / name, folder / name)
+            shutil.copy(checkpoint.data / name, folder.path / name)
 
     monkeypatch.setattr(os, "rename", rename_within_quota)
     with pytest.raises(OSError, match="cross-device"):
-        Push(checkpoint, Path("run").absolute()).flush(copy)
-    Push(checkpoint, Path("run").absolute()).flush(copy)
+        Push(checkpoint, FileBackend(Path("run").absolute())).flush(copy)
+    Push(checkpoint, FileBackend(Path("run").absolute())).flush(copy)
     assert (sorted(os.listdir()), os.listdir("run")) == (["out", "run"], ["checkpoint_0"])
     assert stat.S_IMODE(os.stat("run/checkpoint_0").st_mode) == stat.S_IMODE(os.stat("out/checkpoint_0").st_mode)
 

@@ -9,7 +9,8 @@ import pytest
 
 from iostall import CheckpointError
 from iostall.checkpoint.store import manifest, shared
-from iostall.checkpoint.store.shared import SeenMount
+from iostall.storage import mounts
+from iostall.storage.mounts import SeenMount
 from tests.support import checkpointing
 from tests.support.checkpointing import HELD_BACK, restored, state_of, steps_in
 from tests.support.running import iostall as command
@@ -121,9 +122,9 @@ def test_what_a_job_saved_in_an_outage_is_flushed_after_its_end(make):
 
 def test_a_mount_that_is_gone_is_told_from_a_removed_run():
     destination = Path("run").absolute()
-    mount, _ = shared.locate(destination, None)
-    assert shared.locate(destination, mount) == (mount, False)
+    mount, _ = mounts.locate(destination, None)
+    assert mounts.locate(destination, mount) == (mount, False)
     with pytest.raises(CheckpointError, match="is not mounted"):
-        shared.locate(destination, SeenMount(os.getcwd(), "nfs4"))
+        mounts.locate(destination, SeenMount(os.getcwd(), "nfs4"))
     with pytest.raises(CheckpointError, match="has vanished"):  # a container got the bare folder in its place
-        shared.locate(destination, SeenMount(mount.point, "nfs4"))
+        mounts.locate(destination, SeenMount(mount.point, "nfs4"))

@@ -9,9 +9,8 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from iostall.checkpoint.agent.copying import Copier
+from iostall.checkpoint.agent.copying import copy_file
 from iostall.checkpoint.agent.pushing import Push
 from iostall.checkpoint.agent.run_guard import RunGuard
 from iostall.checkpoint.agent.throttle import NotMyTurnError, Throttle
@@ -22,7 +21,8 @@ from iostall.errors import DamageError
 from iostall.pacing.agent_protocol import FlushRecord
 from iostall.pacing.limits import DestinationLimits
 from iostall.pacing.policy import Fingerprint
-from iostall.system.durable import sync_folder, write_atomically
+from iostall.storage.backend import PARTIAL_PREFIX, Backend
+from iostall.storage.files import FileBackend
 from iostall.units import plural
 
 _ORPHAN_SECONDS = 3600.0
@@ -49,7 +49,7 @@ class Flusher:
         keep_alive: Callable[[], None],
         on_flushed: Callable[[FlushRecord], None],
     ) -> None:
-        self._store, self._limits, self._destination = store, limits, limits.destination
+        self._store, self._limits, self._destination = store, limits, FileBackend(limits.destination)
         self._is_urgent, self._keep_alive, self._on_flushed = is_urgent, keep_alive, on_flushed
         self._guard = RunGuard(store, self._destination, self._moved)
         self.progress = Progress()
@@ -59,7 +59,7 @@ class Flusher:
 
     def work(self, pending: list[LocalCheckpoint]) -> bool:
         """One pass over the queue. False if all that is left waits for other nodes."""
-        mount, exists = shared.locate(self._destination, self._store.mount)
+        mount, exists = self._destination.locate(self._store.mount)
         if exists:
             self._store.remember_mount(mount)
         names = shared.names_in(self._destination) if exists else []
@@ -116,14 +116,14 @@ class Flusher:
 
     def _advance(self, checkpoint: LocalCheckpoint, names: list[str]) -> bool:
         manifest, node, folder = checkpoint.manifest, checkpoint.node, self._folder(checkpoint)
-        found = set(os.listdir(folder)) if checkpoint.name in names else set()
+        found = set(folder.list()) if checkpoint.name in names else set()
         if METADATA not in found:
             if node == 0 and shared.INTENT not in found:
                 self._retain(manifest, None)
-                folder.mkdir(exist_ok=True)
-                write_atomically(folder / shared.INTENT, manifest.encode())
+                folder.make_folder()
+                folder.write_bytes(shared.INTENT, manifest.encode())
             if failure := next((marker for marker in found if marker.startswith(shared.FAILED)), None):
-                checkpoint.mark(FAILED, (folder / failure).read_text(errors="replace"))
+                checkpoint.mark(FAILED, folder.read(failure).decode(errors="replace"))
                 return True
             waited_for = [one for one in _writers(manifest) if f"{shared.DONE}{one}" not in found]
             if node in waited_for and self._copy_share(checkpoint, found, len(waited_for)):
@@ -150,21 +150,21 @@ class Flusher:
         left = {name: entry for name, entry in share.items() if name not in found and name != METADATA}
         is_done = self._copy(checkpoint, self._folder(checkpoint), left, in_turn)
         if is_done:
-            write_atomically(self._folder(checkpoint) / f"{shared.DONE}{node}", b"")
+            self._folder(checkpoint).write_bytes(f"{shared.DONE}{node}", b"")
         return is_done
 
-    def _commit(self, checkpoint: LocalCheckpoint, folder: Path) -> None:
+    def _commit(self, checkpoint: LocalCheckpoint, folder: Backend) -> None:
         self._check_sizes(checkpoint, folder)
-        write_atomically(folder / MANIFEST, checkpoint.manifest.encode())
+        folder.write_bytes(MANIFEST, checkpoint.manifest.encode())
         metadata = (checkpoint.data / METADATA).read_bytes()
         checkpoint.manifest.check(METADATA, metadata, checkpoint.data)
-        write_atomically(folder / METADATA, metadata)
+        folder.write_bytes(METADATA, metadata)
 
-    def _publish(self, manifest: Manifest, folder: Path) -> None:
-        sync_folder(folder)
-        sync_folder(self._destination)
+    def _publish(self, manifest: Manifest, folder: Backend) -> None:
+        folder.sync_folder()
+        self._destination.sync_folder()
         shared.publish(self._destination, manifest)
-        shared.tidy(folder)
+        shared.remove_temporaries(folder)
         with contextlib.suppress(PermissionError):
             self._retain(manifest, manifest.keep)
 
@@ -174,29 +174,29 @@ class Flusher:
             shared.retain(self._destination, manifest, keep, claim_serial)
 
     def _push(self, checkpoint: LocalCheckpoint) -> None:
-        def copy(folder: Path, files: dict[str, Entry]) -> None:
+        def copy(folder: Backend, files: dict[str, Entry]) -> None:
             self._copy(checkpoint, folder, files, in_turn=True)
 
-        shared.make_folder(self._destination)
-        self._store.remember_mount(shared.locate(self._destination, self._store.mount)[0])
+        self._destination.make_root()
+        self._store.remember_mount(self._destination.locate(self._store.mount)[0])
         Push(checkpoint, self._destination).flush(copy)
         self._store.mark_durable(checkpoint)
         checkpoint.drop_data()
 
-    def _copy(self, checkpoint: LocalCheckpoint, folder: Path, files: dict[str, Entry], in_turn: bool) -> bool:
+    def _copy(self, checkpoint: LocalCheckpoint, folder: Backend, files: dict[str, Entry], in_turn: bool) -> bool:
         if not (in_turn or self._limits.coordinator):
             return False
         self._limits.inspect(_fingerprint(checkpoint.manifest))
         size_bytes = sum(entry.size_bytes for entry in files.values())
         throttle = Throttle(self._limits, checkpoint, size_bytes, in_turn, self._is_urgent)
-        started, copier = time.monotonic_ns(), Copier(throttle, folder, self._moved)
+        started = time.monotonic_ns()
         self.progress.throttle, self.progress.activity = throttle, f"flushing step {checkpoint.manifest.step}"
         try:
             for name, entry in files.items():
-                copier.copy(checkpoint.data / name, name, entry)
+                copy_file(checkpoint.data / name, entry, folder, name, throttle, self._moved)
                 self.progress.completed = time.monotonic()
-            for parent in {parent for name in files for parent in Path(name).parents}:
-                sync_folder(folder / parent)
+            for parent in shared.folders_above(files):
+                folder.sync_folder(parent)
         except NotMyTurnError:
             return False
         finally:
@@ -217,45 +217,48 @@ class Flusher:
         self._keep_alive()
         self.progress.advanced = time.monotonic()
 
-    def _watch_others(self, folder: Path, found: set[str], activity: str) -> None:
+    def _watch_others(self, folder: Backend, found: set[str], activity: str) -> None:
         sizes = len(found)
-        for name in found if self._is_urgent() else ():  # whoever drains must know whether waiting has any point
-            with contextlib.suppress(FileNotFoundError):
-                sizes += (folder / name).stat().st_size if name.startswith(f"{shared.OURS}part-") else 0
+        if self._is_urgent():  # whoever waits for the flush must know whether the other nodes still advance
+            for name in found:
+                if name.startswith(PARTIAL_PREFIX):
+                    with contextlib.suppress(FileNotFoundError):
+                        sizes += folder.stat(name).size_bytes
         if sizes != self._sizes_seen:
             self._moved()
         self.progress.activity, self._sizes_seen = activity, sizes
 
-    def _check_sizes(self, checkpoint: LocalCheckpoint, folder: Path) -> None:
+    def _check_sizes(self, checkpoint: LocalCheckpoint, folder: Backend) -> None:
         for name, entry in checkpoint.manifest.files.items():
             self._keep_alive()
-            if name != METADATA and (
-                not (folder / name).exists() or (folder / name).stat().st_size != entry.size_bytes
-            ):
-                raise DamageError(f"{folder / name} was flushed, but is missing or has the wrong size")
+            if name == METADATA:
+                continue
+            found = folder.find(name)
+            if found is None or found.size_bytes != entry.size_bytes:
+                raise DamageError(f"{folder.describe(name)} was flushed, but is missing or has the wrong size")
 
     def _give_up(self, checkpoint: LocalCheckpoint, reason: str) -> None:
         folder = self._folder(checkpoint)
         if checkpoint.manifest.kind == FOLDER:
             Push(checkpoint, self._destination).discard()
         elif folder.exists():
-            write_atomically(folder / f"{shared.FAILED}{checkpoint.node}", os.fsencode(reason))
+            folder.write_bytes(f"{shared.FAILED}{checkpoint.node}", os.fsencode(reason))
         with contextlib.suppress(FileNotFoundError):
             checkpoint.mark(FAILED, reason)
 
     def _disown_lost(self, newest: LocalCheckpoint, names: list[str]) -> None:
         """Node 0 would wait for ever for a checkpoint that has vanished from this disk."""
         for name in set(names) - self._examined:
-            folder = self._destination / name
+            folder = self._destination.under(name)
             if newest.node and self._store.durable_serial() < serial_of(name) < newest.serial:
                 manifest = shared.manifest_in(folder)
                 if manifest and manifest.run == newest.manifest.run and manifest.share_of(newest.node):
-                    if not {METADATA, f"{shared.DONE}{newest.node}"} & set(os.listdir(folder)):
-                        write_atomically(folder / f"{shared.FAILED}{newest.node}", b"a node has lost its local copy")
+                    if not {METADATA, f"{shared.DONE}{newest.node}"} & set(folder.list()):
+                        folder.write_bytes(f"{shared.FAILED}{newest.node}", b"a node has lost its local copy")
                     self._examined.add(name)
 
-    def _folder(self, checkpoint: LocalCheckpoint) -> Path:
-        return self._destination / checkpoint.name
+    def _folder(self, checkpoint: LocalCheckpoint) -> Backend:
+        return self._destination.under(checkpoint.name)
 
 
 def _fingerprint(manifest: Manifest) -> Fingerprint:

@@ -12,11 +12,11 @@ from pathlib import Path
 from iostall.checkpoint.agent.flushing import Flusher, Progress
 from iostall.checkpoint.agent.throttle import DEADLINE
 from iostall.checkpoint.store.local import LocalStore
-from iostall.checkpoint.store.shared import MissingMountError, MissingParentError
 from iostall.errors import IostallError
 from iostall.pacing.agent_protocol import FlushRecord, QueueStatus, QueueUpdate
 from iostall.pacing.governor import Step
 from iostall.pacing.limits import DestinationLimits
+from iostall.storage.mounts import MissingMountError, MissingParentError
 from iostall.units import format_duration
 
 log = logging.getLogger("iostall.agent")

@@ -3,11 +3,11 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 from iostall.checkpoint.store import claims, lineage, shared
 from iostall.checkpoint.store.jobs import Job
 from iostall.checkpoint.store.local import FAILED, READY, REFUSED, STALE, LocalCheckpoint, LocalStore
+from iostall.storage.backend import Backend
 
 _RECREATE_SECONDS = 4 * claims.HEARTBEAT_SECONDS  # for a live job to make its removed folder again
 _CACHE_SECONDS = 90.0  # for NFS to show the other nodes what node 0 sees
@@ -16,7 +16,7 @@ _ENDING_JOB_SECONDS = 600.0
 
 
 class RunGuard:
-    def __init__(self, store: LocalStore, destination: Path, keep_alive: Callable[[], None]) -> None:
+    def __init__(self, store: LocalStore, destination: Backend, keep_alive: Callable[[], None]) -> None:
         self._store = store
         self._destination = destination
         self._keep_alive = keep_alive

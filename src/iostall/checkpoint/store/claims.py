@@ -19,7 +19,7 @@ from iostall.checkpoint.store import shared
 from iostall.checkpoint.store.jobs import Job
 from iostall.checkpoint.store.manifest import new_serial, serial_of
 from iostall.errors import CheckpointError
-from iostall.system.durable import sync_folder
+from iostall.storage.backend import Backend
 
 FOLDER = "iostall-jobs"
 RUNNING, ENDING, ENDED = "running", "ending", "ended"
@@ -55,19 +55,19 @@ class Request:
     silent: dict[str, str] = field(default_factory=dict)  # by number, the heartbeats that were seen to have stopped
 
 
-def read_claims(destination: Path) -> list[Claim]:
+def read_claims(destination: Backend) -> list[Claim]:
     """Oldest first."""
     try:
-        names = os.listdir(destination / FOLDER)
+        names = destination.list(FOLDER)
     except FileNotFoundError:
         return []
     found = [read_claim(destination, number) for number in sorted(int(name) for name in names if name.isdecimal())]
     return [claim for claim in found if claim]
 
 
-def read_claim(destination: Path, number: int) -> Claim | None:
+def read_claim(destination: Backend, number: int) -> Claim | None:
     try:
-        heartbeat, _, text = _path(destination, number).read_text(errors="replace").partition("\n")
+        heartbeat, _, text = destination.read(_key(number)).decode(errors="replace").partition("\n")
     except FileNotFoundError:
         return None
     try:
@@ -95,7 +95,7 @@ def rivals(claims: list[Claim], job: Job) -> list[Claim]:
 
 
 def await_vacancy(
-    destination: Path, claims: list[Claim], request: Request, keep_alive: Callable[[], None]
+    destination: Backend, claims: list[Claim], request: Request, keep_alive: Callable[[], None]
 ) -> dict[str, str]:
     """Returns once no other job is live there, with the heartbeats that have stopped. Raises if one is."""
     silent = dict(request.silent)
@@ -105,7 +105,7 @@ def await_vacancy(
     return silent
 
 
-def take(destination: Path, request: Request, state: str, keep_alive: Callable[[], None]) -> Claim:
+def take(destination: Backend, request: Request, state: str, keep_alive: Callable[[], None]) -> Claim:
     """Makes the job's claim, and with the first claim the run's identity."""
     claims = read_claims(destination)
     while True:
@@ -113,8 +113,8 @@ def take(destination: Path, request: Request, state: str, keep_alive: Callable[[
         await_vacancy(destination, claims, request, keep_alive)
         # A claim that was being written when it was read is whole by now.
         claims = [claim if claim.identity else read_claim(destination, claim.number) or claim for claim in claims]
-        shared.make_folder(destination)
-        (destination / FOLDER).mkdir(exist_ok=True)
+        destination.make_root()
+        destination.make_folder(FOLDER)
         number = claims[-1].number + 1 if claims else 1
         serials = [request.serial, *(claim.serial for claim in claims), *map(serial_of, shared.names_in(destination))]
         claim = Claim(
@@ -133,7 +133,7 @@ def take(destination: Path, request: Request, state: str, keep_alive: Callable[[
         keep_alive()
 
 
-def check_succession(destination: Path, claims: list[Claim], request: Request) -> None:
+def check_succession(destination: Backend, claims: list[Claim], request: Request) -> None:
     """Raises if the folder is no longer the one that the job's state came from."""
     identity = identity_of(claims)
     if identity and request.identity and identity != request.identity:
@@ -146,20 +146,19 @@ def check_succession(destination: Path, claims: list[Claim], request: Request) -
                 )
 
 
-def beat(destination: Path, number: int, state: str, count: int) -> None:
+def beat(destination: Backend, number: int, state: str, count: int) -> None:
     """Written in place, so that it never brings back a folder that the user is removing."""
-    with open(_path(destination, number), "r+b", buffering=0) as file:
-        file.write(_heartbeat(state, count).encode())  # closing sends it to an NFS server
+    destination.overwrite_start(_key(number), _heartbeat(state, count).encode())
 
 
-def second_job_error(destination: Path, job: Job) -> RefusedError:
+def second_job_error(destination: Backend | Path, job: Job) -> RefusedError:
     return RefusedError(
         f"another job ({job.describe()}) is saving to {destination}; give each job a destination of its own, "
         "or pass read_only=True to only load"
     )
 
 
-def _await_end(destination: Path, claim: Claim, timeout_seconds: float, keep_alive: Callable[[], None]) -> str:
+def _await_end(destination: Backend, claim: Claim, timeout_seconds: float, keep_alive: Callable[[], None]) -> str:
     """Returns the claim's last heartbeat."""
     started = changed = time.monotonic()
     while claim.state != ENDED and claim.job.is_alive() is not False:
@@ -180,22 +179,11 @@ def _await_end(destination: Path, claim: Claim, timeout_seconds: float, keep_ali
     return claim.heartbeat
 
 
-def _create(destination: Path, claim: Claim) -> bool:
-    path = _path(destination, claim.number)
+def _create(destination: Backend, claim: Claim) -> bool:
     content = {"run": claim.identity, "serial": claim.serial, "job": asdict(claim.job)}
-    try:
-        with open(path, "x") as file:
-            try:
-                file.write(f"{claim.heartbeat}\n{json.dumps(content)}\n")
-                file.flush()
-                os.fsync(file.fileno())
-            except OSError:
-                path.unlink(missing_ok=True)
-                raise
-    except FileExistsError:
+    if not destination.create(_key(claim.number), f"{claim.heartbeat}\n{json.dumps(content)}\n".encode()):
         return False
-    sync_folder(path.parent)
-    sync_folder(destination)
+    destination.sync_folder()  # the folder of the claims may be new
     return True
 
 
@@ -203,5 +191,5 @@ def _heartbeat(state: str, count: int) -> str:
     return f"{state:<8}{count:012}"
 
 
-def _path(destination: Path, number: int) -> Path:
-    return destination / FOLDER / f"{number:06}"
+def _key(number: int) -> str:
+    return f"{FOLDER}/{number:06}"

@@ -22,6 +22,13 @@ def of_bytes(data: bytes | memoryview) -> str:
     return running.digest()
 
 
+def of_stream(portions: Iterable[bytes]) -> str:
+    running = Running()
+    for portion in portions:
+        running.add(memoryview(portion))
+    return running.digest()
+
+
 def of_file(path: Path) -> str:
     running, buffer = Running(), memoryview(bytearray(PIECE_BYTES))
     with open(path, "rb", buffering=0) as file:

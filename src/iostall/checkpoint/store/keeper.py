@@ -15,11 +15,13 @@ import time
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from iostall.checkpoint.store import claims, shared
+from iostall.checkpoint.store import claims
 from iostall.checkpoint.store.claims import ENDED, ENDING, RUNNING, Claim, RefusedError, Request
 from iostall.checkpoint.store.jobs import Job
 from iostall.checkpoint.store.local import LocalStore
 from iostall.errors import CheckpointError
+from iostall.storage.backend import Backend
+from iostall.storage.files import FileBackend
 from iostall.system.programs import environment_for_iostall
 
 WAITING, HELD, VACANT, REFUSED, UNREACHABLE = "waiting", "held", "vacant", "refused", "unreachable"
@@ -102,7 +104,7 @@ class Keeper:
 class _Renewal:
     """The keeper's side. Its thread may hang on the mount, so the main thread decides when the process ends."""
 
-    def __init__(self, store: LocalStore, destination: Path, request: Request) -> None:
+    def __init__(self, store: LocalStore, destination: Backend, request: Request) -> None:
         self._store = store
         self._destination = destination
         self._request = request
@@ -154,7 +156,7 @@ class _Renewal:
                     raise RefusedError(f"another job ({later.job.describe()}) has taken {self._destination} over")
                 number += 1
             return
-        shared.locate(self._destination, self._store.mount)
+        self._destination.locate(self._store.mount)
         if claim:
             # The folder was removed under the job. It is made again only once the job has something to flush.
             self._request = replace(self._request, identity=claim.identity, loaded_at=0, silent={})
@@ -184,7 +186,8 @@ def _main() -> None:
         signal.signal(number, signal.SIG_IGN)
     task = json.loads(sys.stdin.readline())
     job = Job(**task["request"].pop("job"))
-    renewal = _Renewal(LocalStore(Path(task["root"])), Path(task["destination"]), Request(job=job, **task["request"]))
+    destination = FileBackend(Path(task["destination"]))
+    renewal = _Renewal(LocalStore(Path(task["root"])), destination, Request(job=job, **task["request"]))
 
     def listen() -> None:
         for line in sys.stdin:

@@ -6,6 +6,7 @@ from pathlib import Path
 from iostall.checkpoint.store.claims import Claim, identity_of
 from iostall.checkpoint.store.local import STALE, LocalCheckpoint, LocalStore
 from iostall.checkpoint.store.manifest import Manifest
+from iostall.storage.backend import Backend
 
 
 def job_of(manifest: Manifest) -> str:
@@ -16,7 +17,7 @@ def job_of(manifest: Manifest) -> str:
 def other_run_reason(
     store: LocalStore,
     checkpoint: LocalCheckpoint,
-    destination: Path,
+    destination: Backend | Path,
     claims: list[Claim],
     names: Collection[str] | None,
 ) -> str | None:
@@ -34,7 +35,7 @@ def other_run_reason(
     return reason if durable and durable.name not in names else None
 
 
-def too_late_reason(manifest: Manifest, destination: Path, claims: list[Claim]) -> str | None:
+def too_late_reason(manifest: Manifest, destination: Backend | Path, claims: list[Claim]) -> str | None:
     """A job that was wrongly taken for dead may save again before it learns of its successor."""
     earlier = [claim.job for claim in claims if claim.identity and claim.serial < manifest.serial]
     if job_of(manifest) in {job.token for job in earlier} and earlier[-1].token != job_of(manifest):

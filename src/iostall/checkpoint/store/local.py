@@ -21,9 +21,9 @@ from typing import Any
 from iostall.checkpoint.store import digest
 from iostall.checkpoint.store.jobs import Job
 from iostall.checkpoint.store.manifest import MANIFEST, Manifest, is_name, read_manifest, serial_of
-from iostall.checkpoint.store.shared import SeenMount
 from iostall.errors import CheckpointError, DamageError
 from iostall.pacing.settings import Settings
+from iostall.storage.mounts import SeenMount
 from iostall.system.durable import sync_path, write_atomically
 
 READY = "ready"  # every node has its share

@@ -1,218 +1,157 @@
 """A run's folder on shared storage. Any call here may hang.
 
-A checkpoint is committed in this order: the intent, which names it to the other nodes; each node's files and then
-its marker; the manifest; .metadata, with which it is complete; the pointer; and last, retention.
+A checkpoint is committed in this order: the intent, which announces it to the other nodes; each node's files and then
+its marker; the manifest; .metadata, which completes it; the pointer; and last, retention.
 """
 
 import contextlib
-import errno
-import os
 import stat
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterable
+from pathlib import PurePath
 
 from iostall.checkpoint.store import digest
-from iostall.checkpoint.store.manifest import MANIFEST, METADATA, Manifest, is_name, read_manifest, serial_of
-from iostall.errors import CheckpointError, DamageError
-from iostall.formats import mountinfo
-from iostall.system.durable import sync_folder, write_atomically
-from iostall.system.procfs import KernelFile
+from iostall.checkpoint.store.manifest import MANIFEST, METADATA, Manifest, decode, is_name, serial_of
+from iostall.errors import DamageError
+from iostall.storage.backend import Backend
+from iostall.storage.files import FileBackend
 
 POINTER = "iostall-latest"
-OURS = ".iostall-"  # starts the name of all that exists only during a flush
-INTENT, DONE, FAILED = f"{OURS}intent", f"{OURS}done-", f"{OURS}failed-"
-_FSTAB = Path("/etc/fstab")
-_MOUNT_POINT_DEPTH = 2  # as in /shared and /mnt/vast
+TEMPORARY_PREFIX = ".iostall-"  # starts the name of all that exists only during a flush, a back end's files included
+INTENT = f"{TEMPORARY_PREFIX}intent"
+DONE = f"{TEMPORARY_PREFIX}done-"  # this marker and the next end in the node's number
+FAILED = f"{TEMPORARY_PREFIX}failed-"
 
 
-class MissingMountError(CheckpointError):
-    """The destination is not there, and that is not because the run is new."""
-
-
-class MissingParentError(MissingMountError):
-    """The network mount that held the destination answers, but the folder above the destination has been removed."""
-
-
-@dataclass(frozen=True)
-class SeenMount:
-    point: str
-    fstype: str | None  # it tells a container's mount from the empty folder that the host gave it instead
-
-
-def locate(destination: Path, last_mount: SeenMount | None) -> tuple[SeenMount, bool]:
-    """The mount that holds the destination, and whether that exists. If not, the run is new or has been removed."""
-    exists = _is_folder(destination)  # this wakes an automounter
-    real = Path(os.path.realpath(destination))
-    found = mountinfo.containing(mountinfo.parse(KernelFile("/proc/self/mountinfo").text()), str(real))
-    mount = SeenMount(found.point, found.fstype) if found else SeenMount("/", None)
-    for expected in filter(None, [last_mount.point if last_mount else None, *_listed_mount_points()]):
-        if real.is_relative_to(expected) and len(expected) > len(mount.point):
-            raise MissingMountError(f"{expected}, which holds {destination}, is not mounted")
-    if exists:
-        return mount, True
-    advice = "mount it, or for a new run make that folder"
-    is_same_mount = last_mount in (mount, SeenMount(mount.point, None))
-    if not _is_folder(real.parent):
-        if is_same_mount and found and found.remote:
-            raise MissingParentError(f"{real.parent} has been removed; to start a new run, make that folder")
-        raise MissingMountError(f"neither {destination} nor the folder above it exists; {advice}")
-    if is_same_mount:
-        return mount, False
-    if last_mount or destination.is_symlink():
-        raise MissingMountError(f"{destination} has vanished; {advice}")
-    is_shallow = len(real.parent.parts) - 1 <= _MOUNT_POINT_DEPTH and not real.is_relative_to("/tmp")
-    if is_shallow and mount.point == "/" and not os.listdir(real.parent):
-        raise MissingMountError(
-            f"{destination} does not exist, and {real.parent} looks like a bare mount point; {advice}"
-        )
-    return mount, False
-
-
-def make_folder(destination: Path) -> None:
-    """Where the destination is a link to a run that was removed, this makes the folder that it points to."""
-    if not _is_folder(destination):
-        real = Path(os.path.realpath(destination))
-        real.mkdir(exist_ok=True)
-        sync_folder(real.parent)
-
-
-def pointed_name(destination: Path) -> str | None:
+def pointed_name(destination: Backend) -> str | None:
     """The checkpoint that was published last. The user may have deleted it since."""
     try:
-        name = (destination / POINTER).read_text(errors="replace").strip()
+        name = destination.read(POINTER).decode(errors="replace").strip()
     except FileNotFoundError:
         return None
     return name if is_name(name) else None
 
 
-def names_in(destination: Path) -> list[str]:
-    """Of the checkpoints, complete or not. Oldest first."""
-    return sorted(filter(is_name, os.listdir(destination)), key=serial_of)
+def names_in(destination: Backend) -> list[str]:
+    """The names of the checkpoints, complete or not, oldest first."""
+    return sorted(filter(is_name, destination.list()), key=serial_of)
 
 
-def manifest_in(folder: Path) -> Manifest | None:
-    """Or the intent, while it is being flushed. None if neither can be trusted."""
+def read_manifest(folder: Backend, name: str = MANIFEST) -> Manifest:
+    return decode(folder.read(name), folder.describe(name))
+
+
+def manifest_in(folder: Backend) -> Manifest | None:
+    """A checkpoint's manifest, or its intent while it is being flushed. None if neither can be trusted."""
     for name in (MANIFEST, INTENT):
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, DamageError):
-            return read_manifest(folder / name)
+            return read_manifest(folder, name)
     return None
 
 
-def problems_in(folder: Path, manifest: Manifest) -> list[str]:
-    """By reading every byte."""
+def problems_in(folder: Backend, manifest: Manifest) -> list[str]:
+    """Compares a checkpoint with its manifest, by reading every byte."""
     problems = []
     for name, entry in manifest.files.items():
         try:
-            if (size := (folder / name).stat().st_size) != entry.size_bytes:
-                problems.append(f"{name} has {size:,} bytes, not {entry.size_bytes:,}")
-            elif digest.of_file(folder / name) != entry.digest:
+            size_bytes = folder.stat(name).size_bytes
+            if size_bytes != entry.size_bytes:
+                problems.append(f"{name} has {size_bytes:,} bytes, not {entry.size_bytes:,}")
+            elif digest.of_stream(folder.read_pieces(name, digest.PIECE_BYTES)) != entry.digest:
                 problems.append(f"{name} has the wrong checksum")
         except OSError as error:
             problems.append(f"{name}: {error.strerror}")
     for name, attributes in (manifest.tree or {}).items():
-        path = folder / name
-        if stat.S_ISDIR(attributes.mode) and not path.is_dir():
+        if stat.S_ISDIR(attributes.mode) and not folder.is_folder(name):
             problems.append(f"the folder {name} is missing")
-        elif attributes.link and not (path.is_symlink() and os.readlink(path) == attributes.link):
+        elif attributes.link and link_target(folder, name) != attributes.link:
             problems.append(f"{name} is not a link to {attributes.link}")
     return problems
 
 
-def publish(destination: Path, manifest: Manifest) -> None:
-    """Points to a checkpoint that is complete."""
-    complete = (name for name in reversed(names_in(destination)) if (destination / name / METADATA).exists())
-    write_atomically(destination / POINTER, f"{next(complete, manifest.name)}\n".encode())
-    if manifest.label and _may_link(destination / manifest.label, manifest):
-        temporary = destination / f"{OURS}link-{os.urandom(4).hex()}"
+def publish(destination: Backend, manifest: Manifest) -> None:
+    """Moves the pointer to the newest complete checkpoint, and links the label of ``manifest``, which is complete."""
+    complete = (name for name in reversed(names_in(destination)) if destination.exists(f"{name}/{METADATA}"))
+    destination.write_bytes(POINTER, f"{next(complete, manifest.name)}\n".encode())
+    if manifest.label and isinstance(destination, FileBackend) and _may_link(destination, manifest.label, manifest):
         with contextlib.suppress(OSError):  # not every file system has links, and nothing depends on this one
-            temporary.symlink_to(manifest.name)
-            temporary.replace(destination / manifest.label)
+            destination.replace_link(manifest.label, manifest.name)
 
 
-def retain(destination: Path, newest: Manifest, keep: int | None, claim_serial: int) -> None:
-    """Removes checkpoints from before ``newest``. With ``keep`` None, only those that were never completed go.
+def retain(destination: Backend, newest: Manifest, keep: int | None, claim_serial: int) -> None:
+    """Removes checkpoints from before ``newest``. With ``keep`` None, it removes only those never completed.
 
     ``claim_serial`` is that of the claim of the job that saved ``newest``. What other jobs saved after it stays.
     """
     kept = 0 if newest.pinned else 1
-    for name in reversed([name for name in names_in(destination) if serial_of(name) < newest.serial]):
-        folder = destination / name
+    older = [name for name in names_in(destination) if serial_of(name) < newest.serial]
+    for name in reversed(older):
+        folder = destination.under(name)
         manifest = manifest_in(folder)
         if not manifest or manifest.name != name:  # damaged, or a copy that the user made
             with contextlib.suppress(OSError):
-                os.rmdir(folder)
+                folder.delete_folder()  # only if it is empty
         elif manifest.job != newest.job and manifest.serial > claim_serial:
             continue
-        elif not (folder / METADATA).exists():
+        elif not folder.exists(METADATA):
             if not manifest.pinned:
                 remove(folder, manifest)
         elif keep is None or manifest.keep is None:
             continue
         elif newest.label and manifest.label == newest.label:
             remove(folder, manifest)
-        elif not manifest.pinned and (manifest.step <= newest.step or newest.label):  # else a run has gone back
+        elif not manifest.pinned and (manifest.step <= newest.step or newest.label):  # else the run was rolled back
             if kept >= max(keep, manifest.keep):  # a smaller keep never removes what was saved under a larger one
                 remove(folder, manifest)
             else:
                 kept += 1
 
 
-def remove_labelled(destination: Path, label: str, before_serial: int) -> None:
+def remove_labelled(destination: Backend, label: str, before_serial: int) -> None:
     for name in names_in(destination):
-        if (
-            serial_of(name) < before_serial
-            and (manifest := manifest_in(destination / name))
-            and manifest.label == label
-        ):
-            if _linked(destination / label) == name:
-                (destination / label).unlink()
-            remove(destination / name, manifest)
+        if serial_of(name) >= before_serial:
+            continue
+        folder = destination.under(name)
+        manifest = manifest_in(folder)
+        if manifest and manifest.label == label:
+            if link_target(destination, label) == name:
+                destination.delete(label)
+            remove(folder, manifest)
 
 
-def remove(folder: Path, manifest: Manifest) -> None:
-    """Only what iostall put there. First it stops looking complete, and the manifest goes last."""
-    (folder / METADATA).unlink(missing_ok=True)
-    sync_folder(folder)
+def remove(folder: Backend, manifest: Manifest) -> None:
+    """Removes only what iostall put there. The checkpoint first stops looking complete, and its manifest goes last."""
+    folder.delete(METADATA)
+    folder.sync_folder()
     for name in manifest.files:
-        (folder / name).unlink(missing_ok=True)
-    tidy(folder)
-    (folder / MANIFEST).unlink(missing_ok=True)
-    for parent in sorted({parent for name in manifest.files for parent in Path(name).parents}, reverse=True):
+        folder.delete(name)
+    remove_temporaries(folder)
+    folder.delete(MANIFEST)
+    for parent in folders_above(manifest.files):
         with contextlib.suppress(OSError):
-            os.rmdir(folder / parent)
+            folder.delete_folder(parent)
 
 
-def tidy(folder: Path) -> None:
-    for name in os.listdir(folder):
-        if name.startswith((OURS, f".{OURS}", f".{MANIFEST}.")):  # the last two are torn atomic writes
-            (folder / name).unlink(missing_ok=True)
+def remove_temporaries(folder: Backend) -> None:
+    for name in folder.list():
+        # The last two prefixes are those of interrupted atomic writes.
+        if name.startswith((TEMPORARY_PREFIX, f".{TEMPORARY_PREFIX}", f".{MANIFEST}.")):
+            folder.delete(name)
 
 
-def _may_link(label: Path, manifest: Manifest) -> bool:
-    """Never over a file of the user's, and never back from a newer checkpoint."""
-    if linked := _linked(label):
+def folders_above(names: Iterable[str]) -> list[str]:
+    """The keys of all folders that hold these files, each before the folder that holds it."""
+    parents = {parent for name in names for parent in PurePath(name).parents}
+    return ["/".join(parent.parts) for parent in sorted(parents, reverse=True)]
+
+
+def link_target(folder: Backend, name: str) -> str | None:
+    """Where a symbolic link points. None for anything else, and on storage that has no links."""
+    return folder.read_link(name) if isinstance(folder, FileBackend) else None
+
+
+def _may_link(destination: FileBackend, label: str, manifest: Manifest) -> bool:
+    """A label's link never replaces a file of the user's, and never moves back from a newer checkpoint."""
+    linked = destination.read_link(label)
+    if linked and is_name(linked):
         return serial_of(linked) <= manifest.serial
-    return not os.path.lexists(label)
-
-
-def _linked(path: Path) -> str | None:
-    return target if path.is_symlink() and is_name(target := os.readlink(path)) else None
-
-
-def _is_folder(path: Path) -> bool:
-    """Unlike is_dir, it does not take a broken mount for an absent folder."""
-    try:
-        os.stat(f"{path}/.")
-    except OSError as error:
-        if error.errno != errno.ENOENT:
-            raise
-        return False
-    return True
-
-
-def _listed_mount_points() -> list[str]:
-    try:
-        rows = [line.split() for line in _FSTAB.read_text(errors="replace").splitlines()]
-    except OSError:
-        return []
-    return [os.path.normpath(mountinfo.unescape(row[1])) for row in rows if len(row) > 2 and row[0][0] != "#"]
+    return not destination.is_taken(label)

@@ -1,9 +1,7 @@
 """What shared storage holds, found by another process: one that has touched a hung mount may never be able to exit."""
 
 import base64
-import os
 import pickle
-import subprocess
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,8 +9,11 @@ from pathlib import Path
 from iostall.checkpoint.store import shared
 from iostall.checkpoint.store.claims import Claim, read_claims
 from iostall.checkpoint.store.manifest import MANIFEST, METADATA, Manifest
-from iostall.checkpoint.store.shared import SeenMount
 from iostall.errors import CheckpointError
+from iostall.storage.backend import Backend
+from iostall.storage.files import FileBackend
+from iostall.storage.mounts import MissingMountError, MissingParentError, SeenMount
+from iostall.system.deadline import run_command
 from iostall.system.programs import environment_for_iostall
 from iostall.units import format_duration
 
@@ -34,20 +35,17 @@ class Survey:
 
 
 def survey(destination: Path, last_mount: SeenMount | None, timeout_seconds: float = 30.0) -> Survey:
-    process = subprocess.Popen(
-        [sys.executable, "-c", f"from {__name__} import answer; answer()"],
-        env=environment_for_iostall(),
-        cwd="/",
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-    )
     try:
-        output = process.communicate(pickle.dumps((destination, last_mount)), timeout_seconds)[0]
-    except subprocess.TimeoutExpired:
-        process.kill()  # and no wait
+        process = run_command(
+            [sys.executable, "-c", f"from {__name__} import answer; answer()"],
+            timeout_seconds=timeout_seconds,
+            environment=environment_for_iostall(),
+            stdin=pickle.dumps((destination, last_mount)),
+            merge_stderr=True,
+        )
+    except TimeoutError:
         return Survey(f"{destination} has not answered for {format_duration(timeout_seconds)}", is_hung=True)
-    last_line = output.decode(errors="replace").strip().rpartition("\n")[2]
+    last_line = process.stdout.decode(errors="replace").strip().rpartition("\n")[2]
     if process.returncode:
         return Survey(f"cannot look at {destination}: {last_line}")
     found: Survey = pickle.loads(base64.b64decode(last_line))
@@ -56,23 +54,27 @@ def survey(destination: Path, last_mount: SeenMount | None, timeout_seconds: flo
 
 def answer() -> None:
     """The other process's side of ``survey``."""
-    print(base64.b64encode(pickle.dumps(look(*pickle.load(sys.stdin.buffer)))).decode())
+    destination, last_mount = pickle.load(sys.stdin.buffer)
+    found = look(FileBackend(destination), last_mount)
+    print(base64.b64encode(pickle.dumps(found)).decode())
 
 
-def look(destination: Path, last_mount: SeenMount | None) -> Survey:
+def look(destination: Backend, last_mount: SeenMount | None) -> Survey:
     try:
-        mount, exists = shared.locate(destination, last_mount)
+        mount, exists = destination.locate(last_mount)
         if not exists:
             return Survey()
-        entries = os.listdir(destination)
+        entries = destination.list()
         pointed = shared.pointed_name(destination)
         complete = []
-        if pointed and (destination / pointed).is_dir():  # a cached listing may not show it yet
+        if pointed and destination.is_folder(pointed):  # a cached listing may not show it yet
             complete.append(pointed)
         for name in shared.names_in(destination):
-            if name != pointed and (destination / name).is_dir() and METADATA in _listing(destination / name):
+            if name != pointed and destination.is_folder(name) and METADATA in _listing(destination, name):
                 complete.append(name)
-        foreign = [] if complete else [name for name in (".", *entries) if (destination / name / METADATA).is_file()]
+        foreign = []
+        if not complete:
+            foreign = [name for name in (".", *entries) if destination.under(name).is_file(METADATA)]
         return Survey(
             mount=mount,
             complete=complete,
@@ -83,16 +85,16 @@ def look(destination: Path, last_mount: SeenMount | None) -> Survey:
             claims=read_claims(destination),
             manifest=shared.manifest_in(destination),
         )
-    except shared.MissingMountError as error:
-        return Survey(str(error), is_missing=True, is_removed=isinstance(error, shared.MissingParentError))
+    except MissingMountError as error:
+        return Survey(str(error), is_missing=True, is_removed=isinstance(error, MissingParentError))
     except CheckpointError as error:
         return Survey(str(error))
     except OSError as error:
         return Survey(f"cannot read {error.filename or destination}: {error.strerror}")
 
 
-def _listing(folder: Path) -> list[str]:
+def _listing(destination: Backend, name: str) -> list[str]:
     try:
-        return os.listdir(folder)
+        return destination.list(name)
     except FileNotFoundError:  # retention was quicker
         return []

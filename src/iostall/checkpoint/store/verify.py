@@ -1,13 +1,16 @@
 """Reads checkpoints back. Field names are the keys of `checkpoint verify --json`, and so are public."""
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
 from iostall.checkpoint.store import shared
-from iostall.checkpoint.store.manifest import MANIFEST, is_name, read_manifest, serial_of, step_of
+from iostall.checkpoint.store.manifest import MANIFEST, is_name, serial_of, step_of
 from iostall.checkpoint.store.survey import survey
 from iostall.errors import DamageError, IostallError, NotMeasurableError
 from iostall.pacing.settings import folder_path
+from iostall.storage.backend import Backend
+from iostall.storage.files import FileBackend
 
 
 @dataclass(frozen=True)
@@ -32,23 +35,34 @@ def verify(path: str | Path) -> Verification:
         raise NotMeasurableError(found.problem)
     if not found.mount:
         raise IostallError(f"{path} is not a folder that can be read")
+    destination = FileBackend(path)
     if found.is_pushed or is_name(path.name):
-        folders = [path]
+        checkpoints = [_verify_folder(destination, path.name)]
     else:
-        folders = [path / name for name in sorted(found.complete, key=serial_of)]
-        pushed = (one.parent for one in sorted(path.glob(f"*/{MANIFEST}")) if not one.parent.is_symlink())
-        folders += [one for one in pushed if not is_name(one.name) and not one.name.startswith(shared.OURS)]
-    if not folders:
+        names = sorted(found.complete, key=serial_of) + _pushed_names(destination)
+        checkpoints = [_verify_folder(destination.under(name), name) for name in names]
+    if not checkpoints:
         raise IostallError(f"{path} holds no complete checkpoint of iostall's")
-    checkpoints = list(map(_verify_one, folders))
-    return Verification(not any(one.problems for one in checkpoints), checkpoints)
+    return Verification(not any(checkpoint.problems for checkpoint in checkpoints), checkpoints)
 
 
-def _verify_one(folder: Path) -> Verified:
+def _pushed_names(destination: Backend) -> list[str]:
+    """The folders that were pushed, which keep the names that their framework gave them."""
+    names = []
+    for name in sorted(destination.list()):
+        if is_name(name) or name.startswith(shared.TEMPORARY_PREFIX):
+            continue
+        with contextlib.suppress(PermissionError):  # another user's folder
+            if destination.exists(f"{name}/{MANIFEST}") and shared.link_target(destination, name) is None:
+                names.append(name)
+    return names
+
+
+def _verify_folder(folder: Backend, name: str) -> Verified:
     try:
-        manifest = read_manifest(folder / MANIFEST)
+        manifest = shared.read_manifest(folder)
     except (OSError, DamageError) as error:
         problem = f"{MANIFEST}: {error.strerror}" if isinstance(error, OSError) else f"{MANIFEST} is damaged"
-        return Verified(str(folder), step_of(folder.name) if is_name(folder.name) else None, None, [problem])
+        return Verified(str(folder), step_of(name) if is_name(name) else None, None, [problem])
     size_bytes = sum(entry.size_bytes for entry in manifest.files.values())
     return Verified(str(folder), manifest.step, size_bytes, shared.problems_in(folder, manifest))
