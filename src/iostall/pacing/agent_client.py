@@ -18,22 +18,24 @@ from iostall.pacing import agent_protocol
 from iostall.pacing.agent_protocol import NodeStatus, QueueStatus, QueueUpdate
 from iostall.system.programs import environment_for_iostall
 
-_START_SECONDS, _ANSWER_SECONDS = 30.0, 10.0
+_START_SECONDS = 30.0
+_ANSWER_SECONDS = 10.0
 
 
 def agent_name() -> str:
     """A container has other mounts than its host, and so an agent of its own."""
     label = re.sub(r"\W", "_", os.environ.get("IOSTALL_AGENT", ""), flags=re.A)[:40]
-    return f"{os.stat('/proc/self/ns/mnt').st_ino}{'-' * bool(label)}{label}"
+    namespace = os.stat("/proc/self/ns/mnt").st_ino
+    return f"{namespace}-{label}" if label else str(namespace)
 
 
 def address() -> str:
-    """Abstract, so that it dies with its process and binding it is the lock."""
+    """The agent's socket. It is abstract, so it vanishes with its process, and binding it serves as the lock."""
     return f"\0iostall-agent-{os.geteuid()}-{agent_name()}"
 
 
 def state_folder() -> Path | None:
-    """For the agent's log and its list of queues. Not the home folder, which may hang."""
+    """The folder for the agent's log and its list of queues. It avoids the home folder, which may hang."""
     for parent in ("/var/tmp", "/tmp"):
         own = Path(parent) / f"iostall-{os.geteuid()}"
         with contextlib.suppress(OSError):
@@ -46,6 +48,7 @@ def state_folder() -> Path | None:
 
 
 def is_own(connection: socket.socket) -> bool:
+    """Whether the process at the other end belongs to this user."""
     _, user, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     return bool(user == os.geteuid())
 
@@ -67,6 +70,7 @@ class AgentClient:
 
     @classmethod
     def starting_one(cls) -> "AgentClient":
+        """Connects, after starting an agent if none runs."""
         with contextlib.suppress(OSError):
             return cls()
         folder = state_folder()

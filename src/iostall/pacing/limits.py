@@ -19,7 +19,7 @@ _DEFAULT_WRITERS = 8
 _DEFAULT_OBJECTIVE_SECONDS = 600.0
 _CONTINUOUS_SHARE = 0.1  # of a node's link, for each writer
 _FREE_SHARE = 0.9  # of a node's link, for all writers together
-_ASSUMED_SPEED_FOR_RATES = 1.25e9  # bytes per second, of a link that does not report its speed
+_DEFAULT_RATES_LINK_BYTES_PER_SECOND = 1.25e9  # 10 Gbit/s, from which rates are set on a link of unknown speed
 
 
 class DestinationLimits:
@@ -81,7 +81,7 @@ class DestinationLimits:
             free = max(continuous, self._policy.writes.free_bytes_per_second or 0)
             return continuous / writers, free / writers
         speeds = [link["bytes_per_second"] or 0 for link in self._links if self.is_remote]
-        speed = max(speeds, default=0) or _ASSUMED_SPEED_FOR_RATES
+        speed = max(speeds, default=0) or _DEFAULT_RATES_LINK_BYTES_PER_SECOND
         return _CONTINUOUS_SHARE * speed, _FREE_SHARE * speed / writers
 
     def ceiling(self, writers: int) -> float:

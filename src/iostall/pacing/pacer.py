@@ -9,7 +9,7 @@ _SMALLEST_PIECE_BYTES = 64 * 1024
 
 
 class Pacer:
-    """Threads may share one. A request pays before it goes, so the rate holds from the first moment."""
+    """Threads may share one. A request waits for its own cost before it goes, so the rate holds from the start."""
 
     def __init__(self, bytes_per_second: float | None, requests_per_second: float | None = None) -> None:
         self.set_rate(bytes_per_second)

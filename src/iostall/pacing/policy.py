@@ -13,7 +13,8 @@ from iostall.formats.addresses import redact_mount_source
 from iostall.formats.settings import DATE, DURATION, FLAG, RATE, SHARE, SIZE, TEXT, count, list_of, setting
 from iostall.units import format_rate
 
-FORMAT, VERSION = "iostall-policy", 1
+FORMAT = "iostall-policy"
+VERSION = 1
 _SIZE_TOLERANCE = 1.25
 
 
@@ -73,8 +74,10 @@ class Fingerprint:
     workers: int | None = setting(None, count(), "")
 
     def differences_on_one_node(self, now: "Fingerprint") -> "Fingerprint":
-        """``now`` without what this one covers: its links and clients are those of all nodes, and a checkpoint may be
-        smaller, or a little larger."""
+        """``now``, which one node has seen, without the values that this fingerprint covers.
+
+        This one's links and clients are those of all nodes. A checkpoint may be smaller, or a little larger.
+        """
         is_larger = (now.checkpoint_bytes_per_node or 0) > _SIZE_TOLERANCE * (self.checkpoint_bytes_per_node or 0)
         return dataclasses.replace(
             now,
@@ -108,26 +111,23 @@ class Policy:
             raise IostallError("unmeasured and measured are both set; keep one")
 
     def stale_reasons(self, now: Fingerprint, today: datetime.date) -> list[str]:
-        """Why it must be measured again. What either side does not know is not compared."""
-        before, after = settings.as_table(self.fingerprint), settings.as_table(now)
-        reasons = [
-            f"{key} was {before[key]} and is {after[key]}"
-            for key in before
-            if after.get(key, before[key]) != before[key]
-        ]
-        expired = [f"it expired on {self.expires}"] * bool(self.expires and today > self.expires)
-        return ["it was only worked out on paper"] * bool(self.unmeasured) + expired + reasons
+        """Why the policy must be measured again. What either side does not know is not compared."""
+        before = settings.as_table(self.fingerprint)
+        after = settings.as_table(now)
+        reasons = []
+        if self.unmeasured:
+            reasons.append("it was only worked out on paper")
+        if self.expires and today > self.expires:
+            reasons.append(f"it expired on {self.expires}")
+        for key, value in before.items():
+            if after.get(key, value) != value:
+                reasons.append(f"{key} was {value} and is {after[key]}")
+        return reasons
 
 
 def fingerprint_of(topologies: list[dict[str, Any]]) -> Fingerprint:
-    """What follows from the nodes' topologies alone."""
-    links = {
-        f"{link['name']}"
-        + f" {format_rate(link['bytes_per_second'] or 0)}" * bool(link["bytes_per_second"])
-        + f" mtu {link.get('mtu')}" * bool(link.get("mtu"))
-        for topology in topologies
-        for link in topology["links"]
-    }
+    """The part of a fingerprint that follows from the nodes' topologies alone."""
+    links = {_describe_link(link) for topology in topologies for link in topology["links"]}
     return Fingerprint(
         links=tuple(sorted(links)),
         storage=f"{topologies[0]['source']} ({topologies[0]['fstype']})",
@@ -135,8 +135,17 @@ def fingerprint_of(topologies: list[dict[str, Any]]) -> Fingerprint:
     )
 
 
+def _describe_link(link: dict[str, Any]) -> str:
+    text = str(link["name"])
+    if link["bytes_per_second"]:
+        text += f" {format_rate(link['bytes_per_second'])}"
+    if link.get("mtu"):
+        text += f" mtu {link['mtu']}"
+    return text
+
+
 def find_policy(named: str | None) -> Policy | None:
-    """The one named, or else the one in IOSTALL_POLICY."""
+    """The policy in the file named, or else in the file that IOSTALL_POLICY names."""
     path = named or os.environ.get("IOSTALL_POLICY")
     return read_policy(Path(path)) if path else None
 

@@ -34,9 +34,10 @@ def folder_path(given: str | os.PathLike[str], role: str) -> Path:
 def settings_for(
     destination: str | os.PathLike[str], policy: str | os.PathLike[str] | None, coordinator: str | None
 ) -> Settings:
-    """Checked now, so that a mistake shows at the start and not in the agent's log. The destination is not touched."""
+    """Checks the settings now, so that a mistake does not show only in the agent's log. It touches no destination."""
     folder = folder_path(destination, "the destination")
     found = find_policy(os.path.expanduser(policy) if policy else None)
-    if coordinator := coordinator or os.environ.get("IOSTALL_COORDINATOR") or None:
-        slots.connect(coordinator)
+    coordinator = coordinator or os.environ.get("IOSTALL_COORDINATOR") or None
+    if coordinator:
+        slots.connect(coordinator)  # this only checks the URL
     return Settings(destination=str(folder), policy=as_text(found) if found else None, coordinator=coordinator)

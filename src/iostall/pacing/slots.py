@@ -1,7 +1,8 @@
 """Writer slots for one storage target, shared between jobs through Valkey or Redis.
 
 Nodes queue by when their checkpoint first asked, so one checkpoint is finished before the next begins, and none
-starves. A slot is a lease by the server's clock. Its holder counts it from before it asked, and so lets go first.
+starves. A slot is a lease by the server's clock.
+Its holder times it from before its request, so it expires there first.
 """
 
 import contextlib
@@ -54,7 +55,7 @@ return place
 
 
 class ServerAwayError(Exception):
-    pass
+    """The coordinator cannot be reached, or has answered with an error."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Answer:
 
 
 def connect(url: str) -> Any:
-    """Makes no connection yet."""
+    """A client for the coordinator. It connects only when it is first used."""
     try:
         import redis
         from redis.backoff import NoBackoff
@@ -73,7 +74,8 @@ def connect(url: str) -> Any:
         raise IostallError("a coordinator needs the package redis; install iostall with its extra, [redis]") from None
     if is_ambiguous(url):
         raise IostallError(f"the coordinator's URL {AMBIGUOUS_URL}")
-    url = url.replace("valkey", "redis", 1) if url.startswith("valkey") else url
+    if url.startswith("valkey"):
+        url = url.replace("valkey", "redis", 1)
     try:
         return redis.Redis.from_url(url, socket_timeout=1, socket_connect_timeout=1, retry=Retry(NoBackoff(), 1))
     except ValueError:
@@ -87,32 +89,38 @@ class Slot:
         self, client: Any, target: str, checkpoint: str, limit: int, lease_seconds: float = LEASE_SECONDS
     ) -> None:
         names = ("holders", "limits", "queue", "waiting", f"ticket:{checkpoint}", "born")
-        self._client, self._keys = client, [f"iostall:1:{{{target}}}:{name}" for name in names]
-        self._script, self._id = client.register_script(_SCRIPT), os.urandom(8).hex()
-        self._limit, self._lease_seconds = limit, lease_seconds
-        self._asked = -float("inf")  # when the lease began
+        self._client = client
+        self._keys = [f"iostall:1:{{{target}}}:{name}" for name in names]
+        self._script = client.register_script(_SCRIPT)
+        self._id = os.urandom(8).hex()
+        self._limit = limit
+        self._lease_seconds = lease_seconds
+        self._lease_started = -float("inf")
 
     @property
     def is_held(self) -> bool:
-        return time.monotonic() - self._asked < self._lease_seconds
+        return time.monotonic() - self._lease_started < self._lease_seconds
 
     def hold(self) -> Answer:
-        """Call it before every write. So a holder whose bytes do not advance loses its lease."""
+        """Takes or renews the slot. Call it before every write, so that a holder that stalls loses its lease."""
         from redis import RedisError
 
-        now, lease = time.monotonic(), self._lease_seconds
-        if now - self._asked < lease / _RENEWALS:
+        now = time.monotonic()
+        lease = self._lease_seconds
+        if now - self._lease_started < lease / _RENEWALS:
             return Answer(True, 0)
         try:
             place = self._script(self._keys, [self._id, self._limit, round(lease * 1000), int(self.is_held)])
         except RedisError as error:
             raise ServerAwayError(str(error)) from None
-        self._asked = now if place < 0 else -float("inf")
-        return Answer(place < 0, min(lease / 5, lease / 200 * (1 + max(0, place) // self._limit)))
+        self._lease_started = now if place < 0 else -float("inf")
+        waves_ahead = max(0, place) // self._limit
+        return Answer(granted=place < 0, retry_seconds=min(lease / 5, lease / 200 * (1 + waves_ahead)))
 
     def release(self) -> None:
         from redis import RedisError
 
-        self._asked, (holders, limits, queue, waiting) = -float("inf"), self._keys[:4]
+        self._lease_started = -float("inf")
+        holders, limits, queue, waiting = self._keys[:4]
         with contextlib.suppress(RedisError), self._client.pipeline() as batch:  # else the lease runs out
             batch.zrem(holders, self._id).hdel(limits, self._id).zrem(queue, self._id).zrem(waiting, self._id).execute()

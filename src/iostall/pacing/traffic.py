@@ -26,7 +26,7 @@ _TRIAL_SECONDS = 3.0  # of close sampling, to see whether an adapter's gaps are 
 _RETRIAL_SECONDS = 30.0
 _REST_PER_READ = 9  # an adapter spends at most a tenth of its time on answering
 _LINGER_SECONDS = 2.0
-_BUSY = 0.1  # of the link's speed. The acknowledgements of a flush stay far below
+_BUSY_SHARE = 0.1  # of the link's speed. The acknowledgements of a flush stay far below
 _SWITCH_FACTOR = 2  # another link must be this much busier, since a job's rails are about equal
 _BURST_DETECTION_LINK_BYTES_PER_SECOND = 125e6  # 1 Gbit/s, against which bursts are detected on a link of unknown speed
 
@@ -65,7 +65,7 @@ class _Counter:
 
     @property
     def adapter_seconds(self) -> float:
-        """What a read takes an adapter. The median, since one may be slow only because this thread was not running."""
+        """How long a read occupies an adapter. The median, since a read is also slow if this thread was not running."""
         return statistics.median(self._read_seconds) if self.is_adapter else 0.0
 
     def _read(self) -> tuple[float, float]:
@@ -85,22 +85,22 @@ class TrafficMonitor:
         self._counters = deque(_Counter(sys, link) for link in links)
         self._watched = self._counters[0] if self._counters else None
         self._gaps = Gaps()
-        self._wanted = 0.0
+        self._last_asked = 0.0
         self._needed_share = 0.0
         self._trial_ends = 0.0
         self._thread: threading.Thread | None = None
 
     def gaps(self, needed_share: float | None = None) -> Gaps:
-        """Sampling goes on for as long as someone keeps asking.
+        """The gaps seen so far. Sampling goes on for as long as this is called.
 
         Gaps are of use if more than ``needed_share`` of the time can be written in.
         """
-        self._wanted = time.monotonic()
+        self._last_asked = time.monotonic()
         if needed_share is not None:
             self._needed_share = needed_share
         if self._watched and not (self._thread and self._thread.is_alive()):
             self._gaps.resume()
-            self._thread = threading.Thread(target=self._watch, args=(self._watched,), name="wire", daemon=True)
+            self._thread = threading.Thread(target=self._watch, args=(self._watched,), name="traffic", daemon=True)
             self._thread.start()
         return self._gaps
 
@@ -111,12 +111,12 @@ class TrafficMonitor:
             now = time.monotonic()
             surveyed = now
             self._trial_ends = now + _TRIAL_SECONDS
-            while now - self._wanted < _LINGER_SECONDS:
+            while now - self._last_asked < _LINGER_SECONDS:
                 pause_seconds = self._pause_seconds(watched, now)
                 self._gaps.sample_seconds = pause_seconds + 2 * watched.adapter_seconds  # its read, and a survey's
                 time.sleep(pause_seconds)
                 now = time.monotonic()
-                if watched.sample() > _BUSY:
+                if watched.sample() > _BUSY_SHARE:
                     self._gaps.saw_traffic(now)
                 if now - surveyed >= max(_SURVEY_SECONDS, _REST_PER_READ * self._counters[0].adapter_seconds):
                     surveyed = now

@@ -52,7 +52,7 @@ class Node:
             self.wire = wire.TrafficMonitor([{"name": name, "bytes_per_second": LINK} for name in links], Path("sys"))
             self.wire.gaps(0.2)
             for thread in threading.enumerate():
-                if thread.name == "wire":
+                if thread.name == "traffic":
                     thread.join()
         self.reads_per_second = sum(self.reads.values()) / seconds
         self.offered_share = sum(interval for _, room, interval in self.offers if room) / seconds

@@ -1,4 +1,4 @@
-"""`iostall checkpoint drain`: flushes this node's queues at full priority, each without regard to the others."""
+"""`iostall checkpoint drain`: flushes this node's queues at full priority. One queue's failure stops no other."""
 
 import contextlib
 import time
@@ -12,29 +12,32 @@ from iostall.checkpoint.store.manifest import step_of
 from iostall.errors import CheckpointError
 
 
-def drain_node(timeout_seconds: float, only: Path | None, say: Callable[[str], None]) -> None:
+def drain_node(timeout_seconds: float, only: Path | None, report: Callable[[str], None]) -> None:
     """Waits for every queue's pinned checkpoints, and its newest.
 
-    A checkpoint that cannot arrive fails one drain, and not every later one on this node.
+    A checkpoint that can never be flushed fails only the first drain, so that later jobs on this node can drain.
     """
     deadline = time.monotonic() + timeout_seconds
     status = read_status()
-    chosen = [one for one in status.destinations if not only or Path(one.destination).is_relative_to(only)]
-    stores = [LocalStore(Path(one.local)) for one in chosen]
+    stores = [
+        LocalStore(Path(queue.local))
+        for queue in status.destinations
+        if not only or Path(queue.destination).is_relative_to(only)
+    ]
     notes = list(status.unreadable)
     problems = []
     with contextlib.ExitStack() as stack:
         waits = []
         for store in stores:
             if pending := store.pending():
-                link = stack.enter_context(contextlib.closing(AgentSession(store)))
-                stack.enter_context(link.urgent())
-                waits.append((store, link, pending[-1]))
-        for store, link, newest in waits:
+                session = stack.enter_context(contextlib.closing(AgentSession(store)))
+                stack.enter_context(session.urgent())
+                waits.append((store, session, pending[-1]))
+        for store, session, newest in waits:
             try:
-                link.await_all(deadline - time.monotonic(), newest=newest.name)
+                session.await_all(deadline - time.monotonic(), newest=newest.name)
             except CheckpointError as error:
-                has_no_destination = link.status.get("is_lasting") and store.mount is None and not newest.is_finished
+                has_no_destination = session.status.get("is_lasting") and store.mount is None and not newest.is_finished
                 if has_no_destination and newest.has(REPORTED):
                     notes.append(f"{error}; it stays queued in {store.root}")
                     continue
@@ -44,17 +47,20 @@ def drain_node(timeout_seconds: float, only: Path | None, say: Callable[[str], N
     for store in stores:
         problems += _new_failures(store, "".join(problems))
     for note in notes:
-        say(f"warning: {note}")
+        report(f"warning: {note}")
     if problems:
         raise CheckpointError("; ".join(problems))
-    say("nothing else is left to flush on this node" if notes else "nothing is left to flush on this node")
+    report("nothing else is left to flush on this node" if notes else "nothing is left to flush on this node")
 
 
-def _new_failures(store: LocalStore, already_said: str) -> list[str]:
+def _new_failures(store: LocalStore, already_reported: str) -> list[str]:
+    """Describes the failed flushes that no command has reported yet, and marks them as reported."""
     failures = []
-    for one in store.sealed():
-        if one.failure and not one.has(REPORTED) and not store.is_durable(one.name, one.is_failed_pin):
-            if one.failure not in already_said:
-                failures.append(f"step {step_of(one.name)} was not flushed: {one.failure}")
-            one.mark(REPORTED)
+    for checkpoint in store.sealed():
+        failure = checkpoint.failure
+        if not failure or checkpoint.has(REPORTED) or store.is_durable(checkpoint.name, checkpoint.is_failed_pin):
+            continue
+        if failure not in already_reported:
+            failures.append(f"step {step_of(checkpoint.name)} was not flushed: {failure}")
+        checkpoint.mark(REPORTED)
     return failures

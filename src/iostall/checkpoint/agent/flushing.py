@@ -1,7 +1,8 @@
 """Moves one queue's checkpoints to shared storage. Any call here may hang, and any may be repeated after a crash.
 
-Nodes never talk to each other. Node 0 names the next checkpoint by making its folder, the others find that and
-answer with marker files, and node 0 commits. So all work on the same step, however many each would have skipped.
+Nodes never talk to each other. Node 0 starts a flush by creating the checkpoint's folder. The other nodes find that
+folder, copy their shares and leave marker files, and node 0 then commits. So all nodes flush the same step, even if
+each would have skipped different ones on its own.
 """
 
 import contextlib
@@ -30,13 +31,13 @@ _ORPHAN_SECONDS = 3600.0
 
 @dataclass
 class Progress:
-    """For the threads that report on the flush."""
+    """The state of a flush, which other threads read to report on it."""
 
     activity: str = "idle"
     throttle: Throttle | None = None
     last_throttle: Throttle | None = None
-    completed: float = 0.0  # when a file last arrived
-    advanced: float = field(default_factory=time.monotonic)  # when anything last moved, here or on another node
+    file_copied_at: float = 0.0  # when a file last arrived
+    advanced_at: float = field(default_factory=time.monotonic)  # when anything last moved, here or on another node
 
 
 class Flusher:
@@ -49,16 +50,20 @@ class Flusher:
         keep_alive: Callable[[], None],
         on_flushed: Callable[[FlushRecord], None],
     ) -> None:
-        self._store, self._limits, self._destination = store, limits, FileBackend(limits.destination)
-        self._is_urgent, self._keep_alive, self._on_flushed = is_urgent, keep_alive, on_flushed
-        self._guard = RunGuard(store, self._destination, self._moved)
+        self._store = store
+        self._limits = limits
+        self._destination = FileBackend(limits.destination)
+        self._is_urgent = is_urgent
+        self._keep_alive = keep_alive
+        self._on_flushed = on_flushed
+        self._guard = RunGuard(store, self._destination, self._note_progress)
         self.progress = Progress()
         self._examined: set[str] = set()
-        self._sizes_seen = 0
-        self._overtaken: dict[str, float] = {}
+        self._others_progress = 0
+        self._overtaken_since: dict[str, float] = {}
 
     def work(self, pending: list[LocalCheckpoint]) -> bool:
-        """One pass over the queue. False if all that is left waits for other nodes."""
+        """Makes one pass over the queue. Returns False if all that is left waits for other nodes."""
         mount, exists = self._destination.locate(self._store.mount)
         if exists:
             self._store.remember_mount(mount)
@@ -70,13 +75,11 @@ class Flusher:
                     return True
                 if self._is_superseded(checkpoint, names):
                     checkpoint.mark(SKIPPED)
-                elif checkpoint.name not in names and not self._guard.admits(checkpoint, names if exists else None):
-                    continue
-                elif checkpoint.name in names or checkpoint.claimed_for == FLUSH or self._choose(checkpoint, pending):
+                elif checkpoint.name in names or self._may_begin(checkpoint, pending, names if exists else None):
                     if self._advance(checkpoint, names):
                         return True
                     if self._store.durable_serial() > checkpoint.serial:
-                        self._outwait(checkpoint)
+                        self._give_up_if_orphaned(checkpoint)
                     elif checkpoint.manifest.run == pending[-1].manifest.run:  # an earlier run's nodes may be gone
                         return False
             except DamageError as error:
@@ -87,45 +90,63 @@ class Flusher:
                     raise
         if pending:
             self.progress.activity = "waiting for the first node to begin"
-            self._disown_lost(pending[-1], names)
-        for path, request in self._store.removals().items():
-            if exists and ("job" not in request or self._guard.claim_serial(request["job"]) is not None):
-                shared.remove_labelled(self._destination, request["label"], request["after"] + 1)
-            path.unlink()
+            self._report_lost_shares(pending[-1], names)
+        self._apply_removals(exists)
         return False
 
-    def _outwait(self, checkpoint: LocalCheckpoint) -> None:
-        """A pinned one of an earlier run, which the present run has overtaken."""
-        if time.monotonic() - self._overtaken.setdefault(checkpoint.name, time.monotonic()) > _ORPHAN_SECONDS:
+    def _apply_removals(self, destination_exists: bool) -> None:
+        """Carries out the removals that a framework has asked for, if the job that asked still holds the claim."""
+        for path, request in self._store.removals().items():
+            if destination_exists and ("job" not in request or self._guard.claim_serial(request["job"]) is not None):
+                shared.remove_labelled(self._destination, request["label"], request["after"] + 1)
+            path.unlink()
+
+    def _give_up_if_orphaned(self, checkpoint: LocalCheckpoint) -> None:
+        """For a pinned checkpoint of an earlier run, which the present run has overtaken."""
+        since = self._overtaken_since.setdefault(checkpoint.name, time.monotonic())
+        if time.monotonic() - since > _ORPHAN_SECONDS:
             raise DamageError("some of its nodes never flushed their share")
 
     def _is_superseded(self, checkpoint: LocalCheckpoint, names: list[str]) -> bool:
-        manifest, overtaken = checkpoint.manifest, self._store.durable_serial() > checkpoint.serial
+        manifest = checkpoint.manifest
+        overtaken = self._store.durable_serial() > checkpoint.serial
         if not manifest.pinned:
-            abandoned = checkpoint.name not in names and names and serial_of(names[-1]) > checkpoint.serial
-            return overtaken or bool(abandoned and checkpoint.claimed_for == FLUSH)
-        # Node 0 takes pinned ones in their order, so one that it has passed over was never whole.
-        return overtaken and not (checkpoint.has(READY) if checkpoint.node == 0 else checkpoint.name in names)
+            has_newer = bool(names) and serial_of(names[-1]) > checkpoint.serial
+            return overtaken or (checkpoint.name not in names and has_newer and checkpoint.claimed_for == FLUSH)
+        if not overtaken:
+            return False
+        # Node 0 flushes pinned checkpoints in order, so one that it has passed over was never whole.
+        if checkpoint.node == 0:
+            return not checkpoint.has(READY)
+        return checkpoint.name not in names
 
-    def _choose(self, checkpoint: LocalCheckpoint, pending: list[LocalCheckpoint]) -> bool:
-        """Each pinned one, and of the others only the newest."""
-        ready = [one for one in pending if one.node == 0 and one.has(READY)]
-        return (
-            checkpoint in ready and (checkpoint.manifest.pinned or checkpoint is ready[-1]) and checkpoint.claim(FLUSH)
-        )
+    def _may_begin(self, checkpoint: LocalCheckpoint, pending: list[LocalCheckpoint], names: list[str] | None) -> bool:
+        """Node 0 flushes every pinned checkpoint and the newest unpinned one. This claims the one that it chooses."""
+        if not self._guard.admits(checkpoint, names):
+            return False
+        if checkpoint.claimed_for == FLUSH:
+            return True
+        ready = [candidate for candidate in pending if candidate.node == 0 and candidate.has(READY)]
+        if checkpoint in ready and (checkpoint.manifest.pinned or checkpoint is ready[-1]):
+            return checkpoint.claim(FLUSH)
+        return False
 
     def _advance(self, checkpoint: LocalCheckpoint, names: list[str]) -> bool:
-        manifest, node, folder = checkpoint.manifest, checkpoint.node, self._folder(checkpoint)
+        """Takes a flush as far as this node can. Returns False if it must wait for other nodes."""
+        manifest = checkpoint.manifest
+        node = checkpoint.node
+        folder = self._folder(checkpoint)
         found = set(folder.list()) if checkpoint.name in names else set()
         if METADATA not in found:
             if node == 0 and shared.INTENT not in found:
                 self._retain(manifest, None)
                 folder.make_folder()
                 folder.write_bytes(shared.INTENT, manifest.encode())
-            if failure := next((marker for marker in found if marker.startswith(shared.FAILED)), None):
+            failure = next((marker for marker in found if marker.startswith(shared.FAILED)), None)
+            if failure:
                 checkpoint.mark(FAILED, folder.read(failure).decode(errors="replace"))
                 return True
-            waited_for = [one for one in _writers(manifest) if f"{shared.DONE}{one}" not in found]
+            waited_for = [writer for writer in _writers(manifest) if f"{shared.DONE}{writer}" not in found]
             if node in waited_for and self._copy_share(checkpoint, found, len(waited_for)):
                 return True
             if waited_for or node:
@@ -138,17 +159,18 @@ class Flusher:
             self._commit(checkpoint, folder)
         if node == 0:
             self._publish(manifest, folder)
-        elif shared.INTENT in found:  # which goes once all is synced
+        elif shared.INTENT in found:  # node 0 removes it once everything is synced
             return False
         self._store.mark_durable(checkpoint)
         return True
 
     def _copy_share(self, checkpoint: LocalCheckpoint, found: set[str], waited_for: int) -> bool:
-        writers, node = _writers(checkpoint.manifest), checkpoint.node
+        writers = _writers(checkpoint.manifest)
+        node = checkpoint.node
         share = checkpoint.manifest.share_of(node)
         in_turn = writers.index(node) < len(writers) - waited_for + self._limits.max_writers
-        left = {name: entry for name, entry in share.items() if name not in found and name != METADATA}
-        is_done = self._copy(checkpoint, self._folder(checkpoint), left, in_turn)
+        missing = {name: entry for name, entry in share.items() if name not in found and name != METADATA}
+        is_done = self._copy(checkpoint, self._folder(checkpoint), missing, in_turn)
         if is_done:
             self._folder(checkpoint).write_bytes(f"{shared.DONE}{node}", b"")
         return is_done
@@ -189,44 +211,48 @@ class Flusher:
         self._limits.inspect(_fingerprint(checkpoint.manifest))
         size_bytes = sum(entry.size_bytes for entry in files.values())
         throttle = Throttle(self._limits, checkpoint, size_bytes, in_turn, self._is_urgent)
-        started = time.monotonic_ns()
-        self.progress.throttle, self.progress.activity = throttle, f"flushing step {checkpoint.manifest.step}"
+        start_ns = time.monotonic_ns()
+        self.progress.throttle = throttle
+        self.progress.activity = f"flushing step {checkpoint.manifest.step}"
         try:
             for name, entry in files.items():
-                copy_file(checkpoint.data / name, entry, folder, name, throttle, self._moved)
-                self.progress.completed = time.monotonic()
+                copy_file(checkpoint.data / name, entry, folder, name, throttle, self._note_progress)
+                self.progress.file_copied_at = time.monotonic()
             for parent in shared.folders_above(files):
                 folder.sync_folder(parent)
         except NotMyTurnError:
             return False
         finally:
-            self.progress.throttle, self.progress.last_throttle = None, throttle
+            self.progress.throttle = None
+            self.progress.last_throttle = throttle
             throttle.release()
         record = FlushRecord(
             step=checkpoint.manifest.step,
             bytes=size_bytes,
-            start_ns=started,
-            seconds=(time.monotonic_ns() - started) / 1e9,
+            start_ns=start_ns,
+            seconds=(time.monotonic_ns() - start_ns) / 1e9,
             seconds_by_mode=throttle.seconds_by_mode,
             governor=self._limits.governor.state,
         )
         self._on_flushed(record)
         return True
 
-    def _moved(self) -> None:
+    def _note_progress(self) -> None:
         self._keep_alive()
-        self.progress.advanced = time.monotonic()
+        self.progress.advanced_at = time.monotonic()
 
     def _watch_others(self, folder: Backend, found: set[str], activity: str) -> None:
-        sizes = len(found)
+        """Counts a change in the folder's files as progress."""
+        others_progress = len(found)
         if self._is_urgent():  # whoever waits for the flush must know whether the other nodes still advance
             for name in found:
                 if name.startswith(PARTIAL_PREFIX):
                     with contextlib.suppress(FileNotFoundError):
-                        sizes += folder.stat(name).size_bytes
-        if sizes != self._sizes_seen:
-            self._moved()
-        self.progress.activity, self._sizes_seen = activity, sizes
+                        others_progress += folder.stat(name).size_bytes
+        if others_progress != self._others_progress:
+            self._note_progress()
+        self.progress.activity = activity
+        self._others_progress = others_progress
 
     def _check_sizes(self, checkpoint: LocalCheckpoint, folder: Backend) -> None:
         for name, entry in checkpoint.manifest.files.items():
@@ -246,8 +272,8 @@ class Flusher:
         with contextlib.suppress(FileNotFoundError):
             checkpoint.mark(FAILED, reason)
 
-    def _disown_lost(self, newest: LocalCheckpoint, names: list[str]) -> None:
-        """Node 0 would wait for ever for a checkpoint that has vanished from this disk."""
+    def _report_lost_shares(self, newest: LocalCheckpoint, names: list[str]) -> None:
+        """Marks as failed the flushes whose share has vanished from this disk, or node 0 would wait for ever."""
         for name in set(names) - self._examined:
             folder = self._destination.under(name)
             if newest.node and self._store.durable_serial() < serial_of(name) < newest.serial:

@@ -1,4 +1,4 @@
-"""One local folder and its destination. It keeps a flusher going, retries it, and replaces one that is stuck."""
+"""Serves one local folder: keeps its flusher running, retries failures, and replaces a thread that is stuck."""
 
 import errno
 import fcntl
@@ -22,38 +22,47 @@ from iostall.units import format_duration
 log = logging.getLogger("iostall.agent")
 _LASTING = {errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EFBIG}
 _TRIES_UNTIL_LASTING = 3  # a striped file system can report ENOSPC for one target, and take the next file
-_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.25, 30.0
-_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.02, 1.0
-_SILENT_SECONDS, _STUCK_SECONDS, _MOST_STUCK = 5.0, 60.0, 4
+_FIRST_RETRY_SECONDS = 0.25
+_LONGEST_RETRY_SECONDS = 30.0
+_LONGEST_URGENT_RETRY_SECONDS = 1.0
+_POLL_SECONDS = 0.02
+_LONGEST_POLL_SECONDS = 1.0
+_SILENT_SECONDS = 5.0  # after which the status says that the destination does not answer
+_STUCK_SECONDS = 60.0  # after which a worker thread is replaced
+_MAX_WORKERS = 4
 
 
 class _ReplacedError(Exception):
-    pass
+    """Ends a worker thread that has been replaced, or whose queue is closed."""
 
 
 class Queue:
     def __init__(self, root: Path) -> None:
         self.store = LocalStore(root)
         self.limits = DestinationLimits(self.store.settings())
-        self.clients: dict[object, bool] = {}  # in the order of their coming, and whether each is in a hurry
-        self._step_source: object = None  # ranks step together, so the governor listens to one
-        self.is_draining = self.has_work = False
-        self._wake, self._lock = threading.Event(), os.open(root, os.O_RDONLY)
+        self.clients: dict[object, bool] = {}  # in order of connection, with whether each waits urgently
+        self._step_source: object = None  # ranks step together, so the governor takes the steps of one client
+        self.is_draining = False
+        self.has_work = False
+        self._wake = threading.Event()
+        self._folder_descriptor = os.open(root, os.O_RDONLY)  # the flock on it keeps other agents out
         self._workers: list[threading.Thread] = []
-        self._progress, self._touched = Progress(), time.monotonic()
+        self._progress = Progress()
+        self._worker_alive_at = time.monotonic()
         self._problem: tuple[str, bool, float] | None = None  # its text, whether it will last, and when it was seen
         self._flushes: deque[FlushRecord] = deque(maxlen=16)
-        self._newest, self._told = "", set[str]()
+        self._newest_name = ""
+        self._logged: set[str] = set()
         self._start_worker()
 
     @property
     def stalled_seconds(self) -> float:
-        return time.monotonic() - self._progress.advanced if self.has_work else 0.0
+        return time.monotonic() - self._progress.advanced_at if self.has_work else 0.0
 
     def is_in_place(self) -> bool:
-        """False once its folder has been removed, even if another has been made there since."""
+        """False once the queue's folder has been removed, even if another has been made there since."""
         try:
-            return os.path.samestat(os.fstat(self._lock), os.stat(self.store.root))
+            return os.path.samestat(os.fstat(self._folder_descriptor), os.stat(self.store.root))
         except OSError:
             return False
 
@@ -69,9 +78,9 @@ class Queue:
         became_urgent = update["hurry"] and not self.clients.get(client)
         self.clients[client] = update["hurry"]
         newest = max(os.listdir(self.store.root), key=lambda name: (name.startswith("step-"), name[-13:]))
-        if became_urgent or newest != self._newest or not self._problem:
+        if became_urgent or newest != self._newest_name or not self._problem:
             self._wake.set()
-        self._newest = newest
+        self._newest_name = newest
         if self._step_source is None and update["steps"]:
             self._step_source = client
         status = self.status()
@@ -89,12 +98,15 @@ class Queue:
             self.limits.reset_governor()
 
     def status(self) -> QueueStatus:
-        governor, throttle, now = self.limits.governor, self._progress.throttle, time.monotonic()
+        governor = self.limits.governor
+        throttle = self._progress.throttle
+        now = time.monotonic()
         problem, is_lasting, seen = self._problem or (None, False, now)
-        if seen < self._progress.completed:
-            problem, is_lasting = None, False
-        if self.has_work and now - self._touched > _SILENT_SECONDS:
-            problem = f"{self.limits.destination} has not answered for {format_duration(now - self._touched)}"
+        if seen < self._progress.file_copied_at:
+            problem = None
+            is_lasting = False
+        if self.has_work and now - self._worker_alive_at > _SILENT_SECONDS:
+            problem = f"{self.limits.destination} has not answered for {format_duration(now - self._worker_alive_at)}"
         latest = throttle or self._progress.last_throttle
         warnings = [latest.warning] if latest and latest.warning else []
         if latest and DEADLINE in latest.seconds_by_mode:
@@ -118,38 +130,42 @@ class Queue:
         self._workers[:-1] = [worker for worker in self._workers[:-1] if worker.is_alive()]
         if (
             self.has_work
-            and time.monotonic() - self._touched > _STUCK_SECONDS * len(self._workers)
-            and len(self._workers) < _MOST_STUCK
+            and time.monotonic() - self._worker_alive_at > _STUCK_SECONDS * len(self._workers)
+            and len(self._workers) < _MAX_WORKERS
         ):
             self._start_worker()
-        self._log_news()
+        self._log_new_warnings()
 
-    def _log_news(self) -> None:
+    def _log_new_warnings(self) -> None:
         status = self.status()
-        reason = status["governor_reason"] and f"governor: {status['governor']}, since {status['governor_reason']}"
-        news = set(filter(None, [reason, *status["warnings"], self._problem and self._problem[0]]))
-        for line in news - self._told:
-            log.warning("%s: %s", self.limits.destination, line)
-        self._told = news
+        warnings = set(status["warnings"])
+        if status["governor_reason"]:
+            warnings.add(f"governor: {status['governor']}, since {status['governor_reason']}")
+        problem = self._problem
+        if problem and problem[0]:
+            warnings.add(problem[0])
+        for warning in warnings - self._logged:
+            log.warning("%s: %s", self.limits.destination, warning)
+        self._logged = warnings
 
     def close(self) -> None:
         self._workers = []
         self._wake.set()
-        os.close(self._lock)
+        os.close(self._folder_descriptor)
 
     def _start_worker(self) -> None:
-        self._touched = time.monotonic()
+        self._worker_alive_at = time.monotonic()
         self._workers.append(threading.Thread(target=self._work, name="flush", daemon=True))
         self._workers[-1].start()
 
     def _keep_alive(self) -> None:
         if self._workers[-1:] != [threading.current_thread()]:
             raise _ReplacedError
-        self._touched = time.monotonic()
+        self._worker_alive_at = time.monotonic()
 
     def _on_flushed(self, flush: FlushRecord) -> None:
         self._flushes.append(flush)
-        self._log_news()
+        self._log_new_warnings()
         log.info("%s: flushed step %d in %s", self.limits.destination, flush["step"], format_duration(flush["seconds"]))
 
     def _work(self) -> None:
@@ -162,7 +178,8 @@ class Queue:
             try:
                 self._keep_alive()
                 self._wake.clear()
-                pause, failures = self._pass(flusher), 0
+                pause = self._flush_once(flusher)
+                failures = 0
                 self._keep_alive()
                 self._problem = None
             except _ReplacedError:
@@ -173,21 +190,20 @@ class Queue:
                 failures += 1
                 lasting = _will_last(error, self.store) and failures >= _TRIES_UNTIL_LASTING
                 self._problem = (self._describe(error), lasting, time.monotonic())
-                pause = min(
-                    _FIRST_RETRY_SECONDS * 2 ** min(failures - 1, 10), 1 if self.is_urgent() else _LONGEST_RETRY_SECONDS
-                )
-            self._touched = time.monotonic() + pause
+                longest_pause = _LONGEST_URGENT_RETRY_SECONDS if self.is_urgent() else _LONGEST_RETRY_SECONDS
+                pause = min(_FIRST_RETRY_SECONDS * 2 ** min(failures - 1, 10), longest_pause)
+            self._worker_alive_at = time.monotonic() + pause
             self._wake.wait(pause)
 
-    def _pass(self, flusher: Flusher) -> float:
-        """The pause before the next."""
+    def _flush_once(self, flusher: Flusher) -> float:
+        """Makes one pass over the queue, and returns the seconds to pause before the next."""
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self._folder_descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:  # the agent of another container serves this folder
             return _LONGEST_POLL_SECONDS
         pending = self.store.pending()
         if not self.has_work:
-            flusher.progress.advanced = time.monotonic()
+            flusher.progress.advanced_at = time.monotonic()
         self.has_work = bool(pending or self.store.removals())
         if not self.has_work:
             return _LONGEST_POLL_SECONDS
@@ -205,7 +221,7 @@ class Queue:
 
 
 def _will_last(error: Exception, store: LocalStore) -> bool:
-    """Unlike an outage, which training outlives on its local disks."""
+    """Whether waiting cannot cure the error. An outage does not count: training outlives it on the local disks."""
     if isinstance(error, MissingMountError):
         return store.mount is None or isinstance(error, MissingParentError)
     return error.errno in _LASTING if isinstance(error, OSError) else True

@@ -18,8 +18,12 @@ def register(root: Path) -> None:
 
 
 def registered() -> list[Path]:
-    roots, folder = [], state_folder()
-    for link in sorted(folder.glob("queue-*")) if folder else []:
+    """Forgets the queues that have been removed, or left unused for long."""
+    roots: list[Path] = []
+    folder = state_folder()
+    if not folder:
+        return roots
+    for link in sorted(folder.glob("queue-*")):
         with contextlib.suppress(OSError):
             if (link / "settings.json").exists() and time.time() - link.stat().st_mtime < _FORGET_SECONDS:
                 roots.append(link.readlink())

@@ -1,4 +1,4 @@
-"""The agent's process: its socket, its queues and its end."""
+"""The agent's process: it answers clients on its socket, serves their queues, and decides when to exit."""
 
 import contextlib
 import logging
@@ -17,12 +17,14 @@ from iostall.errors import IostallError
 from iostall.pacing import agent_client, agent_protocol
 from iostall.pacing.agent_protocol import NewerProtocolError, NodeStatus, QueueStatus, QueueUpdate
 
-_IDLE_SECONDS, _HOPELESS_SECONDS, _HOPELESS_WHEN_TOLD_SECONDS = 10.0, 3600.0, 30.0
-_LAST_LOOK_SECONDS = 1.5  # longer than a queue's poll, so that a dying trainer's last checkpoint is seen
+_IDLE_SECONDS = 10.0
+_GIVE_UP_SECONDS = 3600.0  # for which a stalled queue without clients keeps the agent alive
+_GIVE_UP_WHEN_ENDING_SECONDS = 30.0
+_FINAL_CHECK_SECONDS = 1.5  # longer than a queue's poll, so that a dying trainer's last checkpoint is seen
 
 
 def serve(on_demand: bool) -> None:
-    """One that was started on demand leaves its parent, and ends when it has nothing to do."""
+    """Runs the agent. With ``on_demand`` it detaches from its parent, and ends when it has nothing to do."""
     listener = socket.socket(socket.AF_UNIX)
     try:
         listener.bind(agent_client.address())
@@ -42,7 +44,8 @@ def serve(on_demand: bool) -> None:
 
 class _Agent:
     def __init__(self, on_demand: bool) -> None:
-        self._on_demand, self._is_ending = on_demand, False
+        self._on_demand = on_demand
+        self._is_ending = False
         self._queues: dict[Path, Queue] = {}
         self._lock = threading.Lock()
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -55,31 +58,34 @@ class _Agent:
             with contextlib.suppress(OSError, IostallError):
                 self._queues[root] = Queue(root)
         listener.settimeout(0.25)
-        needed = time.monotonic() + 1  # the queues have not been read yet
-        while time.monotonic() - needed < self._linger_seconds():
+        needed_at = time.monotonic() + 1  # the queues have not been read yet
+        while time.monotonic() - needed_at < self._linger_seconds():
             with contextlib.suppress(TimeoutError):
                 threading.Thread(target=self._answer, args=(listener.accept()[0],), daemon=True).start()
-                needed = time.monotonic()
+                needed_at = time.monotonic()
             with self._lock:
-                needed = time.monotonic() if self._supervise() else needed
+                if self._supervise():
+                    needed_at = time.monotonic()
 
     def _linger_seconds(self) -> float:
         if self._is_ending:
-            return _LAST_LOOK_SECONDS
+            return _FINAL_CHECK_SECONDS
         return _IDLE_SECONDS if self._on_demand else float("inf")
 
     def _supervise(self) -> bool:
-        """Whether anything still needs the agent."""
+        """Checks on each queue, and returns whether any still needs the agent."""
         for root, queue in list(self._queues.items()):
             queue.is_draining = self._is_ending
             queue.supervise()
             if not queue.is_in_place():
                 self._queues.pop(root).close()
-        patience = _HOPELESS_WHEN_TOLD_SECONDS if self._is_ending else _HOPELESS_SECONDS
-        return any(q.clients or (q.has_work and q.stalled_seconds < patience) for q in self._queues.values())
+        patience = _GIVE_UP_WHEN_ENDING_SECONDS if self._is_ending else _GIVE_UP_SECONDS
+        return any(
+            queue.clients or (queue.has_work and queue.stalled_seconds < patience) for queue in self._queues.values()
+        )
 
     def _on_signal(self, *_: object) -> None:
-        """The first flushes what is queued at full priority. The second does not wait for that."""
+        """The first signal flushes what is queued at full priority. The second ends the agent at once."""
         if self._is_ending:
             os._exit(1)
         self._is_ending = True

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from iostall.checkpoint.agent.registry import registered
-from iostall.checkpoint.store.local import STALE, LocalStore
+from iostall.checkpoint.store.local import STALE, LocalCheckpoint, LocalStore
 from iostall.checkpoint.store.manifest import step_of
 from iostall.errors import IostallError
 from iostall.pacing.agent_client import AgentClient
@@ -40,11 +40,11 @@ class Destination:
 class Status:
     agent_pid: int | None
     destinations: list[Destination]
-    unreadable: list[str]  # why, for each queue that cannot be read
+    unreadable: list[str]  # the reason, for each queue that cannot be read
 
 
 def read_status() -> Status:
-    """It starts no agent, and touches no shared storage."""
+    """Reads the local queues and asks the agent, if one runs. It never touches shared storage."""
     agent_pid = None
     live: dict[str, QueueStatus] = {}
     with contextlib.suppress(OSError), contextlib.closing(AgentClient()) as client:
@@ -64,29 +64,34 @@ def read_status() -> Status:
 
 
 def _destination(store: LocalStore, live: QueueStatus) -> Destination:
-    durable, now = store.durable(), time.time()
+    durable = store.durable()
+    now = time.time()
     if durable and store.checkpoint(durable.name).has(STALE):  # a load has found it deleted since
         durable = None
-    queue = [
-        Queued(
-            one.manifest.step,
-            one.manifest.pinned,
-            sum(entry.size_bytes for entry in one.manifest.share_of(one.node).values()),
-            now - one.saved_unix_seconds,
-        )
-        for one in store.pending()
-    ]
-    failures = [f"step {step_of(one.name)}: {failure}" for one in store.sealed() if (failure := one.failure)]
+    queue = [_queued(checkpoint, now) for checkpoint in store.pending()]
+    problems = []
+    if problem := live.get("problem"):
+        problems.append(problem)
+    for checkpoint in store.sealed():
+        if failure := checkpoint.failure:
+            problems.append(f"step {step_of(checkpoint.name)}: {failure}")
+    problems += live.get("warnings", [])
     return Destination(
         destination=store.settings().destination,
         local=str(store.root),
         queue=queue,
         durable_step=step_of(durable.name) if durable else None,
         durable_age_seconds=now - durable.saved_unix_seconds if durable else None,
-        problems=[*filter(None, [live.get("problem")]), *failures, *live.get("warnings", [])],
+        problems=problems,
         governor=live.get("governor"),
         governor_reason=live.get("governor_reason"),
         activity=live.get("activity"),
         mode=live.get("mode"),
         left_bytes=live.get("left_bytes"),
     )
+
+
+def _queued(checkpoint: LocalCheckpoint, now: float) -> Queued:
+    manifest = checkpoint.manifest
+    size_bytes = sum(entry.size_bytes for entry in manifest.share_of(checkpoint.node).values())
+    return Queued(manifest.step, manifest.pinned, size_bytes, now - checkpoint.saved_unix_seconds)

@@ -13,7 +13,8 @@ from iostall.pacing.agent_client import AgentClient
 from iostall.pacing.agent_protocol import FlushRecord, QueueStatus
 from iostall.units import format_duration
 
-_INTERVAL_SECONDS, _POLL_SECONDS = 0.2, 0.01
+_INTERVAL_SECONDS = 0.2
+_POLL_SECONDS = 0.01
 
 
 class AgentSession:
@@ -25,17 +26,22 @@ class AgentSession:
         *,
         has_thread: bool = True,
     ) -> None:
-        """Without a thread, which Python 3.12 cannot start at exit, it talks to the agent only during its waits."""
-        self._store, self._take_steps, self._on_flush = store, take_steps, on_flush
+        """Python 3.12 cannot start a thread at exit. Without one, the session talks to the agent only in its waits."""
+        self._store = store
+        self._take_steps = take_steps
+        self._on_flush = on_flush
         self.status: QueueStatus = {}
         self._urgent_waits = 0
-        self._wake, self._closed = threading.Event(), False
+        self._wake = threading.Event()
+        self._closed = False
         self._client: AgentClient | None = None
-        self._thread = threading.Thread(target=self._run, name="iostall-link", daemon=True) if has_thread else None
-        if self._thread:
+        self._thread: threading.Thread | None = None
+        if has_thread:
+            self._thread = threading.Thread(target=self._run, name="iostall-session", daemon=True)
             self._thread.start()
 
     def nudge(self) -> None:
+        """Updates the agent now, instead of at the next interval."""
         self._wake.set()
 
     def close(self) -> None:
@@ -44,7 +50,7 @@ class AgentSession:
         if self._thread:
             self._thread.join(1)
         else:
-            self._hang_up()
+            self._disconnect()
 
     @contextlib.contextmanager
     def urgent(self, is_urgent: bool = True) -> Iterator[None]:
@@ -61,32 +67,38 @@ class AgentSession:
     def await_durable(
         self, name: str, pinned: bool, timeout_seconds: float, patience_seconds: float | None = None
     ) -> None:
-        """With ``patience_seconds``, it also gives up on a problem that has lasted so long."""
+        """Waits for a checkpoint's flush. With ``patience_seconds``, it also gives up on one stalled for that long."""
         started = time.monotonic()
-        checkpoint, what = self._store.checkpoint(name), f"step {step_of(name)} is not on shared storage"
+        checkpoint = self._store.checkpoint(name)
+        subject = f"step {step_of(name)} is not on shared storage"
         while not self._store.is_durable(name, pinned):
-            waited, status = time.monotonic() - started, self.status
+            waited = time.monotonic() - started
+            status = self.status
             if failure := checkpoint.failure:
-                raise CheckpointError(f"{what}: {failure}")
+                raise CheckpointError(f"{subject}: {failure}")
             if pinned and checkpoint.has(SKIPPED):
-                raise CheckpointError(f"{what}: not every node had its share")
+                raise CheckpointError(f"{subject}: not every node had its share")
             if not checkpoint.has(MANIFEST) and not self._store.sealed():
-                raise CheckpointError(f"{what}, and {checkpoint.path} has been removed")
-            # What was mended just now gets one more try, which a hurry brings forward.
+                raise CheckpointError(f"{subject}, and {checkpoint.path} has been removed")
+            # Fail only on a problem seen after this wait began; an older one may already be fixed.
             if status.get("is_lasting") and status["problem_seen"] > started:
-                raise CheckpointError(f"{what}: {status['problem']}")
-            hopeless = patience_seconds and min(waited, status.get("stalled_seconds", waited)) > patience_seconds
-            if hopeless or waited > timeout_seconds:
-                why = status.get("problem") or status.get("activity") or "the agent has not answered"
-                raise CheckpointError(f"{what} after {format_duration(waited)}: {why}")
+                raise CheckpointError(f"{subject}: {status['problem']}")
+            stalled_seconds = min(waited, status.get("stalled_seconds", waited))
+            if (patience_seconds and stalled_seconds > patience_seconds) or waited > timeout_seconds:
+                cause = status.get("problem") or status.get("activity") or "the agent has not answered"
+                raise CheckpointError(f"{subject} after {format_duration(waited)}: {cause}")
             self._pause()
 
     def await_all(
         self, timeout_seconds: float, patience_seconds: float | None = None, newest: str | None = None
     ) -> None:
-        """The pinned ones and the newest, and then the removals that waited for them."""
-        deadline, pinned = time.monotonic() + timeout_seconds, self._store.pinned_of_latest_run()
-        for name in dict.fromkeys([*pinned, *filter(None, [newest])]):
+        """Waits for the pinned checkpoints and ``newest``, and then for the removals that depend on them."""
+        deadline = time.monotonic() + timeout_seconds
+        pinned = self._store.pinned_of_latest_run()
+        names = list(pinned)
+        if newest and newest not in names:
+            names.append(newest)
+        for name in names:
             self.await_durable(name, name in pinned, deadline - time.monotonic(), patience_seconds)
         while self._store.removals() and time.monotonic() < deadline and not self.status.get("problem"):
             self._pause()
@@ -104,7 +116,7 @@ class AgentSession:
             self._wake.wait(_INTERVAL_SECONDS)
             self._wake.clear()
         self._exchange(may_connect=False)  # one more exchange brings the last flush's record
-        self._hang_up()
+        self._disconnect()
 
     def _exchange(self, may_connect: bool) -> None:
         try:
@@ -115,10 +127,10 @@ class AgentSession:
                 for flush in self.status.pop("flushes", []):
                     self._on_flush(flush)
         except (OSError, ValueError, CheckpointError) as error:
-            self._hang_up()
+            self._disconnect()
             self.status = {"problem": f"the agent cannot be reached: {error}"}
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         if self._client:
             self._client.close()
         self._client = None

@@ -22,7 +22,9 @@ from iostall.errors import CheckpointError
 from iostall.storage.backend import Backend
 
 FOLDER = "iostall-jobs"
-RUNNING, ENDING, ENDED = "running", "ending", "ended"
+RUNNING = "running"
+ENDING = "ending"
+ENDED = "ended"
 HEARTBEAT_SECONDS = 2.0
 SILENCE_SECONDS = 20.0  # after which a job whose process cannot be seen is taken for dead
 _POLL_SECONDS = 0.2
@@ -56,12 +58,13 @@ class Request:
 
 
 def read_claims(destination: Backend) -> list[Claim]:
-    """Oldest first."""
+    """All claims, oldest first."""
     try:
         names = destination.list(FOLDER)
     except FileNotFoundError:
         return []
-    found = [read_claim(destination, number) for number in sorted(int(name) for name in names if name.isdecimal())]
+    numbers = sorted(int(name) for name in names if name.isdecimal())
+    found = [read_claim(destination, number) for number in numbers]
     return [claim for claim in found if claim]
 
 
@@ -72,7 +75,7 @@ def read_claim(destination: Backend, number: int) -> Claim | None:
         return None
     try:
         content = json.loads(text)
-        job = Job(**{one.name: content["job"][one.name] for one in fields(Job)})
+        job = Job(**{item.name: content["job"][item.name] for item in fields(Job)})
         return Claim(number=number, heartbeat=heartbeat, job=job, identity=content["run"], serial=content["serial"])
     except (ValueError, KeyError, TypeError):
         return Claim(number=number, heartbeat=heartbeat, job=Job(token=""), identity=None, serial=0)
@@ -97,7 +100,7 @@ def rivals(claims: list[Claim], job: Job) -> list[Claim]:
 def await_vacancy(
     destination: Backend, claims: list[Claim], request: Request, keep_alive: Callable[[], None]
 ) -> dict[str, str]:
-    """Returns once no other job is live there, with the heartbeats that have stopped. Raises if one is."""
+    """Waits until no other job is live there, and returns the heartbeats that stopped. Raises if a job goes on."""
     silent = dict(request.silent)
     for claim in rivals(claims, request.job):
         if silent.get(str(claim.number)) != claim.heartbeat:
@@ -112,7 +115,7 @@ def take(destination: Backend, request: Request, state: str, keep_alive: Callabl
         check_succession(destination, claims, request)
         await_vacancy(destination, claims, request, keep_alive)
         # A claim that was being written when it was read is whole by now.
-        claims = [claim if claim.identity else read_claim(destination, claim.number) or claim for claim in claims]
+        claims = [_reread_if_partial(destination, claim) for claim in claims]
         destination.make_root()
         destination.make_folder(FOLDER)
         number = claims[-1].number + 1 if claims else 1
@@ -147,7 +150,7 @@ def check_succession(destination: Backend, claims: list[Claim], request: Request
 
 
 def beat(destination: Backend, number: int, state: str, count: int) -> None:
-    """Written in place, so that it never brings back a folder that the user is removing."""
+    """Renews a claim. It writes in place, so that it never brings back a folder that the user is removing."""
     destination.overwrite_start(_key(number), _heartbeat(state, count).encode())
 
 
@@ -158,9 +161,16 @@ def second_job_error(destination: Backend | Path, job: Job) -> RefusedError:
     )
 
 
+def _reread_if_partial(destination: Backend, claim: Claim) -> Claim:
+    if claim.identity:
+        return claim
+    return read_claim(destination, claim.number) or claim
+
+
 def _await_end(destination: Backend, claim: Claim, timeout_seconds: float, keep_alive: Callable[[], None]) -> str:
-    """Returns the claim's last heartbeat."""
-    started = changed = time.monotonic()
+    """Waits until the claim's job has ended or fallen silent, and returns its last heartbeat."""
+    started = time.monotonic()
+    changed = started
     while claim.state != ENDED and claim.job.is_alive() is not False:
         if time.monotonic() - changed > SILENCE_SECONDS:
             if claim.job.is_alive():  # its process is there, but stopped

@@ -30,7 +30,8 @@ def of_stream(portions: Iterable[bytes]) -> str:
 
 
 def of_file(path: Path) -> str:
-    running, buffer = Running(), memoryview(bytearray(PIECE_BYTES))
+    running = Running()
+    buffer = memoryview(bytearray(PIECE_BYTES))
     with open(path, "rb", buffering=0) as file:
         while size := file.readinto(buffer):
             running.add(buffer[:size])
@@ -38,20 +39,25 @@ def of_file(path: Path) -> str:
 
 
 class Running:
-    """For bytes that come in order, in portions of any size."""
+    """The checksum of bytes that come in order, in portions of any size."""
 
     def __init__(self) -> None:
         self._pieces: list[bytes] = []
-        self._piece, self._filled = xxhash.xxh3_128(), 0
+        self._piece = xxhash.xxh3_128()
+        self._filled = 0
 
     def add(self, data: memoryview) -> None:
         while data:
-            portion, data = data[: PIECE_BYTES - self._filled], data[PIECE_BYTES - self._filled :]
+            portion = data[: PIECE_BYTES - self._filled]
+            data = data[PIECE_BYTES - self._filled :]
             self._piece.update(portion)
             self._filled += len(portion)
             if self._filled == PIECE_BYTES:
                 self._pieces.append(self._piece.digest())
-                self._piece, self._filled = xxhash.xxh3_128(), 0
+                self._piece = xxhash.xxh3_128()
+                self._filled = 0
 
     def digest(self) -> str:
-        return combined(self._pieces + [self._piece.digest()] * bool(self._filled))
+        if self._filled:
+            return combined([*self._pieces, self._piece.digest()])
+        return combined(self._pieces)

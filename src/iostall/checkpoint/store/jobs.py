@@ -1,4 +1,4 @@
-"""What tells one job from another, a restart from a second job, and a dead process from a live one."""
+"""Tells one job from another, a restart from a second job, and a dead process from a live one."""
 
 import os
 import re
@@ -21,7 +21,7 @@ class Job:
     entries: list[str] = field(default_factory=list)  # the top-level keys of the state that it saves
 
     def is_alive(self) -> bool | None:
-        """None if this process cannot see the job's process."""
+        """Whether the job still runs. None if this process cannot see the job's process."""
         if self.pid is None or self.pid_space != _pid_space():
             return None
         try:
@@ -33,7 +33,7 @@ class Job:
             return None
 
     def is_restart_of(self, other: "Job") -> bool:
-        """Its launcher has given up on the other, whose process may still hang on a node that was cut off."""
+        """Whether a launcher has started this job in place of ``other``, which may still hang on a cut-off node."""
         return any(count > other.attempts.get(launcher, count) for launcher, count in self.attempts.items())
 
     def is_rival_of(self, other: "Job") -> bool:
@@ -66,7 +66,8 @@ def _attempts() -> dict[str, int]:
     if "SLURM_JOB_ID" in os.environ and restarts.isdecimal():
         attempts[f"slurm:{os.environ.get('SLURM_CLUSTER_NAME', '')}:{os.environ['SLURM_JOB_ID']}"] = int(restarts)
     # Unrelated jobs often share a torchrun run id, but each torchrun process makes a log folder with a random name.
-    if found := re.fullmatch(r"(.+)/attempt_(\d+)/\d+/error\.json", os.environ.get("TORCHELASTIC_ERROR_FILE", "")):
+    found = re.fullmatch(r"(.+)/attempt_(\d+)/\d+/error\.json", os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
+    if found:
         attempts[f"torchrun:{found[1]}"] = int(found[2])
     return attempts
 
@@ -77,7 +78,7 @@ def _pid_space() -> str:
 
 
 def _start_ticks(pid: int) -> int | None:
-    """None once the process has begun to exit, which takes seconds if it holds much memory."""
+    """When a process started. None once it has begun to exit, which takes seconds if it holds much memory."""
     fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     if int(fields[6]) & _PF_EXITING:
         return None

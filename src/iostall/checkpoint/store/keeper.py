@@ -1,6 +1,6 @@
 """The process that takes and renews a job's claim, so that the trainer never touches a mount that may hang.
 
-It reads its task as one line of JSON, and prints a Report whenever it has heard from shared storage. A second line
+It reads its task as one line of JSON, and prints a Report whenever shared storage has answered. A second line
 says that the job is ending, and a third that it has ended.
 """
 
@@ -24,7 +24,11 @@ from iostall.storage.backend import Backend
 from iostall.storage.files import FileBackend
 from iostall.system.programs import environment_for_iostall
 
-WAITING, HELD, VACANT, REFUSED, UNREACHABLE = "waiting", "held", "vacant", "refused", "unreachable"
+WAITING = "waiting"
+HELD = "held"
+VACANT = "vacant"
+REFUSED = "refused"
+UNREACHABLE = "unreachable"
 _POLL_SECONDS = 0.1
 _RELEASE_SECONDS = 2.0
 _SCHEDULER_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -34,7 +38,7 @@ _SCHEDULER_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUS
 class Report:
     state: str
     reason: str | None = None
-    # Of the claim that the job holds, or held last.
+    # These three describe the claim that the job holds, or held last.
     identity: str | None = None
     number: int | None = None
     serial: int = 0
@@ -46,7 +50,7 @@ class Keeper:
 
     def __init__(self, store: LocalStore, destination: Path, request: Request, *, only_watch: bool = False) -> None:
         self.report = Report(WAITING)
-        self._news = threading.Condition()
+        self._report_changed = threading.Condition()
         self._process = subprocess.Popen(
             [sys.executable, "-m", "iostall.checkpoint.store.keeper"],
             env=environment_for_iostall(),
@@ -57,19 +61,19 @@ class Keeper:
             bufsize=0,
             start_new_session=True,
         )
-        self._listener = threading.Thread(target=self._listen, name="iostall-keeper", daemon=True)
-        self._listener.start()
+        self._reader = threading.Thread(target=self._read_reports, name="iostall-keeper", daemon=True)
+        self._reader.start()
         task = {"root": str(store.root), "destination": str(destination), "only_watch": only_watch}
         self._send(json.dumps({**task, "request": asdict(request)}))
 
     @property
     def has_died(self) -> bool:
-        return not self._listener.is_alive() and self.report.state != REFUSED
+        return not self._reader.is_alive() and self.report.state != REFUSED
 
     def await_answer(self, patience_seconds: float) -> Report:
-        """The state is still WAITING if shared storage has been silent for so long."""
-        with self._news:
-            while self.report.state == WAITING and self._news.wait(patience_seconds):
+        """The latest report. Its state is still WAITING if shared storage has not answered for that long."""
+        with self._report_changed:
+            while self.report.state == WAITING and self._report_changed.wait(patience_seconds):
                 pass
         return self.report
 
@@ -78,7 +82,7 @@ class Keeper:
 
     def close(self) -> None:
         self._send(ENDED)
-        self._listener.join(_RELEASE_SECONDS + 1)
+        self._reader.join(_RELEASE_SECONDS + 1)
         assert self._process.stdin
         self._process.stdin.close()
 
@@ -87,17 +91,17 @@ class Keeper:
         with contextlib.suppress(OSError, ValueError):  # the process has ended, or this side is closed
             self._process.stdin.write(f"{line}\n".encode())
 
-    def _listen(self) -> None:
+    def _read_reports(self) -> None:
         assert self._process.stdout
         with self._process.stdout as lines:
             for line in lines:
-                with self._news:
+                with self._report_changed:
                     self.report = Report(**json.loads(line))
-                    self._news.notify_all()
-        with self._news:
+                    self._report_changed.notify_all()
+        with self._report_changed:
             if self.report.state == WAITING:
                 self.report = replace(self.report, state=UNREACHABLE, reason="the keeper has died")
-            self._news.notify_all()
+            self._report_changed.notify_all()
         self._process.wait()
 
 
@@ -121,12 +125,12 @@ class _Renewal:
     def watch(self) -> None:
         try:
             found = claims.read_claims(self._destination)
-            silent = claims.await_vacancy(self._destination, found, self._request, lambda: self._say(WAITING))
+            silent = claims.await_vacancy(self._destination, found, self._request, lambda: self._report(WAITING))
             _print(Report(VACANT, silent=silent))
         except RefusedError as error:
-            self._say(REFUSED, str(error))
+            self._report(REFUSED, str(error))
         except OSError as error:
-            self._say(UNREACHABLE, str(error))
+            self._report(UNREACHABLE, str(error))
 
     def hold(self) -> None:
         count = 0
@@ -134,12 +138,12 @@ class _Renewal:
             count += 1
             try:
                 self._renew(count)
-                self._say(HELD)
+                self._report(HELD)
             except RefusedError as error:
-                self._say(REFUSED, str(error))
+                self._report(REFUSED, str(error))
                 break
             except (OSError, CheckpointError) as error:
-                self._say(UNREACHABLE, str(error))
+                self._report(UNREACHABLE, str(error))
             self._changed.wait(claims.HEARTBEAT_SECONDS)
             self._changed.clear()
         with contextlib.suppress(OSError):
@@ -161,15 +165,15 @@ class _Renewal:
             # The folder was removed under the job. It is made again only once the job has something to flush.
             self._request = replace(self._request, identity=claim.identity, loaded_at=0, silent={})
             claims.check_succession(self._destination, claims.read_claims(self._destination), self._request)
-            if not any(one.manifest.job == claim.job.token for one in self._store.pending()):
+            if not any(queued.manifest.job == claim.job.token for queued in self._store.pending()):
                 return
-        self._claim = claims.take(self._destination, self._request, RUNNING, lambda: self._say(WAITING))
+        self._claim = claims.take(self._destination, self._request, RUNNING, lambda: self._report(WAITING))
 
     def _is_in_place(self, claim: Claim) -> bool:
         found = claims.read_claim(self._destination, claim.number)
         return found is not None and (found.job.token, found.serial) == (claim.job.token, claim.serial)
 
-    def _say(self, state: str, reason: str | None = None) -> None:
+    def _report(self, state: str, reason: str | None = None) -> None:
         if self._claim:
             _print(Report(state, reason, self._claim.identity, self._claim.number, self._claim.serial))
         else:
@@ -189,12 +193,12 @@ def _main() -> None:
     destination = FileBackend(Path(task["destination"]))
     renewal = _Renewal(LocalStore(Path(task["root"])), destination, Request(job=job, **task["request"]))
 
-    def listen() -> None:
+    def read_states() -> None:
         for line in sys.stdin:
             renewal.set_state(line.strip())
         renewal.set_state(ENDED)
 
-    threading.Thread(target=listen, daemon=True).start()
+    threading.Thread(target=read_states, daemon=True).start()
     worker = threading.Thread(target=renewal.watch if task["only_watch"] else renewal.hold, daemon=True)
     worker.start()
     # The trainer's forks keep the pipe open, so the pipe's end does not show the trainer's death.

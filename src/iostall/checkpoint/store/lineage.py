@@ -10,7 +10,7 @@ from iostall.storage.backend import Backend
 
 
 def job_of(manifest: Manifest) -> str:
-    """Release 0.1 recorded no job. Its ``run`` differs from job to job as well."""
+    """The token of the job that saved it. Release 0.1 recorded none, but its ``run`` also differs for each job."""
     return manifest.job or manifest.run
 
 
@@ -21,7 +21,10 @@ def other_run_reason(
     claims: list[Claim],
     names: Collection[str] | None,
 ) -> str | None:
-    """For a checkpoint that is not on shared storage. ``names`` are those that are, or None without a folder."""
+    """Why a checkpoint that is not on shared storage is no part of the run there. None if it is part of it.
+
+    ``names`` are the checkpoints on shared storage, or None if the destination does not exist.
+    """
     manifest = checkpoint.manifest
     reason = f"its run has been removed from {destination}, or another run has taken its place"
     if manifest.job:
@@ -36,7 +39,10 @@ def other_run_reason(
 
 
 def too_late_reason(manifest: Manifest, destination: Backend | Path, claims: list[Claim]) -> str | None:
-    """A job that was wrongly taken for dead may save again before it learns of its successor."""
+    """Why a checkpoint came too late to join the run, if it did.
+
+    A job that was wrongly taken for dead may save again before it learns of its successor.
+    """
     earlier = [claim.job for claim in claims if claim.identity and claim.serial < manifest.serial]
     if job_of(manifest) in {job.token for job in earlier} and earlier[-1].token != job_of(manifest):
         return f"it was saved after another job had taken {destination} over"

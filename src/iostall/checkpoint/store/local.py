@@ -27,11 +27,14 @@ from iostall.storage.mounts import SeenMount
 from iostall.system.durable import sync_path, write_atomically
 
 READY = "ready"  # every node has its share
-DURABLE, FAILED, SKIPPED = "durable", "failed", "skipped"
+DURABLE = "durable"
+FAILED = "failed"
+SKIPPED = "skipped"
 REPORTED = "reported"  # a command has told its user of the failure
 STALE = "stale"  # when shared storage last answered, this checkpoint was no part of the run there
 REFUSED = "refused"  # its job was a second one, started during an outage
-FLUSH, SKIP = "flush", "skip"
+FLUSH = "flush"
+SKIP = "skip"
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,9 @@ class Durable:
 
 class LocalCheckpoint:
     def __init__(self, path: Path) -> None:
-        self.path, self.name, self.data = path, path.name, path / "data"
+        self.path = path
+        self.name = path.name
+        self.data = path / "data"
         self.serial = serial_of(self.name)
 
     @cached_property
@@ -53,8 +58,9 @@ class LocalCheckpoint:
 
     @cached_property
     def node(self) -> int:
-        """This node's number in it. Node 0 commits it."""
-        if not (text := _read(self.path / "node")).isdecimal():
+        """This node's number in the checkpoint. Node 0 commits the checkpoint."""
+        text = _read(self.path / "node")
+        if not text.isdecimal():
             raise DamageError(f"{self.path / 'node'} is damaged")
         return int(text)
 
@@ -68,11 +74,13 @@ class LocalCheckpoint:
 
     @property
     def failure(self) -> str | None:
-        return (_read(self.path / FAILED) or "its flush failed") if self.has(FAILED) else None
+        if not self.has(FAILED):
+            return None
+        return _read(self.path / FAILED) or "its flush failed"
 
     @property
     def is_failed_pin(self) -> bool:
-        """It is pinned, and will never be durable. Its marks stay, so that nobody takes it for one that was."""
+        """Whether it is pinned but will never be durable. Its marks stay, so that it is never taken for flushed."""
         try:
             return (self.has(FAILED) or self.has(SKIPPED)) and self.manifest.pinned
         except (OSError, DamageError):
@@ -86,7 +94,7 @@ class LocalCheckpoint:
             return None
 
     def claim(self, purpose: str) -> bool:
-        """The trainer that would skip it and the agent that would flush it race here, and the first wins for good."""
+        """Whether the checkpoint is claimed for ``purpose``. Of the trainer and the agent, the first wins for good."""
         with contextlib.suppress(FileExistsError):
             os.symlink(purpose, self.path / "claim")
         return self.claimed_for == purpose
@@ -140,12 +148,13 @@ class LocalStore:
 
     @property
     def node_id(self) -> str:
-        """Ranks that see the same one share a disk, and so are one node."""
+        """Ranks that see the same id share a disk, and so are one node."""
         return os.readlink(self.root / "node-id")
 
     def configure(self, settings: Settings) -> None:
-        """For whoever saves. One who only loads must not change how a running job's checkpoints are flushed."""
-        if _read(self.root / "settings.json") != (text := json.dumps(asdict(settings))):
+        """Only a job that saves calls this. One that only loads must not change how a running job is flushed."""
+        text = json.dumps(asdict(settings))
+        if _read(self.root / "settings.json") != text:
             write_atomically(self.root / "settings.json", text.encode())
 
     def settings(self) -> Settings:
@@ -183,15 +192,16 @@ class LocalStore:
         return self._known.get(name) or LocalCheckpoint(self.root / name)
 
     def folders(self) -> list[LocalCheckpoint]:
-        """Oldest first, unfinished ones too."""
-        known = self._known = {name: self.checkpoint(name) for name in os.listdir(self.root) if is_name(name)}
+        """All checkpoints, oldest first, including those still being written."""
+        known = {name: self.checkpoint(name) for name in os.listdir(self.root) if is_name(name)}
+        self._known = known
         return sorted(known.values(), key=lambda checkpoint: checkpoint.serial)
 
     def sealed(self) -> list[LocalCheckpoint]:
         return [checkpoint for checkpoint in self.folders() if checkpoint.has(MANIFEST)]
 
     def pending(self) -> list[LocalCheckpoint]:
-        """Those that may still reach shared storage."""
+        """The checkpoints that may still reach shared storage."""
         found = []
         for checkpoint in self.sealed():
             if not checkpoint.is_finished and checkpoint.claimed_for != SKIP:
@@ -204,9 +214,13 @@ class LocalStore:
         return found
 
     def pinned_of_latest_run(self) -> list[str]:
-        """Of those pending, oldest first. An earlier run's are left out, since their nodes may be gone."""
-        pending = [one for one in self.pending() if not one.has(STALE)]
-        return [one.name for one in pending if one.manifest.pinned and one.manifest.run == pending[-1].manifest.run]
+        """The pending pinned checkpoints, oldest first. An earlier run's are left out, as its nodes may be gone."""
+        pending = [queued for queued in self.pending() if not queued.has(STALE)]
+        return [
+            queued.name
+            for queued in pending
+            if queued.manifest.pinned and queued.manifest.run == pending[-1].manifest.run
+        ]
 
     def durable(self) -> Durable | None:
         content = _read_json(self.root / "durable.json")
@@ -220,10 +234,14 @@ class LocalStore:
         checkpoint.mark(DURABLE)
 
     def durable_serial(self) -> int:
-        return serial_of(durable.name) if (durable := self.durable()) else 0
+        durable = self.durable()
+        return serial_of(durable.name) if durable else 0
 
     def is_durable(self, name: str, pinned: bool) -> bool:
-        """Or, unless it is pinned, a newer one in its place. A pinned one is kept here until its fate is known."""
+        """Whether the checkpoint is on shared storage or, unless it is pinned, a newer one is.
+
+        A pinned checkpoint stays on this disk until its flush has succeeded or failed.
+        """
         checkpoint = self.checkpoint(name)
         if checkpoint.has(DURABLE):
             return True
@@ -235,9 +253,11 @@ class LocalStore:
         write_atomically(self.root / "removals" / os.urandom(8).hex(), request.encode())
 
     def removals(self) -> dict[Path, dict[str, Any]]:
-        """Those that are due, since what replaces them is durable."""
+        """The removal requests that are due, because the checkpoint that replaces each is durable."""
         requests = {path: _read_json(path) for path in self.root.glob("removals/[0-9a-f]*")}
-        return {path: one for path, one in requests.items() if one and one["after"] <= self.durable_serial()}
+        return {
+            path: request for path, request in requests.items() if request and request["after"] <= self.durable_serial()
+        }
 
 
 def _read(path: Path) -> str:

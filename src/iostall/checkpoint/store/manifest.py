@@ -9,9 +9,14 @@ from pathlib import Path
 from iostall.checkpoint.store import digest
 from iostall.errors import CheckpointError, DamageError
 
-FORMAT, VERSION = "iostall-checkpoint", 1
-MANIFEST, METADATA = "iostall-manifest.json", ".metadata"
-STATE, DCP, FOLDER = "state", "dcp", "folder"  # from save, from the storage writer, and from push
+FORMAT = "iostall-checkpoint"
+VERSION = 1
+MANIFEST = "iostall-manifest.json"
+METADATA = ".metadata"
+# The kinds of checkpoint.
+STATE = "state"  # from Checkpointer.save
+DCP = "dcp"  # from the storage writer
+FOLDER = "folder"  # from push
 _NAME = re.compile(r"step-(\d+)-([0-9a-f]{13,})")
 
 
@@ -24,7 +29,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Attributes:
-    """Of a file, folder or link in a pushed folder."""
+    """The attributes of a file, folder or link in a pushed folder."""
 
     mode: int  # as in stat, with the file type
     mtime_ns: int
@@ -108,26 +113,30 @@ def read_manifest(path: Path) -> Manifest:
 def decode(data: bytes, source: object) -> Manifest:
     try:
         content = json.loads(data)
-        sound = content.pop("digest") == _digest(content) and content["format"] == FORMAT
-        if sound and content["version"] > VERSION:
+        is_intact = content.pop("digest") == _digest(content) and content["format"] == FORMAT
+        if is_intact and content["version"] > VERSION:
             raise CheckpointError(f"{source} has the newer format version {content['version']}; upgrade iostall")
         content["files"] = {
             name: Entry(*(entry[field.name] for field in fields(Entry))) for name, entry in content["files"].items()
         }
         if content.get("tree"):
             content["tree"] = {
-                name: Attributes(*(one[field.name] for field in fields(Attributes)))
-                for name, one in content["tree"].items()
+                name: Attributes(*(stored[field.name] for field in fields(Attributes)))
+                for name, stored in content["tree"].items()
             }
         names = [field.name for field in fields(Manifest) if field.default is MISSING or field.name in content]
         manifest = Manifest(**{name: content[name] for name in names})
         # Retention deletes by these names.
         paths = [*manifest.files, *(manifest.tree or {})]
-        if sound and is_name(manifest.name) and not any({"", ".."} & set(path.split("/")) for path in paths):
+        if is_intact and is_name(manifest.name) and all(map(_stays_inside, paths)):
             return manifest
     except (ValueError, KeyError, TypeError, AttributeError):
         pass
     raise DamageError(f"{source} is damaged")
+
+
+def _stays_inside(path: str) -> bool:
+    return not {"", ".."} & set(path.split("/"))
 
 
 def _digest(content: dict[str, object]) -> str:

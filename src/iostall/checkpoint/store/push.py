@@ -21,19 +21,22 @@ from iostall.system.durable import sync_path
 from iostall.system.procfs import KernelFile
 
 _SETTLE_SECONDS = 1.0  # for which the folder must have been left alone
-_GLANCE_SECONDS = 3.0  # at shared storage. If that is not enough, the agent makes the same checks later
+_QUICK_SURVEY_SECONDS = 3.0  # if shared storage takes longer, the agent makes the same checks later
 
 
 def queue_folder(
     source: str | Path, named: str, policy: str | None, coordinator: str | None
 ) -> tuple[LocalStore, LocalCheckpoint, Path]:
-    """Its files are linked, so the framework may remove the folder at once. Also returns where it will be."""
+    """Returns the queue, the checkpoint in it, and the path that the copy will have.
+
+    The files are hard-linked into the queue, so the framework may remove the folder at once.
+    """
     source = folder_path(source, "LOCAL")
     target = folder_path(named, "DEST")
     attributes = tree.read_tree(source)
     if not stat.S_ISDIR(attributes["."].mode):
         raise IostallError(f"{source} is not a folder")
-    if not any(stat.S_ISREG(one.mode) for one in attributes.values()):
+    if not any(stat.S_ISREG(item.mode) for item in attributes.values()):
         raise IostallError(f"{source} holds no files")
     if named.endswith("/") or _is_folder_to_copy_into(source, target):
         target /= source.name
@@ -48,7 +51,8 @@ def queue_folder(
             old.remove()
     number = source.name.rpartition("-")[2]
     step = int(number) if number.isascii() and number.isdecimal() else 0
-    checkpoint = store.checkpoint(new_name(step, max((one.serial for one in store.folders()), default=0)))
+    last_serial = max((other.serial for other in store.folders()), default=0)
+    checkpoint = store.checkpoint(new_name(step, last_serial))
     try:
         checkpoint.begin(0)
         manifest = _take_folder(source, attributes, checkpoint, target.name)
@@ -64,7 +68,7 @@ def queue_folder(
 
 
 def _is_folder_to_copy_into(source: Path, named: Path) -> bool:
-    """As cp has it: inside a folder that exists, and else under the name given."""
+    """As with cp, the copy goes inside a folder that exists, and otherwise gets the name given."""
     if named.name == source.name:
         return False
     found = survey(named, None)
@@ -74,7 +78,7 @@ def _is_folder_to_copy_into(source: Path, named: Path) -> bool:
 
 
 def _queue_home(source: Path, target: Path) -> Path:
-    """On the source's mount, so that files can be linked, and away from the folders that a framework lists."""
+    """A folder on the source's mount, so that files can be linked, and away from those that a framework lists."""
     mounts = mountinfo.parse(KernelFile("/proc/self/mountinfo").text())
     real = Path(os.path.realpath(source))
     own_mount = mountinfo.containing(mounts, str(real))
@@ -90,10 +94,10 @@ def _queue_home(source: Path, target: Path) -> Path:
 
 
 def _take_folder(source: Path, attributes: dict[str, Attributes], checkpoint: LocalCheckpoint, label: str) -> Manifest:
-    """Raises unless the folder is as it was when ``attributes`` were read, and has been for a while."""
+    """Links the files into the queue. Raises if the folder has changed since ``attributes`` were read, or lately."""
     started = time.monotonic()
-    quiet_seconds = max(0.0, time.time() - max(one.mtime_ns for one in attributes.values()) / 1e9)
-    names = [name for name, one in attributes.items() if stat.S_ISREG(one.mode)]
+    quiet_seconds = max(0.0, time.time() - max(item.mtime_ns for item in attributes.values()) / 1e9)
+    names = [name for name, item in attributes.items() if stat.S_ISREG(item.mode)]
     entries = {name: _take_file(source / name, checkpoint.data / name) for name in names}
     for folder in {checkpoint.data / parent for name in names for parent in Path(name).parents}:
         sync_path(folder)
@@ -129,16 +133,16 @@ def _take_file(source: Path, queued: Path) -> Entry:
 
 
 def _check_target(store: LocalStore, target: Path, manifest: Manifest) -> None:
-    """Refuses now what can never arrive, since the caller may remove the source once it is queued."""
+    """Refuses now a folder that can never be flushed, since the caller may remove the source once it is queued."""
     for queued in store.pending():
         if queued.manifest.label == manifest.label and not tree.is_same_content(queued.manifest, manifest):
             raise CheckpointError(tree.name_is_taken(target))
-    found = survey(target, None, _GLANCE_SECONDS)
+    found = survey(target, None, _QUICK_SURVEY_SECONDS)
     if found.manifest and not tree.is_same_content(found.manifest, manifest):
         raise CheckpointError(tree.name_is_taken(target))
     if found.has_entries and not found.manifest:
         raise CheckpointError(f"{target} exists, and holds files that iostall did not put there")
     if found.is_missing and not store.mount:  # a destination that this node has seen before is in an outage
-        found = survey(target.parent, None, _GLANCE_SECONDS)
+        found = survey(target.parent, None, _QUICK_SURVEY_SECONDS)
         if found.is_missing:
             raise IostallError(found.problem)

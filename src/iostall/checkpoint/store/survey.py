@@ -1,4 +1,4 @@
-"""What shared storage holds, found by another process: one that has touched a hung mount may never be able to exit."""
+"""Finds out what shared storage holds. A child process looks, since one that touches a hung mount may never exit."""
 
 import base64
 import pickle
@@ -22,13 +22,13 @@ from iostall.units import format_duration
 class Survey:
     problem: str | None = None  # why nothing is known
     mount: SeenMount | None = None  # set if the folder exists
-    complete: list[str] = field(default_factory=list)  # or damaged: all that were once committed
+    complete: list[str] = field(default_factory=list)  # all that were once committed, even if damaged since
     foreign: list[str] = field(default_factory=list)  # DCP checkpoints that iostall did not write
     is_pushed: bool = False  # the folder is itself a checkpoint
     is_hung: bool = False
     has_entries: bool = False
     is_missing: bool = False  # the problem is that its mount, or the folder above it, is not there
-    is_removed: bool = False  # and that folder was removed from a mount that answers
+    is_removed: bool = False  # the folder above it was removed from a mount that answers
     pointed: str | None = None  # the checkpoint that was published last
     claims: list[Claim] = field(default_factory=list)
     manifest: Manifest | None = None  # of a folder that is itself a checkpoint
@@ -96,5 +96,5 @@ def look(destination: Backend, last_mount: SeenMount | None) -> Survey:
 def _listing(destination: Backend, name: str) -> list[str]:
     try:
         return destination.list(name)
-    except FileNotFoundError:  # retention was quicker
+    except FileNotFoundError:  # retention has just removed it
         return []

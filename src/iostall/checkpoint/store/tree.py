@@ -11,7 +11,7 @@ from iostall.errors import IostallError
 
 
 def read_tree(source: Path) -> dict[str, Attributes]:
-    """By relative path. A link that leads out of the folder is followed, so that the copy is whole on any node."""
+    """Everything in the folder, by relative path. A link that leads out is followed, so that the copy is whole."""
     root = Path(os.path.realpath(source))
     found: dict[str, Attributes] = {}
 
@@ -59,7 +59,7 @@ def is_open_for_writing(path: Path) -> bool:
 
 
 def first_changed(queued: Path, manifest: Manifest) -> str | None:
-    """The queue holds hard links, so it shows what is written to the source's files later."""
+    """The first file that was written to after the push. The queue holds hard links, so such writes show there."""
     for name, entry in manifest.files.items():
         status = (queued / name).stat()
         if status.st_size != entry.size_bytes:
@@ -69,8 +69,8 @@ def first_changed(queued: Path, manifest: Manifest) -> str | None:
     return None
 
 
-def is_same_content(one: Manifest, other: Manifest) -> bool:
-    return one.files == other.files and _links(one) == _links(other)
+def is_same_content(first: Manifest, second: Manifest) -> bool:
+    return first.files == second.files and _links(first) == _links(second)
 
 
 def name_is_taken(target: Path) -> str:
@@ -78,13 +78,16 @@ def name_is_taken(target: Path) -> str:
 
 
 def _links(manifest: Manifest) -> dict[str, str]:
-    return {name: one.link for name, one in (manifest.tree or {}).items() if one.link}
+    return {name: item.link for name, item in (manifest.tree or {}).items() if item.link}
 
 
 def _is_inner_link(root: Path, name: Path) -> bool:
-    """Whether it is a link that will lead to the same place within the copy."""
+    """Whether ``name`` is a link that will lead to the same place within the copy."""
     path = root / name
-    if not path.is_symlink() or os.path.isabs(text := os.readlink(path)):
+    if not path.is_symlink():
+        return False
+    text = os.readlink(path)
+    if os.path.isabs(text):
         return False
     target = Path(os.path.normpath(name.parent / text))
     return ".." not in target.parts and path.exists() and os.path.realpath(path) == os.path.realpath(root / target)

@@ -28,7 +28,7 @@ class Verification:
 
 
 def verify(path: str | Path) -> Verification:
-    """One checkpoint, or all in a run's folder."""
+    """Verifies one checkpoint, or all in a run's folder."""
     path = folder_path(path, "DIR")
     found = survey(path, None)
     if found.is_hung:
