@@ -15,33 +15,41 @@ from iostall.stage.source_file import LONG_TICK_NS
 from iostall.stage.store.blocks import BLOCK_BYTES
 from iostall.stage.store.records import BLOCKS, WHOLE, WRITTEN
 
-HELD, ELSEWHERE, NO_ROOM, LEFT_OUT = "held", "elsewhere", "no room", "left out"
-_LANES = 4  # for one large file
+HELD = "held"
+ELSEWHERE = "elsewhere"
+NO_ROOM = "no room"
+LEFT_OUT = "left out"
+_STRIPES = 4  # the parts of one large file that are read in parallel
 _PIECE_BYTES = 1 << 20
 
 
 class Copier:
-    """Threads share it."""
+    """Copies from one source. Threads share it."""
 
     def __init__(self, dataset: Dataset, pace: FillPace, window: Window) -> None:
-        self.dataset, self.pace, self._window = dataset, pace, window
+        self.dataset = dataset
+        self.pace = pace
+        self._window = window
         dataset.in_background = True
         self._usual_bytes = 64 * 1024  # a small file's size is known only once it has been read
-        self._open = threading.local()  # the large file that each thread was last at
+        self._open = threading.local()  # the large file that each thread read last
 
     def ahead(self, name: str, start: int, length: int) -> None:
-        """For what the job reads next. A length of 0 is a whole small file."""
+        """Prefetches what the job reads next. A length of 0 means a whole small file."""
         if length:
-            if found := self._large(name):
+            if found := self._open_large(name):
                 self._fill(found, start, min(start + length, found.record.size_bytes), is_next=True, only_share=True)
             return
-        dataset = self.dataset  # an earlier job's copy needs no room, but a check
+        dataset = self.dataset
+        # An earlier job's copy needs no room, but it must be checked against the source.
         is_due = not dataset.has_seen(name) and (dataset.has_copy(name) or dataset.has_room(self._usual_bytes))
-        if is_due and (found := self._find(name, is_next=True)):
-            found.close()
+        if is_due:
+            found = self._find(name, is_next=True)
+            if found:
+                found.close()
 
     def whole(self, name: str, only_share: bool) -> str:
-        """With ``only_share``, what is a peer's to hold is left to it."""
+        """Copies a file, and returns the outcome. With ``only_share``, it leaves out what a peer should hold."""
         found = self._find_settled(name, only_share)
         if found is None:
             return ELSEWHERE if only_share and self.dataset.peers else LEFT_OUT
@@ -50,11 +58,12 @@ class Copier:
                 _refuse_if_changed(found)
                 return {WHOLE: HELD, WRITTEN: LEFT_OUT}.get(found.record.kind, NO_ROOM)
             size_bytes = found.record.size_bytes
-            lane_bytes = -(-size_bytes // (_LANES * _PIECE_BYTES)) * _PIECE_BYTES
+            stripe_bytes = -(-size_bytes // (_STRIPES * _PIECE_BYTES)) * _PIECE_BYTES
             self._fill(found, 0, _PIECE_BYTES, is_next=False, only_share=only_share)  # alone, so that it is timed
-            with ThreadPoolExecutor(_LANES) as pool:
-                starts = range(0, size_bytes, lane_bytes)
-                done = all(list(pool.map(lambda start: self._lane(name, start, lane_bytes, only_share), starts)))
+            with ThreadPoolExecutor(_STRIPES) as pool:
+                starts = range(0, size_bytes, stripe_bytes)
+                results = list(pool.map(lambda start: self._fill_stripe(name, start, stripe_bytes, only_share), starts))
+            done = all(results)
             if done and not (only_share and self.dataset.peers):
                 done = ranges.complete(self.dataset, found, BLOCK_BYTES)
             self.dataset.look_for_change(found)
@@ -62,10 +71,12 @@ class Copier:
             return HELD if done else NO_ROOM
 
     def for_peer(self, name: str, size_bytes: int, version: str, start: int, end: int) -> bytes | None:
-        """A job waits for it, so it is not paced. What cannot be kept here is not served."""
+        """Reads a range for a peer, unpaced because a job waits for it. What cannot be cached here is not served."""
         if not 0 <= start < end <= min(size_bytes, start + SMALL_BYTES):
             return None
-        found = self.dataset.find(name, version=version) if size_bytes <= SMALL_BYTES else self._large(name, version)
+        found = (
+            self.dataset.find(name, version=version) if size_bytes <= SMALL_BYTES else self._open_large(name, version)
+        )
         try:
             if not found or (found.record.size_bytes, found.record.version) != (size_bytes, version):
                 return None
@@ -81,7 +92,8 @@ class Copier:
     def _find_settled(self, name: str, only_share: bool) -> Found | None:
         """A file that has just changed cannot be copied until a tick of the source's clock has passed."""
         found = self._find(name, is_next=False, only_share=only_share)
-        if found and 0 < (unsettled_ns := _unsettled_ns(found)) <= 2 * LONG_TICK_NS:
+        unsettled_ns = _unsettled_ns(found) if found else 0
+        if found and 0 < unsettled_ns <= 2 * LONG_TICK_NS:
             found.close()
             time.sleep(unsettled_ns / 1e9)
             found = self._find(name, is_next=False, only_share=only_share)
@@ -95,21 +107,23 @@ class Copier:
             return None
         admitted = 0 if self.dataset.has_copy(name) else self._usual_bytes
         self.pace.admit(admitted, is_next)
-        with self._window.place() as read:
+        with self._window.reading() as sizes_read:
             found = self.dataset.find(name, needs_own_copy=not is_next)
-            read.append(size_bytes := found.source_bytes if found else 0)
+            size_bytes = found.source_bytes if found else 0
+            sizes_read.append(size_bytes)
         if size_bytes:
-            self.pace.owe(size_bytes - admitted)
+            self.pace.book_extra(size_bytes - admitted)
             self._usual_bytes += (size_bytes - self._usual_bytes) // 4
         return found
 
-    def _large(self, name: str, version: str = "") -> Found | None:
+    def _open_large(self, name: str, version: str = "") -> Found | None:
         """``version`` is the one that a peer asks for. Otherwise it is the one that the job last opened."""
-        last: _Kept | None = getattr(self._open, "last", None)
+        last: _OpenFile | None = getattr(self._open, "last", None)
         if last and last.found.name == name and self._is_current(last.found, version):
             ranges.look_again(self.dataset, last.found)
         elif found := self.dataset.find(name):
-            last = self._open.last = _Kept(found)
+            last = _OpenFile(found)
+            self._open.last = last
         else:
             return None
         return last.found
@@ -119,9 +133,12 @@ class Copier:
             version = record.version
         return not found.is_changed and found.record.kind != WRITTEN and found.record.version == version
 
-    def _lane(self, name: str, start: int, length: int, only_share: bool) -> bool:
-        found = self._large(name)
-        return bool(found and self._fill(found, start, min(start + length, found.record.size_bytes), False, only_share))
+    def _fill_stripe(self, name: str, start: int, length: int, only_share: bool) -> bool:
+        found = self._open_large(name)
+        if not found:
+            return False
+        end = min(start + length, found.record.size_bytes)
+        return self._fill(found, start, end, is_next=False, only_share=only_share)
 
     def _fill(self, found: Found, start: int, end: int, is_next: bool, only_share: bool) -> bool:
         for first, stop in ranges.missing_pieces(self.dataset, found, start, end, _PIECE_BYTES):
@@ -130,13 +147,14 @@ class Copier:
                 return False
             if is_ours or is_next:
                 self.pace.admit(stop - first, is_next)
-                with self._window.place() as read:
+                with self._window.reading() as sizes_read:
                     before = found.source_bytes
                     if not is_ours:
                         self.dataset.read_peer(found, first, stop, wanted=False)
                     elif not ranges.fill(self.dataset, found, first, stop):
                         return False
-                    read.append((stop - first) * (2 * (found.source_bytes - before) > stop - first))
+                    if 2 * (found.source_bytes - before) > stop - first:  # most of it came from the source
+                        sizes_read.append(stop - first)
         return True
 
 
@@ -152,7 +170,7 @@ def _refuse_if_changed(found: Found) -> None:
         raise OSError(errno.ESTALE, "it changed while it was copied")
 
 
-class _Kept:
+class _OpenFile:
     """Closes a file when its thread ends or moves on."""
 
     def __init__(self, found: Found) -> None:

@@ -6,16 +6,23 @@ import time
 
 from iostall.stage.store.cache import Cache, expiry_of
 
-_SHORTEST_NAP_SECONDS, _LONGEST_NAP_SECONDS = 0.25, 60.0
+_SHORTEST_SLEEP_SECONDS = 0.25
+_LONGEST_SLEEP_SECONDS = 60.0
 
 
 def await_expiry(cache: Cache, generation: int) -> None:
     while True:
         cache.sweep()
-        own = [notes for shelf in cache.shelves() if (notes := shelf.notes()) and notes.get("generation") == generation]
-        if not (times := list(filter(None, map(expiry_of, own)))):
+        times = []
+        for source_cache in cache.shelves():
+            notes = source_cache.notes()
+            if notes and notes.get("generation") == generation:
+                expiry = expiry_of(notes)
+                if expiry:
+                    times.append(expiry)
+        if not times:
             return
-        time.sleep(min(max(min(times) - time.time(), _SHORTEST_NAP_SECONDS), _LONGEST_NAP_SECONDS))
+        time.sleep(min(max(min(times) - time.time(), _SHORTEST_SLEEP_SECONDS), _LONGEST_SLEEP_SECONDS))
 
 
 if __name__ == "__main__":

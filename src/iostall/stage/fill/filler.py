@@ -1,6 +1,6 @@
 """The process beside a staged job: it prefetches, finishes whole copies, serves peers, and removes what has expired.
 
-Whatever becomes of it, the job goes on reading: through the cache, or past it.
+If this process fails, the job goes on reading, through the cache or directly from the source.
 """
 
 import contextlib
@@ -19,20 +19,23 @@ from iostall.pacing.governor import Step
 from iostall.stage.counters import SharedCounters
 from iostall.stage.fill.copying import Copier
 from iostall.stage.fill.pace import FillPace
-from iostall.stage.fill.window import MOST, Window
+from iostall.stage.fill.window import MAX_IN_FLIGHT, Window
 from iostall.stage.job import FILLER_VARIABLE, Job
 from iostall.stage.peers.server import serve
 
-_POLL_SECONDS, _TOUCH_SECONDS, _SPEAKER_SECONDS = 0.1, 30.0, 30.0
+_POLL_SECONDS = 0.1
+_TOUCH_SECONDS = 30.0
+_STEP_SOURCE_SECONDS = 30.0  # without steps from one rank, after which the governor takes those of another
 _LOADED_SECONDS = 0.5
-_MOST_AHEAD = 16384  # the oldest go, since the job has passed them
+_MAX_PREFETCHES = 16384  # beyond this the oldest requests are dropped, since the job has passed them
 _ABANDONED_MILLISECONDS = 24 * 3600 * 1000
 
 
-class _Queue:
-    def __init__(self, threads: int, work: Callable[..., object], longest: int | None = None) -> None:
-        self.items: deque[tuple[Any, ...]] = deque(maxlen=longest)
-        self._work, self._changed = work, threading.Condition()
+class _WorkQueue:
+    def __init__(self, threads: int, work: Callable[..., object], max_items: int | None = None) -> None:
+        self.items: deque[tuple[Any, ...]] = deque(maxlen=max_items)
+        self._work = work
+        self._changed = threading.Condition()
         for _ in range(threads):
             threading.Thread(target=self._serve, daemon=True).start()
 
@@ -52,34 +55,41 @@ class _Queue:
 
 class _Filler:
     def __init__(self, job: Job) -> None:
-        self._job, window = job, Window(job.board, yields=True)
+        self._job = job
+        window = Window(job.board, yields=True)
         self._copiers = {
             dataset: Copier(dataset, FillPace(job, dataset.names.prefix, lambda: True), window)
             for dataset in job.reader.datasets
         }
-        self._ahead, self._whole = _Queue(MOST, self._read_ahead, _MOST_AHEAD), _Queue(1, self._copy_whole)
+        self._ahead = _WorkQueue(MAX_IN_FLIGHT, self._read_ahead, _MAX_PREFETCHES)
+        self._whole = _WorkQueue(1, self._copy_whole)
         self._asked_whole: set[str] = set()
-        self._is_copying = self._has_trimmed = False
-        self._speaker, self._spoke = 0, 0.0
+        self._is_copying = False
+        self._has_trimmed = False
+        self._step_source_pid = 0
+        self._steps_received_at = 0.0
 
     def run(self) -> None:
-        job, rest, touched = self._job, b"", time.monotonic()
+        job = self._job
+        partial_line = b""
+        touched_at = time.monotonic()
         if job.settings.listen:
             threading.Thread(target=serve, args=(job.settings.listen, self._for_peer), daemon=True).start()
         pipe = select.poll()
         pipe.register(job.board.pipe, select.POLLIN)
         while not job.board.is_over():
             if pipe.poll(1000 * _POLL_SECONDS):
-                *lines, rest = (rest + os.read(job.board.pipe, 1 << 20)).split(b"\n")
-                for kind, *terms in map(json.loads, lines):
-                    getattr(self, f"_on_{kind}")(*terms)
+                *lines, partial_line = (partial_line + os.read(job.board.pipe, 1 << 20)).split(b"\n")
+                for kind, *arguments in map(json.loads, lines):
+                    getattr(self, f"_on_{kind}")(*arguments)
             for copier in self._copiers.values():
                 if not (self._is_copying or self._ahead.items):
-                    copier.pace.rest()
-                if time.monotonic() - touched > _TOUCH_SECONDS:
+                    copier.pace.release_if_idle()
+                if time.monotonic() - touched_at > _TOUCH_SECONDS:
                     with contextlib.suppress(OSError):
                         copier.dataset.shelf.touch()
-            touched = time.monotonic() if time.monotonic() - touched > _TOUCH_SECONDS else touched
+            if time.monotonic() - touched_at > _TOUCH_SECONDS:
+                touched_at = time.monotonic()
 
     def _on_ahead(self, folder: str, reads: list[list[Any]]) -> None:
         self._ahead.put([(os.path.join(folder, path), start, length) for path, start, length in reads])
@@ -95,13 +105,14 @@ class _Filler:
             threading.Thread(target=self._trim, daemon=True).start()
 
     def _on_steps(self, pid: int, steps: list[list[Any]]) -> None:
-        """Ranks step together, so the governor listens to one."""
+        """Ranks step together, so the governor takes the steps of one rank."""
         now = time.monotonic()
-        if pid != self._speaker and now - self._spoke < _SPEAKER_SECONDS:
+        if pid != self._step_source_pid and now - self._steps_received_at < _STEP_SOURCE_SECONDS:
             return
-        self._speaker, self._spoke = pid, now
+        self._step_source_pid = pid
+        self._steps_received_at = now
         for copier in self._copiers.values():
-            is_loaded = now - copier.pace.admitted < _LOADED_SECONDS
+            is_loaded = now - copier.pace.admitted_at < _LOADED_SECONDS
             for seconds, collective_seconds, wait_seconds in steps:
                 excused = 0 if self._is_copying else wait_seconds  # prefetch cures that wait, and does not cause it
                 step = Step(max(seconds - excused, 1e-6), collective_seconds, wait_seconds - excused)
@@ -109,19 +120,21 @@ class _Filler:
 
     def _read_ahead(self, path: str, start: int, length: int) -> None:
         if place := self._job.reader.locate(path):
-            self._copiers[place[0]].ahead(place[1], start, length)
+            dataset, name = place
+            self._copiers[dataset].ahead(name, start, length)
 
     def _copy_whole(self, path: str) -> None:
         self._is_copying = True
         try:
             if place := self._job.reader.locate(path):
-                self._copiers[place[0]].whole(place[1], only_share=False)
+                dataset, name = place
+                self._copiers[dataset].whole(name, only_share=False)
         finally:
             self._is_copying = False
             self._asked_whole.discard(path)
 
     def _for_peer(self, path: str, *request: Any) -> bytes | None:
-        """Only by its plain name in the source, so that nothing outside is even looked at."""
+        """Serves a file only by its plain name in a source, so that nothing outside the source is touched."""
         for dataset, copier in self._copiers.items():
             name = path.removeprefix(dataset.names.prefix)
             is_plain = name != path and not {"", ".", ".."} & set(name.split("/"))
@@ -131,7 +144,7 @@ class _Filler:
         return None
 
     def _trim(self) -> None:
-        """What no job has read for a day makes way, or a dataset that drifts would keep its past for ever."""
+        """Evicts what no job has read for a day, or a changing dataset would keep its old files cached for ever."""
         oldest = self._job.generation - _ABANDONED_MILLISECONDS
         for dataset in self._copiers:
             with contextlib.suppress(OSError):

@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 from iostall.errors import IostallError
 from iostall.stage.fill import copying
 from iostall.stage.fill.pace import FillPace
-from iostall.stage.fill.window import MOST, Window
+from iostall.stage.fill.window import MAX_IN_FLIGHT, Window
 from iostall.stage.job import Job
 from iostall.stage.names import Names
 from iostall.stage.settings import Settings
 
-_TIMED_FILES = 4  # are read one by one, to learn what the source costs
-_MOST_PROBLEMS = 5
+_TIMED_FILES = 4  # the first files are read one by one, to time a lone read
+_MAX_PROBLEMS = 5
 
 
 @dataclass
@@ -36,23 +36,24 @@ class Filled:
 
 
 class Prefill:
-    """``run`` does the work, while another thread may look at how far it is."""
+    """``run`` does the work, while another thread may read its progress."""
 
     def __init__(self, settings: Settings, bytes_per_second: float = math.inf) -> None:
         try:
-            self._job = job = Job.begin(settings)
+            job = Job.begin(settings)
         except OSError as error:
             raise IostallError(f"the cache in {settings.local} cannot be used: {error}") from None
+        self._job = job
         (dataset,) = job.reader.datasets
         dataset.is_prefill = True
-        self.result, self.done_files, self.is_listed = Filled(settings.sources[0], dataset.shelf.path), 0, False
+        self.result = Filled(settings.sources[0], dataset.shelf.path)
+        self.done_files = 0
+        self.is_listed = False
         pace = FillPace(
             job, dataset.names.prefix, lambda: job.cache.serves_other_jobs(job.generation), bytes_per_second
         )
-        self._copier, self._lock = (
-            copying.Copier(dataset, pace, Window(job.board, job.cache.serves_other_jobs(job.generation))),
-            threading.Lock(),
-        )
+        self._copier = copying.Copier(dataset, pace, Window(job.board, job.cache.serves_other_jobs(job.generation)))
+        self._lock = threading.Lock()
 
     @property
     def copied_bytes(self) -> int:
@@ -63,29 +64,33 @@ class Prefill:
         return self._copier.pace.held_by
 
     def run(self) -> None:
-        started, names = time.monotonic(), []
+        started = time.monotonic()
+        names = []
         for name in self._walk(self._copier.dataset.names):
             names.append(name)
             self.result.files += 1
         self.is_listed = True
         for name in names[:_TIMED_FILES]:
             self._copy(name)
-        rest = iter(names[_TIMED_FILES:])
-        threads = [threading.Thread(target=self._copy_all, args=(rest,), daemon=True) for _ in range(MOST)]
+        remaining = iter(names[_TIMED_FILES:])
+        threads = [
+            threading.Thread(target=self._copy_all, args=(remaining,), daemon=True) for _ in range(MAX_IN_FLIGHT)
+        ]
         for thread in threads:
             thread.start()
         for thread in threads:
             thread.join()
-        self.result.copied_bytes, self.result.seconds = self.copied_bytes, time.monotonic() - started
+        self.result.copied_bytes = self.copied_bytes
+        self.result.seconds = time.monotonic() - started
 
     def close(self) -> None:
-        self._copier.pace.rest()
+        self._copier.pace.release_if_idle()
         self._job.end()
         if (self._copier.dataset.shelf.notes() or {}).get("keep_seconds"):
             self._job.start_filler()  # which finds the job ended, and waits for the expiry
 
     def _walk(self, names: Names) -> Iterator[str]:
-        """A link to a folder is not followed: it leads outside, or to what is listed anyway."""
+        """The wanted files. A link to a folder is not followed: it leads outside, or to what is listed anyway."""
         folders = [""]
         while folders:
             folder = folders.pop()
@@ -98,7 +103,8 @@ class Prefill:
             for entry in entries:
                 with contextlib.suppress(OSError):
                     if entry.is_dir(follow_symlinks=False):
-                        folders += [f"{folder}{entry.name}/"] * (not names.is_excluded(folder + entry.name))
+                        if not names.is_excluded(folder + entry.name):
+                            folders.append(f"{folder}{entry.name}/")
                     elif names.is_wanted(folder + entry.name) and entry.is_file():
                         yield folder + entry.name
 
@@ -114,11 +120,13 @@ class Prefill:
             self._fail(name, error)
         with self._lock:
             self.done_files += 1
-            self.result.held_files += outcome == copying.HELD
-            self.result.files_without_room += outcome == copying.NO_ROOM
+            if outcome == copying.HELD:
+                self.result.held_files += 1
+            elif outcome == copying.NO_ROOM:
+                self.result.files_without_room += 1
 
     def _fail(self, name: str, error: OSError) -> None:
         with self._lock:
             self.result.failed_files += 1
-            if len(self.result.problems) < _MOST_PROBLEMS:
+            if len(self.result.problems) < _MAX_PROBLEMS:
                 self.result.problems.append(f"{name}: {error.strerror or error}")

@@ -10,20 +10,23 @@ from collections.abc import Iterator
 
 from iostall.stage.counters import FILLS_IN_FLIGHT, SharedCounters
 
-MOST = 16
-_FIRST, _SLOWER = 2, 1.75  # times as long as the quickest of its size
+MAX_IN_FLIGHT = 16
+_MIN_IN_FLIGHT = 2
+_SLOW_FACTOR = 1.75  # a read is slow if it takes this many times as long as the quickest of its size
 
 
 class Window:
-    def __init__(self, board: SharedCounters, yields: bool) -> None:
-        """Unless it ``yields``, there is no job to give way to, and it stays wide open."""
-        self._words, self._yields, self._changed = board.words, yields, threading.Condition()
-        self._limit = _FIRST if yields else MOST
+    def __init__(self, counters: SharedCounters, yields: bool) -> None:
+        """Without ``yields`` there is no job to give way to, and the limit stays at its maximum."""
+        self._words = counters.words
+        self._yields = yields
+        self._changed = threading.Condition()
+        self._limit = _MIN_IN_FLIGHT if yields else MAX_IN_FLIGHT
         self._quickest: dict[int, float] = {}  # seconds, by the magnitude of the size
 
     @contextlib.contextmanager
-    def place(self) -> Iterator[list[int]]:
-        """Add to the list the bytes that were read from the source."""
+    def reading(self) -> Iterator[list[int]]:
+        """Waits until another read may begin. The caller appends to the list the bytes that it read from the source."""
         with self._changed:
             self._changed.wait_for(lambda: self._words[FILLS_IN_FLIGHT] < self._limit)
             self._words[FILLS_IN_FLIGHT] += 1
@@ -40,6 +43,10 @@ class Window:
 
     def _adjust(self, size_bytes: int, seconds: float) -> None:
         magnitude = (size_bytes**4).bit_length()  # quarters of an octave
-        # It creeps up, so that one lucky read does not close the window for good.
-        quickest = self._quickest[magnitude] = min(seconds, 1.002 * self._quickest.get(magnitude, seconds))
-        self._limit = max(_FIRST, self._limit - 1) if seconds > _SLOWER * quickest else min(MOST, self._limit + 1)
+        # The quickest time creeps up, so that one lucky read does not close the window for good.
+        quickest = min(seconds, 1.002 * self._quickest.get(magnitude, seconds))
+        self._quickest[magnitude] = quickest
+        if seconds > _SLOW_FACTOR * quickest:
+            self._limit = max(_MIN_IN_FLIGHT, self._limit - 1)
+        else:
+            self._limit = min(MAX_IN_FLIGHT, self._limit + 1)
