@@ -15,8 +15,10 @@ def reason_to_skip(check: Check, cluster: Cluster) -> str | None:
     """For a job of all ranks, every rank gives a reason or none does."""
     if check.device and cluster.no_torch_reason:
         return cluster.no_torch_reason
-    if check.device == "cuda" and (reason := _missing_gpus(check, cluster)):
-        return reason
+    if check.device == "cuda":
+        reason = _missing_gpus(check, cluster)
+        if reason:
+            return reason
     if check.scope == Scope.TWO_NODES and cluster.nodes < 2:
         return "needs two nodes, under torchrun or srun"
     if check.folder == Folder.MOUNT and not cluster.mounted:
@@ -52,7 +54,7 @@ def takes_part(check: Check, cluster: Cluster) -> bool:
 
 
 def context_for(check: Check, cluster: Cluster, port: int) -> Context:
-    """Nothing is created yet, because DIR may hang."""
+    """The check's jobs and folders on this rank. No folder is created yet, because DIR may hang."""
     on_gpu = check.device == "cuda"
     if check.scope == Scope.ALONE:
         folder_name = f"{check.name}-{cluster.rank}"
@@ -88,8 +90,9 @@ def job_variables(cluster: Cluster, port: int) -> dict[str, str]:
     return {
         "MASTER_ADDR": cluster.address,
         "MASTER_PORT": str(port),
-        "TMPDIR": os.fspath(cluster.local),  # so that a job that is killed leaves nothing either
-        "TORCH_EXTENSIONS_DIR": os.fspath(cluster.local / "extensions"),  # nor a lock that the user's jobs wait for
+        # These keep a killed job from leaving files behind, or a build lock that the user's jobs would wait for.
+        "TMPDIR": os.fspath(cluster.local),
+        "TORCH_EXTENSIONS_DIR": os.fspath(cluster.local / "extensions"),
         "OMP_NUM_THREADS": "1",
     }
 

@@ -34,11 +34,11 @@ class Check:
 
 
 def _job(function: str) -> Callable[[Context], str]:
-    """For a check that its job judges."""
+    """A check whose job decides the outcome itself."""
     return lambda context: str(context.run(function))
 
 
-# It finds out what the others can run on. The first import of PyTorch may come from a cold network mount.
+# This check finds the devices for the other checks. The first import of PyTorch may come from a cold network mount.
 START = Check("pytorch.start", lambda context: context.run("inventory.look"), "cpu", deadline_seconds=90)
 # What only this hardware can show comes first, in case the time runs out.
 CHECKS = (
@@ -77,11 +77,12 @@ CHECKS = (
 
 
 def choose_checks(wanted: list[str]) -> list[Check]:
-    """By whole names, or by the part before the dot. None given means all."""
+    """Selects checks by whole name, or by the part before the dot. An empty list selects all."""
     chosen = set()
     for word in wanted:
         found = [check.name for check in CHECKS if word in (check.name, check.name.partition(".")[0])]
         if not found:
-            raise IostallError(f"there is no check {word!r}; the checks are {', '.join(one.name for one in CHECKS)}")
+            names = ", ".join(check.name for check in CHECKS)
+            raise IostallError(f"there is no check {word!r}; the checks are {names}")
         chosen.update(found)
     return [check for check in CHECKS if check.name in chosen or not wanted]

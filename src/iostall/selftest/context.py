@@ -14,7 +14,7 @@ from typing import Any
 from iostall.selftest.result import CheckFailedError, CheckSkippedError, is_consequence, require
 from iostall.system.programs import environment_for_iostall
 
-# A job has ranks and a store of its own. It must not obey the site's policy, or take its coordinator's slots.
+# A job has its own ranks and store. It must not obey the cluster's policy, or take the coordinator's writer slots.
 _WITHHELD = ("TORCHELASTIC_", "OMPI_COMM_WORLD_", "GROUP_", "ROLE_", "IOSTALL_POLICY", "IOSTALL_COORDINATOR")
 _WARNING = "iostall: warning: "
 
@@ -72,7 +72,7 @@ class Context:
 
 
 class _JobProcess:
-    """It stays in the check's session, which is killed when the check ends."""
+    """One rank's process. It stays in the check's session, which is killed when the check ends."""
 
     def __init__(self, context: Context, job: Job, function: str, traced: bool) -> None:
         stem = context.own / os.urandom(4).hex()
@@ -107,14 +107,14 @@ class _JobProcess:
         lines = [line.strip() for line in self._log_path.read_text(errors="replace").splitlines() if line.strip()]
         if code or not outcome:
             ending = f"was killed ({signal.strsignal(-code)})" if code < 0 else f"ended with exit code {code}"
-            raise CheckFailedError(" ".join([f"the job {ending}.", *_last_words(lines)]))
+            raise CheckFailedError(" ".join([f"the job {ending}.", *_crash_lines(lines)]))
         if self._traced:
             for line in lines:
                 require(not line.startswith(_WARNING), f"`iostall run` warned: {line.removeprefix(_WARNING)}")
         return True
 
 
-def _last_words(lines: list[str]) -> list[str]:
+def _crash_lines(lines: list[str]) -> list[str]:
     """After a crash, the cause stands above a C++ backtrace or the summary of `iostall run`."""
     errors = [line for line in lines if "error" in line.lower() and not line.startswith("frame #")]
     return errors[-2:] or lines[-1:]

@@ -59,7 +59,8 @@ class Ranks:
             for channel in list(unnamed):
                 if messages := channel.receive():
                     unnamed.remove(channel)
-                    if (rank := messages[0].get("selftest_rank")) in missing:
+                    rank = messages[0].get("selftest_rank")
+                    if rank in missing:
                         self._channels[rank] = channel
 
     def _send_to_all(self, value: Any) -> None:

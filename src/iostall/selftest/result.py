@@ -48,9 +48,9 @@ def require(condition: object, problem: str) -> None:
         raise CheckFailedError(problem)
 
 
-def require_close(what: str, measured: float, truth: float, spell: Callable[[float], str]) -> None:
+def require_close(what: str, measured: float, truth: float, formatter: Callable[[float], str]) -> None:
     """Within a tenth. NaN is close to nothing."""
-    require(abs(measured - truth) <= truth / 10, f"{what} of {spell(truth)} was measured as {spell(measured)}")
+    require(abs(measured - truth) <= truth / 10, f"{what} of {formatter(truth)} was measured as {formatter(measured)}")
 
 
 def is_consequence(problem: str) -> bool:

@@ -46,9 +46,9 @@ def run_selftest(
     checks: list[Check], directory: Path | None, ranks: Ranks, placement: Placement, progress: Callable[[str], None]
 ) -> Selftest:
     """All ranks call it, and all get the same checks back."""
-    janitor = CleanupProcess()
-    with scratch_folders(directory, ranks, placement, janitor) as cluster:
-        runner = _Runner(ranks, cluster, janitor)
+    cleanup = CleanupProcess()
+    with scratch_folders(directory, ranks, placement, cleanup) as cluster:
+        runner = _Runner(ranks, cluster, cleanup)
         results = []
         if any(check.device for check in checks):
             results.append(runner.start_pytorch())
@@ -66,10 +66,10 @@ def run_selftest(
 
 
 class _Runner:
-    def __init__(self, ranks: Ranks, cluster: Cluster, janitor: CleanupProcess) -> None:
+    def __init__(self, ranks: Ranks, cluster: Cluster, cleanup: CleanupProcess) -> None:
         self._ranks = ranks
         self._cluster = cluster
-        self._janitor = janitor
+        self._cleanup = cleanup
         self.versions = _installed_versions()
 
     def start_pytorch(self) -> CheckResult:
@@ -117,23 +117,23 @@ class _Runner:
 
     def _isolated(self, run: Callable[[Context], Any], context: Context, seconds: float) -> list[Any]:
         """The status, and the detail or what ``run`` returned."""
-        errand = ChildTask("iostall-check", lambda _: {"outcome": _attempt(run, context)})
-        self._janitor.will_end([errand.pid])
+        task = ChildTask("iostall-check", lambda _: {"outcome": _attempt(run, context)})
+        self._cleanup.will_end([task.pid])
         try:
-            if not errand.wait(seconds):
+            if not task.wait(seconds):
                 return [_LATE, f"it did not finish in {format_duration(seconds)}"]
-            assert errand.result
-            return list(errand.result["outcome"])
+            assert task.result
+            return list(task.result["outcome"])
         except StoppedError:
             return [FAILED, "its process was killed"]
         finally:
-            errand.kill()
-            _kill_session(errand.pid)
-            self._janitor.will_end([])
+            task.kill()
+            _kill_session(task.pid)
+            self._cleanup.will_end([])
 
 
 def _kill_session(leader: int) -> None:
-    """All that a check has started and left: other ranks, workers, and programs in process groups of their own."""
+    """Kills all that a check left running: other ranks, workers, and programs in process groups of their own."""
     with contextlib.suppress(ProcessLookupError):
         os.killpg(leader, signal.SIGKILL)
     for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
@@ -154,7 +154,7 @@ def _attempt(run: Callable[[Context], Any], context: Context) -> list[Any]:
 
 
 def _merge(outcomes: list[list[str] | None]) -> list[str]:
-    """Of the ranks that took part. A check has passed only if it passed on all of them."""
+    """One outcome from those of the ranks that took part. A check has passed only if it passed on all of them."""
     by_rank = {rank: outcome for rank, outcome in enumerate(outcomes) if outcome}
     for status in (FAILED, _LATE, SKIPPED):
         if ranks := [rank for rank, outcome in by_rank.items() if outcome[0] == status]:

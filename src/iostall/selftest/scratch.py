@@ -22,21 +22,21 @@ _MOUNT_SECONDS = 10.0
 
 @contextlib.contextmanager
 def scratch_folders(
-    directory: Path | None, ranks: Ranks, placement: Placement, janitor: CleanupProcess
+    directory: Path | None, ranks: Ranks, placement: Placement, cleanup: CleanupProcess
 ) -> Iterator[Cluster]:
     name = ranks.from_first(f"iostall-selftest-{os.urandom(6).hex()}")
-    # Not /tmp if it can be helped, which is often in memory.
+    # Prefer /var/tmp, since /tmp is often in memory.
     local = Path("/var/tmp" if os.access("/var/tmp", os.W_OK) else tempfile.gettempdir()) / name
     cluster = _find_cluster(ranks, placement, local)
     os.environ["IOSTALL_AGENT"] = name  # never the agent of the user's jobs
-    if directory:  # named first, so that it is removed last: it may hang
+    if directory:  # registered first, so that it is removed last: it may hang
         cluster.mounted = directory / name
-        janitor.will_remove(str(cluster.mounted))
+        cleanup.will_remove(str(cluster.mounted))
     try:
-        janitor.will_remove(str(local))
+        cleanup.will_remove(str(local))
         local.mkdir(0o700, exist_ok=True)
         if agent_folder := state_folder():
-            janitor.will_remove(str(agent_folder))
+            cleanup.will_remove(str(agent_folder))
         if cluster.mounted:
             cluster.is_mount_shared = _make_in_mount(cluster.mounted, ranks)
         yield cluster
@@ -44,7 +44,7 @@ def scratch_folders(
         ranks.from_first()  # no agent on any node may write to DIR after this
     finally:
         _kill_background_processes(name)
-        _sweep(janitor, cluster)
+        _sweep(cleanup, cluster)
 
 
 def _find_cluster(ranks: Ranks, placement: Placement, local: Path) -> Cluster:
@@ -85,7 +85,7 @@ def _make_in_mount(folder: Path, ranks: Ranks) -> bool:
 
 
 def _kill_background_processes(name: str) -> None:
-    """The agent and its like leave their check's session, but all that this run started inherit its random name."""
+    """Kills the agent and the like. They leave their check's session, but inherit this run's random agent name."""
     variable = f"IOSTALL_AGENT={name}".encode()
     for path in Path("/proc").glob("[0-9]*/environ"):
         with contextlib.suppress(OSError):
@@ -93,10 +93,10 @@ def _kill_background_processes(name: str) -> None:
                 os.kill(int(path.parent.name), signal.SIGKILL)
 
 
-def _sweep(janitor: CleanupProcess, cluster: Cluster) -> None:
-    janitor.sweep()
+def _sweep(cleanup: CleanupProcess, cluster: Cluster) -> None:
+    cleanup.sweep()
     try:
-        if not janitor.has_swept(_MOUNT_SECONDS):
+        if not cleanup.has_swept(_MOUNT_SECONDS):
             warn(f"{cluster.mounted or cluster.local} is still being removed, which goes on in the background")
     except IostallError as error:
         warn(f"a scratch folder could not be removed: {error}")

@@ -1,4 +1,4 @@
-"""Direct I/O on a folder, and whether waits for it are put down to the right mount."""
+"""Checks direct I/O on a folder, and that waits for the folder are attributed to the right mount."""
 
 import errno
 import mmap

@@ -12,7 +12,7 @@ from iostall.selftest.context import Job
 
 def look(job: Job) -> dict[str, Any]:
     versions = {"torch": str(torch.__version__), "cuda": torch.version.cuda}
-    with warnings.catch_warnings(record=True) as complaints:
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if count:
@@ -22,7 +22,7 @@ def look(job: Job) -> dict[str, Any]:
     elif not torch.backends.cuda.is_built():
         reason = "no GPU: this PyTorch is built without CUDA"
     else:
-        reason = f"no GPU: {complaints[0].message if complaints else 'PyTorch sees none'}"
+        reason = f"no GPU: {caught[0].message if caught else 'PyTorch sees none'}"
     return {"versions": versions, "gpus": [_describe(index) for index in range(count)], "no_gpu_reason": reason}
 
 

@@ -53,7 +53,7 @@ def _train_until_preempted(job: Job, checkpointer: iostall.Checkpointer, state: 
 
 
 def _tcp_sockets() -> dict[int, str]:
-    """The local address of each of this process's, by inode."""
+    """The local address of each of this process's sockets, by inode."""
     found = {}
     for name in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):  # closed since

@@ -71,7 +71,7 @@ def _count_all_reduce(device: Any, *readers: Callable[[], _Counts]) -> list[_Cou
 
 
 def _least(counts: _Counts) -> int:
-    """Of the bytes received and the bytes sent, over all links."""
+    """The smaller of the bytes received and the bytes sent, each summed over all links."""
     return min(sum(count for (_, direction), count in counts.items() if direction == way) for way in _WAYS)
 
 
@@ -89,7 +89,8 @@ def _read_bytes(source: Source) -> _Counts:
             if about["name"] == "lo" or about.get("member"):  # a bond counts its members' bytes again
                 continue
             for way in _WAYS:
-                if (count := values[source.columns.index(f"{way}_bytes")]) is not None:
+                count = values[source.columns.index(f"{way}_bytes")]
+                if count is not None:
                     counts[str(about["name"]), way] = count
     return counts
 
