@@ -47,7 +47,7 @@ def read(source):
 
 
 def reading_of(source):
-    (reading,) = HostReader([source], patience_seconds=60, deadline_seconds=60).read()
+    (reading,) = HostReader([source], late_seconds=60, deadline_seconds=60).read()
     return reading
 
 

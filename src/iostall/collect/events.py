@@ -1,4 +1,4 @@
-"""The recorder's side of the rings (trace/ring.py): takes them over and drains them into the recording."""
+"""The recorder's side of the rings (trace/ring.py): receives each ring and drains it into the recording."""
 
 import contextlib
 import json
@@ -26,12 +26,16 @@ class TracedProcess:
     """One process's ring. A loader's worker has its trainer's ``owner``, and shares its files."""
 
     def __init__(self, descriptor: int, pid: int, own_pid: int, owner: int, is_worker: bool) -> None:
-        self.pid, self.owner, self.is_worker = pid, owner, is_worker
+        self.pid = pid
+        self.owner = owner
+        self.is_worker = is_worker
         self.own_pid = own_pid  # differs from pid inside a container
         self._descriptor = descriptor
         self._header = mmap.mmap(descriptor, ring.NOTES)
         self._capacity = (os.fstat(descriptor).st_size - ring.EVENTS) // ring.ROW.size
-        self._next, self._notes_end, self._stuck_at = 1, ring.NOTES, 0
+        self._next = 1
+        self._notes_end = ring.NOTES
+        self._stuck_at = 0
         self._slots: tuple[bytes, dict[int, int]] = (b"", {})
         self.dropped = 0
 
@@ -39,7 +43,7 @@ class TracedProcess:
         os.close(self._descriptor)
 
     def activities(self) -> dict[int, int]:
-        """The Kind that each traced thread is in right now, by the id that the thread knows itself by."""
+        """The Kind of each traced thread's current activity, by the thread's id in its own PID namespace."""
         data = self._header[ring.SLOTS : ring.SLOTS + _SLOTS.size]
         if data != self._slots[0]:
             words = _SLOTS.unpack(data)
@@ -58,14 +62,15 @@ class TracedProcess:
         return [json.loads(line) for line in lines] + (self.take_notes() if lines else [])
 
     def take_events(self) -> Iterator[bytes]:
-        """In small pieces, which leave the recorder's heap as they found it."""
-        rows, end = 64, self._next + self._capacity
+        """Yields the new rows in small pieces, so that the recorder's heap does not grow."""
+        rows = 64
+        end = self._next + self._capacity
         while self._next < end:
             slot = self._next % self._capacity
             rows = min(rows, self._capacity - slot)
             ahead = self._sequences_ahead(self._read(slot, rows))
             ready = next((index for index, lead in enumerate(ahead) if lead), rows)
-            # Read again: a row may have been finished between the copying of its start and of its end.
+            # Read the rows again: one may have been completed while the first read was copying it.
             if ready:
                 yield self._read(slot, ready)
             self._next += ready
@@ -73,7 +78,7 @@ class TracedProcess:
                 rows = _PIECE_ROWS
             elif ahead[ready] > 0:  # overwritten by a later lap
                 self._skip(max(1, ahead[ready] - self._capacity + 1))
-            elif 0 in ahead[ready:] and self._stuck_at == self._next:  # its writer was interrupted for good
+            elif 0 in ahead[ready:] and self._stuck_at == self._next:  # this row's writer will never finish it
                 self._skip(1)
             else:
                 self._stuck_at = self._next if 0 in ahead[ready:] else 0
@@ -83,7 +88,7 @@ class TracedProcess:
         return os.pread(self._descriptor, rows * ring.ROW.size, ring.EVENTS + slot * ring.ROW.size)
 
     def _sequences_ahead(self, data: bytes) -> list[int]:
-        """How far each row's 32-bit number is beyond the one expected there. Unwritten rows are behind."""
+        """How far each row's 32-bit sequence number is ahead of the expected one. Unwritten rows are behind."""
         sequences = memoryview(data).cast("I")[_WORDS_PER_ROW - 1 :: _WORDS_PER_ROW]
         return [(found - expected + 2**31) % 2**32 - 2**31 for expected, found in enumerate(sequences, self._next)]
 
@@ -105,7 +110,10 @@ class EventCollector:
         self._on_events = on_events
         self.traced: dict[int, TracedProcess] = {}
         self.ranks: dict[int, int] = {}  # by owner
-        self._writer, self._warn, self._proc, self._sys = writer, warn, proc, sys
+        self._writer = writer
+        self._warn = warn
+        self._proc = proc
+        self._sys = sys
         self._connections: list[socket.socket] = []
         self._noted: set[object] = set()
         self._has_warned = False
@@ -128,7 +136,7 @@ class EventCollector:
         self._accept()
         for traced in list(self.traced.values()):
             alive = os.path.exists(f"{self._proc}/{traced.pid}")
-            self._drain_one(traced)
+            self._drain_process(traced)
             if not alive:
                 del self.traced[traced.pid]
 
@@ -152,8 +160,9 @@ class EventCollector:
 
     def _attach(self, descriptor: int, pid: int, hello: dict[str, Any]) -> None:
         if pid in self.traced:  # it has called exec
-            self._drain_one(self.traced[pid])
-        trainer = next((t for t in reversed(self.traced.values()) if t.own_pid == hello["worker_of"]), None)
+            self._drain_process(self.traced[pid])
+        latest_first = reversed(self.traced.values())
+        trainer = next((traced for traced in latest_first if traced.own_pid == hello["worker_of"]), None)
         name = read_optional(f"{self._proc}/{pid}/comm")
         owner = trainer.owner if trainer else self._writer.define("process", pid=pid, name=name)
         self.traced[pid] = TracedProcess(descriptor, pid, hello["pid"], owner, trainer is not None)
@@ -162,9 +171,9 @@ class EventCollector:
             if self._is_new((owner, *limits.values())):
                 self._writer.note("cpus", owner=owner, **limits)
 
-    def _drain_one(self, traced: TracedProcess) -> None:
+    def _drain_process(self, traced: TracedProcess) -> None:
         for note in traced.take_notes():
-            if not traced.is_worker:  # a worker's labels are numbered apart from its trainer's
+            if not traced.is_worker:  # a worker numbers its labels independently of its trainer
                 if note["type"] == "rank":
                     self.ranks[traced.owner] = note["rank"]
                 self._writer.note(note.pop("type"), owner=traced.owner, **note)
@@ -178,7 +187,7 @@ class EventCollector:
     def _on_warning(self, text: str) -> None:
         if len(self._noted) < 1000 and self._is_new(text):
             self._writer.note("limit", text=text)
-        if not self._has_warned:  # the report lists any others
+        if not self._has_warned:  # only the first warning is printed; the report lists the others
             self._has_warned = True
             self._warn(text)
 

@@ -1,4 +1,4 @@
-"""Finds the mount behind a descriptor, a path or a memory map, without asking the mount anything."""
+"""Finds the mount behind a descriptor, a path or a memory map, without any I/O on that mount."""
 
 import contextlib
 import ctypes
@@ -17,7 +17,9 @@ from iostall.system.procfs import KernelFile, read_optional
 _FRESH_SECONDS = 10.0
 _MOST_LINKS = 16
 _MOST_DESCRIPTORS = 256
-_OPENAT2, _RESOLVE_IN_ROOT, _RESOLVE_CACHED = 437, 0x10, 0x20
+_OPENAT2 = 437
+_RESOLVE_IN_ROOT = 0x10
+_RESOLVE_CACHED = 0x20
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -25,7 +27,9 @@ class Mounts:
     """Methods raise OSError when the process or descriptor has gone."""
 
     def __init__(self, writer: PartWriter, proc: Path, sys: Path) -> None:
-        self._writer, self._proc, self._sys = writer, proc, sys
+        self._writer = writer
+        self._proc = proc
+        self._sys = sys
         self._ids: dict[tuple[str, str], int] = {}
         self._tables: dict[str, dict[int, Mount]] = {}  # by mount namespace
         self._namespaces: dict[int, str] = {}
@@ -50,13 +54,16 @@ class Mounts:
     def table(self, pid: int) -> dict[int, Mount]:
         """The mounts that a process sees, by the kernel's id."""
         if time.monotonic() > self._expiry or len(self._folders) > 4096:
-            self._tables, self._namespaces, self._folders = {}, {}, {}
+            self._tables = {}
+            self._namespaces = {}
+            self._folders = {}
             self._expiry = time.monotonic() + _FRESH_SECONDS
         namespace = self._namespace(pid)
         table = self._tables.get(namespace)
         if table is None:
             mounts = mountinfo.parse(KernelFile(f"{self._proc}/{pid}/mountinfo").text())
-            table = self._tables[namespace] = {mount.mount_id: mount for mount in mounts}
+            table = {mount.mount_id: mount for mount in mounts}
+            self._tables[namespace] = table
         return table
 
     def of_descriptor(self, pid: int, descriptor: int) -> Mount | None:
@@ -80,7 +87,8 @@ class Mounts:
 
     def open_files(self, pid: int) -> list[tuple[Mount, str]]:
         """Files on storage that a process holds, latest first. Its standard streams are left out."""
-        mounts, files = list(self.table(pid).values()), []
+        mounts = list(self.table(pid).values())
+        files = []
         descriptors = sorted(map(int, os.listdir(f"{self._proc}/{pid}/fd")), reverse=True)
         for descriptor in descriptors[:_MOST_DESCRIPTORS]:
             with contextlib.suppress(FileNotFoundError):
@@ -103,7 +111,9 @@ class Mounts:
                     programs.add(fields[5])
         mounts = list(self.table(pid).values())
         paths = [path for path, _ in sizes.most_common()]
-        paths = [p for p in paths if p not in programs][:64] + [p for p in paths if p in programs][:1]
+        data_paths = [path for path in paths if path not in programs]
+        program_paths = [path for path in paths if path in programs]
+        paths = data_paths[:64] + program_paths[:1]
         found = ((mountinfo.containing(mounts, path), path) for path in paths)
         return [(mount, path) for mount, path in found if mount and mount.is_storage]
 
@@ -114,26 +124,29 @@ class Mounts:
     def _namespace(self, pid: int) -> str:
         namespace = self._namespaces.get(pid)
         if namespace is None:
-            namespace = self._namespaces[pid] = os.readlink(f"{self._proc}/{pid}/ns/mnt")
+            namespace = os.readlink(f"{self._proc}/{pid}/ns/mnt")
+            self._namespaces[pid] = namespace
         return namespace
 
     def _walk(self, pid: int, mounts: list[Mount], path: str) -> Mount | None:
         """Follow symbolic links for as long as they lie on local disks."""
-        done, parts, links = "/", path.split("/"), 0
+        done = "/"
+        parts = path.split("/")
+        links = 0
         while parts and links < _MOST_LINKS:
             done = os.path.normpath(os.path.join(done, parts.pop(0)))
             mount = mountinfo.containing(mounts, done)
             if mount and (mount.remote or mount.fstype == "autofs"):
                 rest = os.path.normpath(os.path.join(done, *parts))
                 mount = mountinfo.containing(mounts, rest)
-                return mount if mount is None or mount.point == rest else self._from_cache(pid, rest) or mount
+                if mount is None or mount.point == rest:
+                    return mount
+                return self._from_cache(pid, rest) or mount
             with contextlib.suppress(OSError):  # not a link
                 link = os.readlink(f"{self._proc}/{pid}/root{done}")
-                done, parts, links = (
-                    "/" if link.startswith("/") else os.path.dirname(done),
-                    link.split("/") + parts,
-                    links + 1,
-                )
+                done = "/" if link.startswith("/") else os.path.dirname(done)
+                parts = link.split("/") + parts
+                links += 1
         return mountinfo.containing(mounts, done)
 
     def _from_cache(self, pid: int, path: str) -> Mount | None:

@@ -26,7 +26,7 @@ class Process:
 class ProcessTree:
     """The descendants of ``root``, parents first. Other threads may read ``job`` and ``others`` by copy.
 
-    A job that runs already has no such root. ``adopts`` picks its processes, by their id and their parent's.
+    A job that is already running has no such root. ``adopts`` then picks its processes, by pid and parent's pid.
     """
 
     def __init__(
@@ -34,7 +34,9 @@ class ProcessTree:
     ) -> None:
         self.job: dict[int, Process] = {}
         self.others: dict[int, None] = {}  # in order of arrival
-        self._proc, self._root, self._adopts = proc, root, adopts
+        self._proc = proc
+        self._root = root
+        self._adopts = adopts
         self._ignored = set() if root is None else {root}
         self._kernel_parent = -1
         self._loadavg = KernelFile(proc / "loadavg")
@@ -45,9 +47,10 @@ class ProcessTree:
         self._ignored.update(pids)
 
     def refresh(self) -> None:
-        """Ids are handed out in order, so only the new ones need a look. A rare full scan catches the rest."""
+        """Pids are assigned in order, so only the new ones need a check. A rare full scan catches the rest."""
         self._leave_out(deadline.running_pids.copy())
-        before, self._newest_id = self._newest_id, int(self._loadavg.head().split()[-1])
+        before = self._newest_id
+        self._newest_id = int(self._loadavg.head().split()[-1])
         if time.monotonic() >= self._next_scan:
             self._scan()
         elif 0 <= self._newest_id - before <= _MOST_PROBES:
@@ -62,7 +65,7 @@ class ProcessTree:
             self.job.pop(process.pid, None)
 
     def _leave_out(self, pids: set[int]) -> None:
-        """A source's program is the root's child too, and may have been taken for the job's before it was known."""
+        """Drops the programs that sources run. They are the root's children too, and may have been added to the job."""
         if not pids.isdisjoint(self.job):
             for process in list(self.job.values()):
                 if process.pid in pids or (process.parent and process.parent.pid in pids):

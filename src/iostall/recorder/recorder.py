@@ -86,7 +86,7 @@ class Recorder:
 
         After a minute without a hang, the next one is reported afresh.
         """
-        key = (hang.owner, hang.sight.target)
+        key = (hang.owner, hang.sample.target)
         now = time.monotonic()
         reported_seconds, last_seen = self._announced.get(key, (0.0, 0.0))
         if hang.seconds >= 3 * reported_seconds or now - last_seen > 60:
@@ -94,7 +94,7 @@ class Recorder:
             who = f"rank {self._events.ranks.get(hang.owner, 0)}" if hang.owner else "the job"
             say(
                 f"storage.hung: {who} (pid {hang.pid} on {os.uname().nodename}) has waited "
-                f"{format_duration(hang.seconds)} for {STORAGE_STATES[hang.sight.state]}: {hang.sight.path}"
+                f"{format_duration(hang.seconds)} for {STORAGE_STATES[hang.sample.state]}: {hang.sample.path}"
             )
         self._announced[key] = (reported_seconds, now)
 

@@ -58,7 +58,7 @@ def has(table, status):
 def test_a_source_that_hangs_leaves_a_gap_and_stops_no_other(period_seconds):
     hanging, other = sources = [Ticking("tcp", period_seconds), Ticking("other")]
     writer = PartWriter.create(Path("rec"), describe_run([], {}))
-    sampler = HostSampler(writer, sources, HostReader(sources, patience_seconds=0.05, deadline_seconds=0.2))
+    sampler = HostSampler(writer, sources, HostReader(sources, late_seconds=0.05, deadline_seconds=0.2))
     until(sampler.sample, lambda _: hanging.calls > 3)
     hanging.gates["read"].clear()
     assert until(sampler.sample, has("tcp", "failed"))["tcp"].reason == "no answer within 200 ms"
@@ -78,7 +78,7 @@ def test_a_source_that_hangs_leaves_a_gap_and_stops_no_other(period_seconds):
 def test_a_description_that_hangs_stops_no_other():
     hanging, other = Ticking("hanging"), Ticking("other")
     hanging.gates["describe"].clear()
-    reader = HostReader([hanging, other], patience_seconds=0.05, deadline_seconds=0.1)
+    reader = HostReader([hanging, other], late_seconds=0.05, deadline_seconds=0.1)
     until(reader.read, lambda readings: has("hanging", "failed")(readings) and has("other", "collected")(readings))
     hanging.gates["describe"].set()
     assert until(reader.read, has("hanging", "collected"))["hanging"].about == {"all": {"name": "all"}}
@@ -86,7 +86,7 @@ def test_a_description_that_hangs_stops_no_other():
 
 def test_a_slow_source_keeps_its_own_beat():
     slow, quick = Ticking("slow", 3600), Ticking("quick")
-    reader = HostReader([slow, quick], patience_seconds=60)
+    reader = HostReader([slow, quick], late_seconds=60)
     assert len({reader.read()[0] for _ in range(5)}) == 1
     assert (slow.calls, quick.calls) == (1, 5)
 
@@ -95,7 +95,7 @@ def test_what_a_host_lacks_is_no_gap():
     write(PROC, {"self/mountstats": "device rootfs mounted on / with fstype rootfs\n"})
     sources = host_sources(PROC, SYS)[6:]
     writer = PartWriter.create(Path("rec"), describe_run([], {}))
-    HostSampler(writer, sources, HostReader(sources, patience_seconds=60)).sample()
+    HostSampler(writer, sources, HostReader(sources, late_seconds=60)).sample()
     writer.flush()
     part = Part(writer.path)
     assert [record["name"] for record in part.records("absent")] == [source.table for source in sources]

@@ -109,7 +109,7 @@ def test_a_benchmark_lets_slow_firmware_rest(table, monkeypatch):
     monkeypatch.setattr(reader, "time", node)
     (source,) = (one for one in host_sources(Path("proc"), Path("sys"), link_period_seconds=0) if one.table == table)
     monkeypatch.setattr(source, "read", lambda: node.read(table) and {})
-    host = reader.HostReader([source], patience_seconds=60)
+    host = reader.HostReader([source], late_seconds=60)
     while node.now < 1060:
         host.read()
         node.now += 0.25

@@ -1,1 +1,1 @@
-"""Counters of the whole host, one source to a file."""
+"""Counters of the whole host. Each file holds one source."""

@@ -15,7 +15,8 @@ _COMMANDS = {
 
 class AmdGpus(Source):
     table = "amd_gpus"
-    columns = gauges = amd_smi.COLUMNS
+    columns = amd_smi.COLUMNS
+    gauges = columns
     period_seconds = 10.0
 
     def __init__(self, sys: Path) -> None:
@@ -33,7 +34,8 @@ class AmdGpus(Source):
                 except FormatError as error:
                     problem = FormatError(f"{name}: {error}")
                 else:
-                    self._programs = sorted(_COMMANDS, key=name.__ne__)  # the one that works goes first
+                    # Try the program that worked first from now on.
+                    self._programs = [name, *(other for other in _COMMANDS if other != name)]
                     return gpus
         raise problem
 

@@ -14,7 +14,8 @@ class Disks(Source):
     is_sparse = True
 
     def __init__(self, proc: Path, sys: Path) -> None:
-        self._file, self._sys = KernelFile(proc / "diskstats"), sys
+        self._file = KernelFile(proc / "diskstats")
+        self._sys = sys
         self._parsed: dict[str, dict[tuple[str, str], tuple[int, ...]]] = {}
 
     def read(self) -> dict[tuple[str, str], tuple[int, ...]]:

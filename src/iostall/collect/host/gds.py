@@ -1,6 +1,6 @@
-"""GPUDirect Storage: what went direct, from the nvidia-fs driver, and what fell back, from cuFile's `gds_stats`.
+"""GPUDirect Storage: direct transfers from the nvidia-fs driver, and fallbacks from cuFile's `gds_stats`.
 
-The driver never sees a request that fell back, and neither keeps statistics until it is told to.
+The driver never sees a request that fell back. Neither source keeps statistics until they are enabled.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from iostall.formats import gds
 from iostall.system import commands
 from iostall.system.procfs import KernelFile, listed, read_optional
 
-_MOST_PROCESSES = 16  # asked in one reading
+_MOST_PROCESSES = 16  # that are queried in one reading
 _RETRY_SECONDS = 60.0  # for a process that has shown no statistics
 
 
@@ -43,7 +43,7 @@ class Gds(Source):
 
 
 class Cufile(Source):
-    """The sum over all processes, of what each has done since it was first seen."""
+    """cuFile's counters, summed over all processes. Each process counts from when it was first seen."""
 
     table = "cufile"
     columns = gds.CUFILE_COLUMNS
@@ -74,7 +74,8 @@ class Cufile(Source):
         return {"name": key}
 
     def _processes(self) -> list[str]:
-        alive, now = set(filter(str.isdecimal, listed(self._proc))), time.monotonic()
+        alive = set(filter(str.isdecimal, listed(self._proc)))
+        now = time.monotonic()
         self._last = {pid: last for pid, last in self._last.items() if pid in alive}
         self._retry = {pid: due for pid, due in self._retry.items() if pid in alive and due > now}
         found = list(self._last)
@@ -92,7 +93,8 @@ class Cufile(Source):
         return False
 
     def _add(self, pid: str, directions: dict[str, tuple[int, ...]]) -> None:
-        before, self._last[pid] = self._last.get(pid, directions), directions
+        before = self._last.get(pid, directions)
+        self._last[pid] = directions
         for direction, counts in directions.items():
             rows = zip(self._totals.get(direction, (0,) * len(counts)), counts, before[direction], strict=True)
             self._totals[direction] = tuple(total + max(0, now - then) for total, now, then in rows)

@@ -14,8 +14,9 @@ class Interfaces(Source):
     is_sparse = True
 
     def __init__(self, proc: Path, sys: Path) -> None:
-        self._file, self._sys = KernelFile(proc / "net/dev"), sys
-        self._shaped: dict[int, int] | None = None  # one listing serves all that are described after a reading
+        self._file = KernelFile(proc / "net/dev")
+        self._sys = sys
+        self._shaped: dict[int, int] | None = None  # the shapers' rates, listed at most once after each reading
 
     def read(self) -> dict[str, tuple[int, ...]]:
         self._shaped = None

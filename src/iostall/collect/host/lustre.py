@@ -17,7 +17,7 @@ from iostall.collect.host.source import AbsentError, Source, Values, known_sum
 from iostall.formats import lustre
 from iostall.system.procfs import KernelFile, listed
 
-# A client's ends in the mount's id. One that ends in -osc-MDT0000 is a server's.
+# A client's folder name ends in the mount's id. A name that ends in -osc-MDT0000 belongs to a server.
 _FOLDER = re.compile(r"(.+?)(?:-((?:OST|MDT)[0-9a-f]{4})-(?:osc|mdc))?-[0-9a-f]{8,}")
 _CALLS = ("read", "write", "open", "getattr", "fsync")
 _CONNECTED = ("FULL", "IDLE")  # an idle client disconnects, and connects again when it needs to
@@ -31,7 +31,7 @@ class _Device:
     folders: list[str]
 
     def text(self, name: str) -> str:
-        """Nothing if it is in none of the places that may be read."""
+        """The file's text, or an empty string if none of the readable folders has the file."""
         for folder in self.folders:
             with contextlib.suppress(OSError):
                 return KernelFile(f"{folder}/{name}").text()
@@ -48,7 +48,10 @@ class _Lustre(Source):
 
     def read(self) -> dict[_Key, Values]:
         rows: dict[_Key, list[Values]] = {}
-        texts = [(device, text) for device in self._devices() if (text := device.text(self._file))]
+        texts = []
+        for device in self._devices():
+            if text := device.text(self._file):
+                texts.append((device, text))
         if not texts:
             raise PermissionError("this Lustre client keeps its statistics in debugfs, which root must mount and read")
         for device, text in texts:
@@ -57,7 +60,13 @@ class _Lustre(Source):
         return {key: tuple(map(known_sum, zip(*mounts, strict=True))) for key, mounts in rows.items()}
 
     def describe(self, key: _Key) -> dict[str, object]:
-        about = {"name": "-".join(filter(None, key[:2])), "filesystem": key[0], "target": key[1], "operation": key[2]}
+        filesystem, target, operation = key
+        about = {
+            "name": f"{filesystem}-{target}" if target else filesystem,
+            "filesystem": filesystem,
+            "target": target,
+            "operation": operation,
+        }
         return {name: value for name, value in about.items() if value}
 
     def _devices(self) -> list[_Device]:
@@ -84,16 +93,18 @@ class LustreRequests(_Lustre):
         rows = lustre.parse_stats(text)
         if device.target.startswith("OST"):
             for operation in ("read", "write"):
-                timed, moved = (rows.get(name, lustre.UNUSED) for name in (f"ost_{operation}", f"{operation}_bytes"))
+                timed = rows.get(f"ost_{operation}", lustre.UNUSED)
+                moved = rows.get(f"{operation}_bytes", lustre.UNUSED)
                 yield operation, (timed.samples, timed.total, moved.total)
         else:  # opens and lookups are lock requests, which have no row of times
-            every, pings = (rows.get(name, lustre.UNUSED) for name in ("req_waittime", "obd_ping"))
+            every = rows.get("req_waittime", lustre.UNUSED)
+            pings = rows.get("obd_ping", lustre.UNUSED)
             wait_us = (every.total or 0) - (pings.total or 0)
             yield "metadata", (max(0, every.samples - pings.samples), max(0, wait_us), None)
 
 
 class LustreCalls(_Lustre):
-    """What applications asked of each file system, cache hits included."""
+    """Applications' calls to each file system, cache hits included."""
 
     table = "lustre_calls"
     columns = ("calls", "wait_us", "bytes")
@@ -102,8 +113,9 @@ class LustreCalls(_Lustre):
     def _read(self, device: _Device, text: str) -> Iterator[tuple[str, Values]]:
         rows = lustre.parse_stats(text)
         for operation in _CALLS:
-            timed, moved = rows.get(operation), rows.get(f"{operation}_bytes")
-            if counted := timed or moved:  # old releases time none, and count reads and writes only by their bytes
+            timed = rows.get(operation)
+            moved = rows.get(f"{operation}_bytes")
+            if counted := timed or moved:  # old releases time no calls, and count reads and writes only by bytes
                 yield operation, (counted.samples, timed.total if timed else None, moved.total if moved else None)
 
 
@@ -117,10 +129,12 @@ class LustreTargets(_Lustre):
 
     def __init__(self, proc: Path, sys: Path) -> None:
         super().__init__(proc, sys)
-        self._evictions: dict[str, set[int]] = {}  # their times, since the kernel remembers only 16 changes of state
+        # The times of past evictions, since the kernel remembers only 16 changes of state.
+        self._evictions: dict[str, set[int]] = {}
 
     def _read(self, device: _Device, text: str) -> Iterator[tuple[str, Values]]:
-        connection, limit = lustre.parse_import(text), device.text("max_rpcs_in_flight").strip()
+        connection = lustre.parse_import(text)
+        limit = device.text("max_rpcs_in_flight").strip()
         values = (
             connection.in_flight,
             int(limit) if limit.isdecimal() else None,
@@ -132,8 +146,9 @@ class LustreTargets(_Lustre):
         yield "", values
 
     def _count_evictions(self, device: _Device) -> int | None:
-        """From the history, because an eviction is over long before the next reading."""
-        if not (history := device.text("state")):
+        """Counts them in the state history, because an eviction is over long before the next reading."""
+        history = device.text("state")
+        if not history:
             return None
         seen = self._evictions.setdefault(device.folders[0], set())
         seen.update(lustre.parse_evictions(history))

@@ -9,7 +9,8 @@ from iostall.system.procfs import KernelFile
 
 class Memory(Source):
     table = "memory"
-    columns = gauges = ("dirty_kib", "writeback_kib", "cached_kib", "available_kib")
+    columns = ("dirty_kib", "writeback_kib", "cached_kib", "available_kib")
+    gauges = columns
 
     def __init__(self, proc: Path) -> None:
         self._file = KernelFile(proc / "meminfo")

@@ -44,7 +44,7 @@ class NfsTransports(Source):
 
 
 def _mounts(file: KernelFile) -> dict[_Key, mountstats.NfsMount]:
-    """Of several mounts at one point, the one on top."""
+    """The NFS mounts. Where several are mounted at one point, only the topmost counts."""
     text = file.text()
     if "statvers=" not in text:
         raise AbsentError("no NFS mount")

@@ -18,21 +18,25 @@ from iostall.formats import nic_counters
 from iostall.system.procfs import listed
 
 _SIOCETHTOOL = 0x8946
-_GSTRINGS, _GSTATS, _GSSET_INFO = 0x1B, 0x1D, 0x37
-_STATISTICS, _NAME_BYTES = 1, 32
+_GSTRINGS = 0x1B
+_GSTATS = 0x1D
+_GSSET_INFO = 0x37
+_STATISTICS = 1
+_NAME_BYTES = 32
 _SPARE = 4096  # the kernel does not check the buffer's size, and new queues bring new statistics
 _Key = tuple[str, nic_counters.Meaning]
 
 
 class Nics(Source):
-    """A driver asks its firmware for these, which takes milliseconds."""
+    """A driver reads these counters from its firmware, which takes milliseconds."""
 
     table = "nics"
-    columns = ("value", "statistics")  # the sum, and of how many
+    columns = ("value", "statistics")  # the sum of the driver's statistics, and their number
     asks_firmware = True
 
     def __init__(self, sys: Path, period_seconds: float = 1.0) -> None:
-        self._folder, self.period_seconds = sys / "class/net", period_seconds
+        self._folder = sys / "class/net"
+        self.period_seconds = period_seconds
         self._is_physical: dict[str, bool] = {}
 
     def read(self) -> dict[_Key, tuple[int, ...]]:
@@ -54,12 +58,15 @@ class Nics(Source):
 
 
 def _read_nic(nic: str) -> dict[_Key, tuple[int, ...]]:
-    """The names are asked for each time: moving PFC to another priority changes them, and not their number."""
+    """Reads the names each time, because moving PFC to another priority changes the names but not their number."""
     values = read_values(nic)
     names = _packed_names(nic) if values else b""
     if len(names) != len(values) * _NAME_BYTES:  # its queues changed between the two calls
         return {}
-    return {(nic, meaning): (sum(values[index] for index in at), len(at)) for meaning, at in _positions(names).items()}
+    return {
+        (nic, meaning): (sum(values[index] for index in indices), len(indices))
+        for meaning, indices in _positions(names).items()
+    }
 
 
 @functools.lru_cache(maxsize=16)
@@ -82,7 +89,7 @@ def _unpacked(names: bytes) -> list[str]:
 
 
 def read_values(nic: str) -> tuple[int, ...]:
-    """None at all where the driver keeps no statistics."""
+    """The values of all statistics, or an empty tuple where the driver keeps none."""
     try:
         answer = _ask(nic, struct.pack("II", _GSTATS, 0), (_count(nic) + _SPARE) * 8)
     except OSError:

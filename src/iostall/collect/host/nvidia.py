@@ -8,11 +8,21 @@ from typing import Any
 from iostall.collect.host.source import AbsentError, Source, UnavailableError, Values
 
 GPU_COLUMNS = (
-    *("busy_percent", "copy_percent", "memory_bytes", "clock_mhz", "temperature_celsius", "power_milliwatts"),
-    *("throttled_power", "throttled_thermal", "throttled_hardware"),
+    "busy_percent",
+    "copy_percent",
+    "memory_bytes",
+    "clock_mhz",
+    "temperature_celsius",
+    "power_milliwatts",
+    "throttled_power",
+    "throttled_thermal",
+    "throttled_hardware",
 )
-_POWER, _THERMAL = 0x04 | 0x80, 0x20 | 0x40  # the cap and the brake; in software and in hardware
-_SLOWDOWN, _EXPLAINED = 0x08, 0x40 | 0x80  # the hardware's own bit, and those that give its cause
+# Bits of NVML's throttle reasons.
+_POWER = 0x04 | 0x80  # the software power cap, and the hardware power brake
+_THERMAL = 0x20 | 0x40  # thermal slowdown by software, and by hardware
+_SLOWDOWN = 0x08  # any slowdown by hardware
+_EXPLAINED = 0x40 | 0x80  # the bits that give the cause of such a slowdown
 
 
 class _Nvml(Source):
@@ -32,8 +42,10 @@ class _Nvml(Source):
         return readings
 
     def describe(self, key: int) -> dict[str, object]:
-        nvml, handle = _library(), _handle(key)
-        uuid, model = _ask(nvml.nvmlDeviceGetUUID, handle), _ask(nvml.nvmlDeviceGetName, handle)
+        nvml = _library()
+        handle = _handle(key)
+        uuid = _query(nvml.nvmlDeviceGetUUID, handle)
+        model = _query(nvml.nvmlDeviceGetName, handle)
         return {"name": str(key), "uuid": _text(uuid), "model": _text(model)}
 
     def _read(self, nvml: Any, handle: Any) -> Values:
@@ -42,18 +54,20 @@ class _Nvml(Source):
 
 class NvidiaGpus(_Nvml):
     table = "gpus"
-    columns = gauges = GPU_COLUMNS
+    columns = GPU_COLUMNS
+    gauges = columns
     period_seconds = 1.0  # NVML's own window is up to a second
 
     def _read(self, nvml: Any, handle: Any) -> Values:
-        use, memory = _ask(nvml.nvmlDeviceGetUtilizationRates, handle), _ask(nvml.nvmlDeviceGetMemoryInfo, handle)
+        use = _query(nvml.nvmlDeviceGetUtilizationRates, handle)
+        memory = _query(nvml.nvmlDeviceGetMemoryInfo, handle)
         return (
-            *((None, None) if use is None else (use.gpu, use.memory)),  # not under MIG
+            *((None, None) if use is None else (use.gpu, use.memory)),  # unavailable under MIG
             None if memory is None else memory.used,
-            _ask(nvml.nvmlDeviceGetClockInfo, handle, nvml.NVML_CLOCK_SM),
-            _ask(nvml.nvmlDeviceGetTemperature, handle, nvml.NVML_TEMPERATURE_GPU),
-            _ask(nvml.nvmlDeviceGetPowerUsage, handle),
-            *_throttles(_ask(nvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle)),
+            _query(nvml.nvmlDeviceGetClockInfo, handle, nvml.NVML_CLOCK_SM),
+            _query(nvml.nvmlDeviceGetTemperature, handle, nvml.NVML_TEMPERATURE_GPU),
+            _query(nvml.nvmlDeviceGetPowerUsage, handle),
+            *_throttles(_query(nvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle)),
         )
 
 
@@ -61,12 +75,13 @@ class NvidiaPcie(_Nvml):
     """Each call watches the bus for 20 ms, so it is slow, and only a spot sample."""
 
     table = "gpu_pcie"
-    columns = gauges = ("rx_bytes_per_second", "tx_bytes_per_second")
+    columns = ("rx_bytes_per_second", "tx_bytes_per_second")
+    gauges = columns
     period_seconds = 5.0
 
     def _read(self, nvml: Any, handle: Any) -> Values:
-        ways = (nvml.NVML_PCIE_UTIL_RX_BYTES, nvml.NVML_PCIE_UTIL_TX_BYTES)
-        kibs = (_ask(nvml.nvmlDeviceGetPcieThroughput, handle, way) for way in ways)
+        directions = (nvml.NVML_PCIE_UTIL_RX_BYTES, nvml.NVML_PCIE_UTIL_TX_BYTES)
+        kibs = (_query(nvml.nvmlDeviceGetPcieThroughput, handle, direction) for direction in directions)
         return tuple(None if kib is None else kib * 1024 for kib in kibs)
 
 
@@ -85,11 +100,11 @@ def _library() -> Any:
 
 
 def _handle(index: int) -> Any:
-    return _ask(_library().nvmlDeviceGetHandleByIndex, index)
+    return _query(_library().nvmlDeviceGetHandleByIndex, index)
 
 
-def _ask(function: Callable[..., Any], *arguments: object) -> Any:
-    """None if this GPU does not support it, is another job's or has fallen off the bus."""
+def _query(function: Callable[..., Any], *arguments: object) -> Any:
+    """Calls NVML. Returns None if the GPU does not support the call, is another job's or has fallen off the bus."""
     try:
         return function(*arguments)
     except _library().NVMLError:
@@ -97,7 +112,7 @@ def _ask(function: Callable[..., Any], *arguments: object) -> Any:
 
 
 def _throttles(reasons: int | None) -> Values:
-    """An idle GPU and clocks that the operator set are reasons too, but no throttling."""
+    """The three throttle columns. NVML's reasons also include idleness and operator-set clocks, which are ignored."""
     if reasons is None:
         return None, None, None
     is_unexplained = reasons & _SLOWDOWN and not reasons & _EXPLAINED

@@ -28,7 +28,7 @@ _SMART_COMMANDS = {"nvme": "smart-log --output-format=json", "smartctl": "--json
 class _Controller:
     name: str
     folder: str
-    disks: dict[str, str]  # the folder of its path to each disk
+    disks: dict[str, str]  # for each disk, the folder of this controller's path to it
 
     def text(self, attribute: str) -> str:
         return read_optional(f"{self.folder}/{attribute}")
@@ -36,7 +36,8 @@ class _Controller:
 
 def _subsystems(sys: Path) -> dict[str, list[_Controller]]:
     """The controllers of one subsystem are paths to the same disks."""
-    controllers, subsystems = f"{sys}/class/nvme", f"{sys}/class/nvme-subsystem"
+    controllers = f"{sys}/class/nvme"
+    subsystems = f"{sys}/class/nvme-subsystem"
     places = {name: (name, f"{controllers}/{name}") for name in listed(controllers)}
     for subsystem in listed(subsystems):
         names = filter(_CONTROLLER.fullmatch, listed(f"{subsystems}/{subsystem}"))
@@ -44,8 +45,9 @@ def _subsystems(sys: Path) -> dict[str, list[_Controller]]:
     found: dict[str, list[_Controller]] = {}
     for name, (subsystem, folder) in places.items():
         matches = filter(None, map(_DISK.fullmatch, listed(f"{controllers}/{name}")))
-        controller = _Controller(name, folder, {m[1] + m[2]: f"{controllers}/{name}/{m[0]}" for m in matches})
-        if controller.disks or controller.text("cntrltype") in ("io", ""):  # not one for discovery
+        disks = {match[1] + match[2]: f"{controllers}/{name}/{match[0]}" for match in matches}
+        controller = _Controller(name, folder, disks)
+        if controller.disks or controller.text("cntrltype") in ("io", ""):  # not a discovery controller
             found.setdefault(subsystem, []).append(controller)
     if not found:
         raise AbsentError("no NVMe controller")
@@ -61,10 +63,11 @@ def _in_flight(disk: str) -> int | None:
 
 
 class Nvme(Source):
-    """One entity for each disk, over all its paths. A subsystem that shows no disk stands for itself."""
+    """One entity for each disk, over all its paths. A subsystem that shows no disk is an entity itself."""
 
     table = "nvme"
-    columns = gauges = ("in_flight_commands", "capacity_commands", "queues", "paths", "paths_down")
+    columns = ("in_flight_commands", "capacity_commands", "queues", "paths", "paths_down")
+    gauges = columns
     period_seconds = 1.0
 
     def __init__(self, sys: Path) -> None:
@@ -72,11 +75,12 @@ class Nvme(Source):
         self._paths: dict[str, list[_Controller]] = {}
 
     def read(self) -> dict[str, Values]:
-        self._paths = {
-            disk: controllers
-            for subsystem, controllers in _subsystems(self._sys).items()
-            for disk in sorted({disk for controller in controllers for disk in controller.disks}) or [subsystem]
-        }
+        paths = {}
+        for subsystem, controllers in _subsystems(self._sys).items():
+            disks = sorted({disk for controller in controllers for disk in controller.disks})
+            for disk in disks or [subsystem]:
+                paths[disk] = controllers
+        self._paths = paths
         return {disk: self._read(disk, controllers) for disk, controllers in self._paths.items()}
 
     def describe(self, key: str) -> dict[str, object]:
@@ -87,15 +91,18 @@ class Nvme(Source):
 
     @staticmethod
     def _read(disk: str, controllers: list[_Controller]) -> Values:
-        down, sizes = 0, []
+        down = 0
+        sizes = []
         for controller in controllers:
             access = read_optional(f"{controller.disks[disk]}/ana_state") if disk in controller.disks else ""
             is_down = controller.text("state") != "live" or access == "persistent-loss"
-            down += is_down
-            count, size = (read_number(f"{controller.folder}/{name}") for name in ("queue_count", "sqsize"))
+            if is_down:
+                down += 1
+            count = read_number(f"{controller.folder}/queue_count")
+            size = read_number(f"{controller.folder}/sqsize")
             if count and size:
-                is_usable = not is_down and access != "inaccessible"  # a standby path is that, and healthy
-                sizes.append(((count - 1) * is_usable, size + 1))
+                is_usable = not is_down and access != "inaccessible"  # a standby path is inaccessible, but not down
+                sizes.append((count - 1 if is_usable else 0, size + 1))
         return (
             known_sum(_in_flight(controller.disks[disk]) for controller in controllers if disk in controller.disks),
             known_sum(queues * depth for queues, depth in sizes),
@@ -106,10 +113,11 @@ class Nvme(Source):
 
 
 class NvmeQueues(Source):
-    """Each hardware queue. The kernel walks every tag to list one queue's requests, so an idle disk is not asked."""
+    """Each hardware queue. The kernel walks every tag to list a queue's requests, so idle disks are skipped."""
 
     table = "nvme_queues"
-    columns = gauges = nvme.QUEUE_COLUMNS
+    columns = nvme.QUEUE_COLUMNS
+    gauges = columns
     period_seconds = 5.0
     is_sparse = True
 
@@ -117,7 +125,8 @@ class NvmeQueues(Source):
         self._sys = sys
 
     def read(self) -> dict[tuple[str, str], Values]:
-        controllers, debugfs = _controllers(self._sys), self._sys / "kernel/debug/block"
+        controllers = _controllers(self._sys)
+        debugfs = self._sys / "kernel/debug/block"
         try:
             os.listdir(debugfs)
         except OSError as error:
@@ -129,7 +138,7 @@ class NvmeQueues(Source):
                 is_idle = _in_flight(folder) == 0 and controller.text("state") == "live"
                 for queue in (name for name in listed(path) if name.startswith("hctx")):
                     name = queue[4:] if path.name == disk else f"{controller.name}/{queue[4:]}"
-                    with contextlib.suppress(FileNotFoundError):  # a reset makes the queues anew
+                    with contextlib.suppress(FileNotFoundError):  # a reset recreates the queues
                         readings[disk, name] = (0, 0, 0) if is_idle else _read_queue(path / queue)
         return readings
 
@@ -142,7 +151,7 @@ def _read_queue(folder: Path) -> Values:
 
 
 class NvmeSmart(Source):
-    """Of local drives. An array behind a fabric has its own monitoring, and is not sent commands."""
+    """The SMART log of local drives. An array behind a fabric has its own monitoring, and is sent no commands."""
 
     table = "nvme_smart"
     columns = nvme.SMART_COLUMNS
@@ -153,7 +162,7 @@ class NvmeSmart(Source):
         self._sys = sys
 
     def read(self) -> dict[str, Values]:
-        local = [one for one in _controllers(self._sys) if one.text("transport") == "pcie"]
+        local = [controller for controller in _controllers(self._sys) if controller.text("transport") == "pcie"]
         if not local:
             raise AbsentError("no local NVMe drive")
         if os.geteuid():
@@ -161,7 +170,7 @@ class NvmeSmart(Source):
         command = _smart_command()
         readings: dict[str, Values] = {}
         problem: Exception = UnavailableError("no drive is live")
-        for name in (one.name for one in local if one.text("state") == "live"):
+        for name in (controller.name for controller in local if controller.text("state") == "live"):
             try:
                 readings[name] = nvme.parse_smart(commands.output_of(*command, f"/dev/{name}"))
             except (FormatError, TimeoutError) as error:

@@ -1,8 +1,8 @@
 """The I/O and CPU time of the job's processes and of others, from /proc/PID/io and stat.
 
-A parent inherits the counters of each child that it reaps. So the sum over a rank's living processes runs
-on smoothly as workers come and go, and that sum is what is recorded. FUSE leaves ``read_bytes`` still,
-and mapped files leave ``rchar`` still.
+A parent inherits the counters of each child that it reaps. So the sum over a rank's living processes rises
+steadily as workers come and go, and that sum is what is recorded. Reads through FUSE do not raise ``read_bytes``,
+and reads of mapped files do not raise ``rchar``.
 """
 
 import contextlib
@@ -19,10 +19,11 @@ from iostall.formats import proc_stat
 from iostall.recording.writer import PartWriter
 from iostall.system.procfs import KernelFile, read_optional
 
-_SCANNED_PER_SAMPLE = 12  # of the processes that are not known to be busy, in turn
+_SCANNED_PER_SAMPLE = 12  # processes that are not known to be busy are read in rotation
 _MOST_BUSY = 12
-_BUSY_BYTES, _BUSY_TICKS = 256 * 1024, 10
-_PATIENCE = 20  # samples for which a quiet process stays among the busy
+_BUSY_BYTES = 256 * 1024
+_BUSY_TICKS = 10
+_QUIET_SAMPLES = 20  # samples for which a process still counts as busy after it has gone quiet
 _READINGS_PER_STAT = 16  # only stat has the CPU time of reaped children
 _TICK_NS = 10_000_000
 _Key = tuple[str, int]
@@ -32,21 +33,25 @@ class _Counters:
     """The process's CPU clock is far cheaper to read than its files, and says whether they can have changed."""
 
     def __init__(self, proc: Path, pid: int) -> None:
-        self._folder, self._clock = f"{proc}/{pid}", ~pid << 3 | 2  # as clock_getcpuclockid makes it
+        self._folder = f"{proc}/{pid}"
+        self._clock = ~pid << 3 | 2  # the process's CPU clock, as clock_getcpuclockid computes it
         self._io: KernelFile | None = None
         self._cpu_ns = -1
-        self._children_ticks = self._readings = 0
+        self._children_ticks = 0
+        self._readings = 0
         self._values: tuple[int, ...] = ()
 
     def read(self, keep_open: bool) -> tuple[int, ...]:
         cpu_ns = time.clock_gettime_ns(self._clock)
         if cpu_ns != self._cpu_ns:
             file = self._io or KernelFile(f"{self._folder}/io")
-            self._io, io = file if keep_open else None, file.head().split()
+            io = file.head().split()
+            self._io = file if keep_open else None
             if self._readings % _READINGS_PER_STAT == 0:
                 ticks = proc_stat.parse_process(KernelFile(f"{self._folder}/stat").head())[2]
                 self._children_ticks = ticks - cpu_ns // _TICK_NS
-            self._cpu_ns, self._readings = cpu_ns, self._readings + 1
+            self._cpu_ns = cpu_ns
+            self._readings += 1
             self._values = int(io[1]), int(io[3]), int(io[9]), int(io[11]), cpu_ns // _TICK_NS + self._children_ticks
         return self._values
 
@@ -59,11 +64,15 @@ class ProcessIo(Source):
     def __init__(
         self, proc: Path, tree: ProcessTree, owner_of: Callable[[Process], int], mounts: Mounts, writer: PartWriter
     ) -> None:
-        self._proc, self._tree, self._owner_of, self._mounts, self._writer = (proc, tree, owner_of, mounts, writer)
+        self._proc = proc
+        self._tree = tree
+        self._owner_of = owner_of
+        self._mounts = mounts
+        self._writer = writer
         self._counters: dict[int, _Counters] = {}
         self._last: dict[int, tuple[int, ...]] = {}
-        self._busy: dict[int, int] = {}  # samples of patience left
-        self._turn: deque[int] = deque()
+        self._busy: dict[int, int] = {}  # by pid: the quiet samples left before it no longer counts as busy
+        self._rotation: deque[int] = deque()
         self._forbidden: set[int] = set()
         self._uses: dict[int, set[int]] = {}
         self._bursts: Counter[int] = Counter()
@@ -78,7 +87,7 @@ class ProcessIo(Source):
         for pid, owner in owners.items():
             if owner and (counters := self._read(pid)):
                 ranks.setdefault(owner, []).append(counters)
-        for pid in dict.fromkeys((*untraced, *self._busy, *self._next_in_turn(job))):
+        for pid in dict.fromkeys((*untraced, *self._busy, *self._next_in_rotation(job))):
             counters = None if owners.get(pid) else self._read(pid)
             if counters is None:
                 self._busy.pop(pid, None)
@@ -95,7 +104,10 @@ class ProcessIo(Source):
 
     def _read(self, pid: int) -> tuple[int, ...] | None:
         try:
-            counters = self._counters[pid] = self._counters.get(pid) or _Counters(self._proc, pid)
+            counters = self._counters.get(pid)
+            if counters is None:
+                counters = _Counters(self._proc, pid)
+                self._counters[pid] = counters
             return counters.read(keep_open=pid in self._tree.job or pid in self._busy)
         except PermissionError:
             self._forbidden.add(pid)
@@ -110,8 +122,8 @@ class ProcessIo(Source):
             self._counters.pop(pid, None)  # it has ended
         return None
 
-    def _next_in_turn(self, job: dict[int, Process]) -> list[int]:
-        if not self._turn:
+    def _next_in_rotation(self, job: dict[int, Process]) -> list[int]:
+        if not self._rotation:
             others = self._tree.others.copy()
             alive = {*others, *job}
             self._counters = {pid: counters for pid, counters in self._counters.items() if pid in alive}
@@ -119,19 +131,20 @@ class ProcessIo(Source):
             for pid in self._last.keys() - alive:
                 del self._last[pid], self._bursts[pid]
                 self._uses.pop(pid, None)
-            self._turn.extend(pid for pid in reversed(others) if pid not in self._forbidden)
-        return [self._turn.popleft() for _ in range(min(_SCANNED_PER_SAMPLE, len(self._turn)))]
+            self._rotation.extend(pid for pid in reversed(others) if pid not in self._forbidden)
+        return [self._rotation.popleft() for _ in range(min(_SCANNED_PER_SAMPLE, len(self._rotation)))]
 
     def _is_busy(self, pid: int, counters: tuple[int, ...]) -> bool:
-        before, self._last[pid] = self._last.get(pid, counters), counters
+        before = self._last.get(pid, counters)
+        self._last[pid] = counters
         moved = max(now - then for now, then in zip(counters[:4], before, strict=False))
         if moved >= _BUSY_BYTES:
             self._bursts[pid] += 1
-            if self._bursts[pid].bit_count() == 1:  # listing descriptors is dear, so ever more rarely
+            if self._bursts[pid].bit_count() == 1:  # listing descriptors is costly, so only at powers of two
                 self._note_mounts(pid)
         if moved >= _BUSY_BYTES or counters[4] - before[4] >= _BUSY_TICKS:
             if pid in self._busy or len(self._busy) < _MOST_BUSY:
-                self._busy[pid] = _PATIENCE
+                self._busy[pid] = _QUIET_SAMPLES
         elif pid in self._busy:
             self._busy[pid] -= 1
             if not self._busy[pid]:

@@ -28,7 +28,7 @@ _FILES = {
 }
 _NAMES = {name for names in _FILES.values() for name in names}
 _WIDE = {f"counters/port_{way}_data": f"counters_ext/port_{way}_data_64" for way in ("rcv", "xmit")}  # of old mlx4
-_FULL = (2**16 - 1, 2**32 - 1)  # where InfiniBand's narrow counters stay
+_SATURATED = (2**16 - 1, 2**32 - 1)  # the values at which InfiniBand's narrow counters saturate
 
 
 class Rdma(Source):
@@ -40,7 +40,8 @@ class Rdma(Source):
     asks_firmware = True
 
     def __init__(self, sys: Path, period_seconds: float = 1.0) -> None:
-        self._folder, self.period_seconds = sys / "class/infiniband", period_seconds
+        self._folder = sys / "class/infiniband"
+        self.period_seconds = period_seconds
         self._seen: dict[Path, set[str]] = {}
 
     def read(self) -> dict[Path, Values]:
@@ -53,11 +54,16 @@ class Rdma(Source):
         return links.describe_rdma_port(key)
 
     def _read_port(self, port: Path) -> Values:
-        """A sum that has lost one of its parts is unknown, or it would jump when the part came back."""
+        """A sum with an unreadable part is reported as unknown, or it would jump when the part came back."""
         folder = str(port)
-        numbers = {name: number for name in _NAMES if (number := _read_counter(folder, name)) is not None}
+        numbers = {}
+        for name in _NAMES:
+            number = _read_counter(folder, name)
+            if number is not None:
+                numbers[name] = number
         self._seen[port] = self._seen.get(port, set()) | numbers.keys()
-        lost, state = self._seen[port] - numbers.keys(), read_optional(f"{folder}/state")  # 4: ACTIVE
+        lost = self._seen[port] - numbers.keys()
+        state = read_optional(f"{folder}/state")  # such as "4: ACTIVE"
         totals = (known_sum(map(numbers.get, names)) if lost.isdisjoint(names) else None for names in _FILES.values())
         return *totals, int("ACTIVE" in state) if state else None
 
@@ -66,6 +72,6 @@ def _read_counter(port: str, name: str) -> int | None:
     number = read_number(f"{port}/{_WIDE[name]}") if name in _WIDE else None
     if number is None:
         number = read_number(f"{port}/{name}")
-    if number is None or (number in _FULL and name.startswith("counters/")):
+    if number is None or (number in _SATURATED and name.startswith("counters/")):
         return None
     return number * 4 if name in _WIDE else number

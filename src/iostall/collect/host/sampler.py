@@ -25,19 +25,35 @@ from iostall.collect.host.tcp import Tcp
 from iostall.recording import schema
 from iostall.recording.writer import PartWriter
 
-_IDLE_ROW_NS = 60 * 10**9  # a recording that is cut off loses at most this much of what stood still
+_IDLE_ROW_NS = 60 * 10**9  # unchanged counters get a row this often, which limits what a cut-off recording loses
 _LARGEST = 2**64 - 1
 
 
 def host_sources(proc: Path, sys: Path, *, link_period_seconds: float = 1.0) -> list[Source]:
     """With a period of 0, NICs and RDMA ports are read in every sample, as a benchmark's short trials need."""
     return [
-        *(Disks(proc, sys), Pressure(proc), Cpu(proc), Memory(proc), Interfaces(proc, sys), Tcp(proc)),
-        *(Nics(sys, link_period_seconds), Rdma(sys, link_period_seconds), Slingshot(sys)),
-        *(Nfs(proc), NfsTransports(proc)),
-        *(LustreRequests(proc, sys), LustreTargets(proc, sys), LustreCalls(proc, sys)),
-        *(Nvme(sys), NvmeQueues(sys), NvmeSmart(sys)),
-        *(NvidiaGpus(proc), NvidiaPcie(proc), AmdGpus(sys), Gds(proc), Cufile(proc)),
+        Disks(proc, sys),
+        Pressure(proc),
+        Cpu(proc),
+        Memory(proc),
+        Interfaces(proc, sys),
+        Tcp(proc),
+        Nics(sys, link_period_seconds),
+        Rdma(sys, link_period_seconds),
+        Slingshot(sys),
+        Nfs(proc),
+        NfsTransports(proc),
+        LustreRequests(proc, sys),
+        LustreTargets(proc, sys),
+        LustreCalls(proc, sys),
+        Nvme(sys),
+        NvmeQueues(sys),
+        NvmeSmart(sys),
+        NvidiaGpus(proc),
+        NvidiaPcie(proc),
+        AmdGpus(sys),
+        Gds(proc),
+        Cufile(proc),
     ]
 
 
@@ -51,19 +67,21 @@ class _Entity:
 
 class HostSampler:
     def __init__(self, writer: PartWriter, sources: Sequence[Source], reader: HostReader | None = None) -> None:
-        """``reader`` is one of the same sources, for a caller who wants other deadlines."""
-        self._writer, self._reader = writer, reader or HostReader(sources)
+        """A caller that wants other deadlines passes its own ``reader`` of the same sources."""
+        self._writer = writer
+        self._reader = reader or HostReader(sources)
         self._entities: dict[str, dict[Any, _Entity]] = {source.table: {} for source in sources}
         self._last: dict[str, Reading] = {}
         for source in sources:
             writer.declare(source.table, schema.counter_columns(source.columns))
 
     def sample(self) -> list[Reading]:
-        """Returns what it has read, for a caller who also shows it."""
+        """Records the new readings, and returns all readings for a caller that also shows them."""
         readings = self._reader.read()
         for reading in readings:
             table = reading.source.table
-            last, self._last[table] = self._last.get(table), reading
+            last = self._last.get(table)
+            self._last[table] = reading
             if reading is not last:
                 if last is None or (last.status, last.reason) != (reading.status, reading.reason):
                     self._note_outcome(reading)
@@ -71,14 +89,16 @@ class HostSampler:
         return readings
 
     def close(self) -> None:
-        """Write the last reading of what has stood still, or a reader could not tell it from what has gone."""
+        """Writes the last reading of unchanged entities, so that a reader can tell them from entities that vanished."""
         for table, entities in self._entities.items():
             for entity in entities.values():
                 self._write(table, entity)
 
     def _note_outcome(self, reading: Reading) -> None:
-        """What a host lacks is a record of its own, since every reader takes a source not collected for a gap."""
-        name, status, reason = reading.source.table, reading.status, reading.reason
+        """An absent source gets its own record type, since readers treat any uncollected ``source`` as a gap."""
+        name = reading.source.table
+        status = reading.status
+        reason = reading.reason
         if status == "absent":
             self._writer.note("absent", name=name, reason=reason)
         elif status == "needs_root":
@@ -88,8 +108,10 @@ class HostSampler:
 
     def _record(self, reading: Reading) -> None:
         """Of a run of equal readings only the first, the last and one a minute are written."""
-        table, now_ns = reading.source.table, reading.time_ns
-        before, current = self._entities[table], {}
+        table = reading.source.table
+        now_ns = reading.time_ns
+        before = self._entities[table]
+        current = {}
         for key, values in reading.values.items():
             entity = before.pop(key, None) or _Entity(values, now_ns)
             if values != entity.values and _known(values) != _known(entity.values):
@@ -101,18 +123,22 @@ class HostSampler:
             if values != entity.values or not entity.written_ns or now_ns - entity.written_ns >= _IDLE_ROW_NS:
                 if values != entity.values:
                     self._write(table, entity)
-                entity.values, entity.time_ns = values, now_ns
+                entity.values = values
+                entity.time_ns = now_ns
                 self._write(table, entity)
             entity.time_ns = now_ns
-        for gone in before.values():  # if it returns it is a new entity, so that there is a gap and no spike
+        for gone in before.values():  # one that returns becomes a new entity, which gives a gap and not a spike
             self._write(table, gone)
         self._entities[table] = current
 
     def _define(self, reading: Reading, key: Any) -> int:
-        about, values = reading.about[key], reading.values[key]
-        if None in values:  # those are stored as 0
-            has = [name for name, value in zip(reading.source.columns, values, strict=True) if value is not None]
-            about = {**about, "columns": has}
+        about = reading.about[key]
+        values = reading.values[key]
+        if None in values:  # unknown values are stored as 0, so list the columns that are known
+            known_columns = [
+                name for name, value in zip(reading.source.columns, values, strict=True) if value is not None
+            ]
+            about = {**about, "columns": known_columns}
         return self._writer.define("entity", table=reading.source.table, **about)
 
     def _write(self, table: str, entity: _Entity) -> None:

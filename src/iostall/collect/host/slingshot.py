@@ -51,7 +51,7 @@ class Slingshot(Source):
             folder = f"{self._folder}/{device}/device/telemetry"
             for (direction, priority), files in _FILES.items():
                 names = (files.get(column, "").split() for column in self.columns)
-                values = tuple(known_sum(_count(f"{folder}/{name}") for name in some) for some in names)
+                values = tuple(known_sum(_count(f"{folder}/{name}") for name in summed) for summed in names)
                 if any(value is not None for value in values):
                     readings[device, direction, priority] = values
         if not readings:
@@ -59,8 +59,9 @@ class Slingshot(Source):
         return readings
 
     def describe(self, key: _Key) -> dict[str, object]:
-        interface = next(iter(listed(self._folder / key[0] / "device/net")), None)
-        return {"name": key[0], "interface": interface, "direction": key[1], "priority": key[2]}
+        device, direction, priority = key
+        interface = next(iter(listed(self._folder / device / "device/net")), None)
+        return {"name": device, "interface": interface, "direction": direction, "priority": priority}
 
 
 def _count(path: str) -> int | None:

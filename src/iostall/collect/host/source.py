@@ -1,9 +1,9 @@
-"""What a source of host counters looks like."""
+"""The interface of a source of host counters."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
-Values = tuple[int | None, ...]  # one for each column; None where this thing has no such counter
+Values = tuple[int | None, ...]  # one for each column; None where the device has no such counter
 
 # By the end of a column's name: the base unit, and the factor to it.
 _UNITS = {
@@ -25,25 +25,25 @@ class AbsentError(Exception):
 
 
 class UnavailableError(Exception):
-    """It is there, but a program or a setting that is needed to read it is not."""
+    """The hardware or file system exists, but a program or a setting that is needed to read it is missing."""
 
 
 class Source(Protocol):
     table: str
     columns: tuple[str, ...]
-    gauges: tuple[str, ...] = ()  # the columns that are levels; the others only rise
-    period_seconds: float = 0.0  # above 0, it is read this often at most, and nobody waits for it
-    asks_firmware: bool = False  # then it rests after each reading, even without a period
-    is_sparse: bool = False  # things that read all zeros are many and unused, and are left out
+    gauges: tuple[str, ...] = ()  # the columns that can fall; the others are counters, which only rise
+    period_seconds: float = 0.0  # if above 0, the source is read at most this often, and callers do not wait for it
+    asks_firmware: bool = False  # if so, the reader pauses after each reading, even without a period
+    is_sparse: bool = False  # if so, the source lists many unused devices, and those with all zeros are left out
 
     def read(self) -> Mapping[Any, Values]:
-        """Raw counters by a key for each thing counted.
+        """Raw counters, under a key for each device, mount or other entity.
 
         Raises AbsentError, UnavailableError, PermissionError if it needs root, other OSErrors or FormatError.
         """
 
     def describe(self, key: Any) -> dict[str, object]:
-        """What rarely changes about one thing, its ``name`` included."""
+        """The facts about one entity that rarely change, including its ``name``."""
 
 
 class Measure(NamedTuple):
@@ -53,7 +53,7 @@ class Measure(NamedTuple):
 
 
 def measures(source: Source, about: Mapping[str, object], values: Values) -> Iterator[Measure]:
-    """One thing's known values in base units. An entity of ``nics`` is one counter, and gives its name to it."""
+    """One entity's known values in base units. An entity of ``nics`` is a single counter, which names its measure."""
     columns = (str(about["counter"]),) if "counter" in about else source.columns
     for column, value in zip(columns, values, strict=False):
         if value is not None:
@@ -63,6 +63,6 @@ def measures(source: Source, about: Mapping[str, object], values: Values) -> Ite
 
 
 def known_sum(values: Iterable[int | None]) -> int | None:
-    """Of those that are known, and None if none is."""
+    """The sum of the values that are not None, or None if all are."""
     known = [value for value in values if value is not None]
     return sum(known) if known else None

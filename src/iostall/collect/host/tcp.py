@@ -15,16 +15,18 @@ class Tcp(Source):
     columns = ("in_segments", "out_segments", "retransmits", "out_of_order")
 
     def __init__(self, proc: Path) -> None:
-        self._snmp, self._netstat = KernelFile(proc / "net/snmp"), KernelFile(proc / "net/netstat")
+        self._snmp = KernelFile(proc / "net/snmp")
+        self._netstat = KernelFile(proc / "net/netstat")
         self._received = 0
-        self._disorder: tuple[int, ...] = ()
+        self._out_of_order: tuple[int, ...] = ()
 
     def read(self) -> dict[str, tuple[int, ...]]:
         segments = net_snmp.parse(self._snmp.head(16384), "Tcp", ("InSegs", "OutSegs", "RetransSegs"))
-        if not self._disorder or segments[0] != self._received:  # the dearer file, which only arrivals change
+        # netstat costs more to read, and its counter changes only when segments arrive.
+        if not self._out_of_order or segments[0] != self._received:
             self._received = segments[0]
-            self._disorder = net_snmp.parse(self._netstat.head(16384), "TcpExt", ("TCPOFOQueue",))
-        return {"all": segments + self._disorder}
+            self._out_of_order = net_snmp.parse(self._netstat.head(16384), "TcpExt", ("TCPOFOQueue",))
+        return {"all": segments + self._out_of_order}
 
     def describe(self, key: str) -> dict[str, object]:
         return {"name": key}

@@ -49,21 +49,25 @@ _PLAIN = {state: ThreadSample(state) for state in range(State.OTHER + 1)}
 
 class Thread:
     def __init__(self, proc: Path, pid: int, tid: int) -> None:
-        self.pid, self.tid = pid, tid
+        self.pid = pid
+        self.tid = tid
         self.folder = f"{proc}/{pid}/task/{tid}"
         self.syscall: KernelFile | None = KernelFile(f"{self.folder}/syscall")
         self.wchan = KernelFile(f"{self.folder}/wchan")
-        self.last_file: tuple[Mount, str, int] | None = None  # and the state that it was seen in
+        self.last_file: tuple[Mount, str, int] | None = None  # the last mount and path waited for, and the State
 
 
 class Inspector:
-    def __init__(self, mounts: Mounts, peers: Peers, proc: Path, limit: Callable[[str], None]) -> None:
-        self._mounts, self._peers, self._proc, self._limit = mounts, peers, proc, limit
+    def __init__(self, mounts: Mounts, peers: Peers, proc: Path, note_limit: Callable[[str], None]) -> None:
+        self._mounts = mounts
+        self._peers = peers
+        self._proc = proc
+        self._note_limit = note_limit
         self._calls = TABLES.get(os.uname().machine)
         self._maps: dict[int, list[tuple[Mount, str]]] = {}
         self._maps_expiry = 0.0
 
-    def look(self, thread: Thread, thorough: bool, opened: Callable[[], str] | None) -> ThreadSample:
+    def inspect(self, thread: Thread, thorough: bool, opened: Callable[[], str] | None) -> ThreadSample:
         """Raises OSError if the thread has ended. Unless ``thorough``, sockets are not looked into."""
         line = self._syscall_line(thread)
         if line.startswith("running"):
@@ -89,13 +93,14 @@ class Inspector:
             except PermissionError:
                 thread.syscall = None
                 if ") Z " in KernelFile(f"{thread.folder}/stat").head(128):
-                    return "running"  # ending, which is no lack of permission
+                    return "running"  # the thread is exiting; permission is not the problem
         return ""
 
     def _from_call(self, thread: Thread, call: Call, line: str, thorough: bool) -> ThreadSample:
         state, subject = call
         arguments = [int(word, 16) for word in line.split()[1:]]
-        descriptor, size = arguments[0] & 0xFFFFFFFF, 0
+        descriptor = arguments[0] & 0xFFFFFFFF
+        size = 0
         if subject is Subject.POLL:
             if not arguments[1]:
                 return _PLAIN[State.SLEEP]
@@ -109,14 +114,21 @@ class Inspector:
         if subject is Subject.CLOSED:
             return self._closing(thread, line)
         if subject in (Subject.PATH, Subject.PATH_AT):
-            at = subject is Subject.PATH_AT
-            name = os.fsdecode(self._memory(thread, arguments[at], 4096).partition(b"\0")[0])
+            has_folder = subject is Subject.PATH_AT
+            address = arguments[1] if has_folder else arguments[0]
+            name = os.fsdecode(self._memory(thread, address, 4096).partition(b"\0")[0])
             if name:
-                return self._on_path(thread, name, descriptor if at else _AT_FDCWD, line)
+                return self._on_path(thread, name, descriptor if has_folder else _AT_FDCWD, line)
         elif subject in (Subject.COPY, Subject.SEND_FILE):
-            descriptor, written = (descriptor, arguments[2]) if subject is Subject.COPY else (arguments[1], descriptor)
-            if (mount := self._mounts.of_descriptor(thread.pid, written)) and mount.remote:
-                descriptor, state = written, State.WRITE
+            if subject is Subject.COPY:
+                written = arguments[2]
+            else:
+                written = descriptor
+                descriptor = arguments[1]
+            mount = self._mounts.of_descriptor(thread.pid, written)
+            if mount and mount.remote:
+                descriptor = written
+                state = State.WRITE
         elif subject is Subject.NEW_MAP:
             descriptor = arguments[4]
         elif subject is Subject.SIZED:
@@ -134,9 +146,8 @@ class Inspector:
             start = os.readlink(f"{thread.folder}/cwd") if folder == _AT_FDCWD else self._link(thread, folder)
             path = os.path.join(start, path)
         remote = bool(_ON_REMOTE.search(thread.wchan.head(128)))
-        return self._on_file(
-            thread, State.METADATA, self._mounts.of_path(thread.pid, path, follow_last=remote), path, 0, line
-        )
+        mount = self._mounts.of_path(thread.pid, path, follow_last=remote)
+        return self._on_file(thread, State.METADATA, mount, path, 0, line)
 
     def _on_file(
         self, thread: Thread, state: int, mount: Mount | None, path: str, size: int, line: str
@@ -161,16 +172,15 @@ class Inspector:
         wchan = thread.wchan.head(128)
         if not thread.last_file or not (_ON_REMOTE.search(wchan) or _ON_PAGE.search(wchan) or wchan == "0"):
             return _PLAIN[State.OTHER]
-        mount, path, state = thread.last_file
-        return self._on_file(
-            thread, State.SYNC if state in (State.WRITE, State.SYNC) else State.METADATA, mount, path, 0, line
-        )
+        mount, path, last_state = thread.last_file
+        state = State.SYNC if last_state in (State.WRITE, State.SYNC) else State.METADATA
+        return self._on_file(thread, state, mount, path, 0, line)
 
     def _fault(self, thread: Thread, state: int, line: str) -> ThreadSample:
         """A page fault shows no file, so the mount is inferred from what the process has mapped."""
         wchan = thread.wchan.head(128)
         if wchan == "0" and not (thread.last_file and thread.last_file[2] == state):
-            return RUNNING  # over already, or the thread is ending
+            return RUNNING  # the fault is over already, or the thread is exiting
         if wchan != "0" and not _ON_PAGE.search(wchan) and not _ON_REMOTE.search(wchan):
             return _PLAIN[State.STOPPED if _state_by_wchan(wchan) == State.STOPPED else State.OTHER]
         files = self._mapped_files(thread.pid)
@@ -180,7 +190,8 @@ class Inspector:
     def _mapped_files(self, pid: int) -> list[tuple[Mount, str]]:
         """The largest mapped file on each mount."""
         if time.monotonic() > self._maps_expiry:
-            self._maps, self._maps_expiry = {}, time.monotonic() + _MAPS_FRESH_SECONDS
+            self._maps = {}
+            self._maps_expiry = time.monotonic() + _MAPS_FRESH_SECONDS
         if pid not in self._maps:
             first: dict[Mount, str] = {}
             for mount, path in self._mounts.mapped_files(pid):
@@ -189,7 +200,7 @@ class Inspector:
         return self._maps[pid]
 
     def _from_wchan(self, thread: Thread, opened: Callable[[], str] | None) -> ThreadSample:
-        self._limit(
+        self._note_limit(
             "system calls could not be read (no permission to ptrace, or an unknown processor): files are "
             "inferred from wchan and from the files that were opened, and reads cannot be told from metadata"
         )

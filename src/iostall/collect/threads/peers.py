@@ -13,15 +13,18 @@ _SHARE_OF_TIME = 0.005  # listing sockets walks the kernel's whole table
 
 class Peers:
     def __init__(self, writer: PartWriter, proc: Path) -> None:
-        self._writer, self._proc = writer, proc
+        self._writer = writer
+        self._proc = proc
         self._addresses: dict[int, str] = {}
         self._ids: dict[str, int] = {}
         self._next_listing = 0.0
 
     def target(self, pid: int, inode: int) -> int:
         """The id of a TCP socket's peer in the recording, or 0."""
-        if inode not in self._addresses and (start := time.monotonic()) >= self._next_listing:
-            files = [path for name in ("tcp", "tcp6") if (path := self._proc / str(pid) / "net" / name).exists()]
+        start = time.monotonic()
+        if inode not in self._addresses and start >= self._next_listing:
+            tables = (self._proc / str(pid) / "net" / name for name in ("tcp", "tcp6"))
+            files = [path for path in tables if path.exists()]
             self._addresses = {inode: ""}
             for path in files:
                 self._addresses.update(net_tcp.parse_peers(KernelFile(path).text()))

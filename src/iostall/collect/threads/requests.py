@@ -1,4 +1,4 @@
-"""Follows a thread's storage request from sample to sample, to time the slow ones and notice the hung."""
+"""Follows a thread's storage request from sample to sample, to time slow requests and detect hung ones."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,20 +11,20 @@ from iostall.recording.writer import PartWriter
 from iostall.system.procfs import KernelFile
 
 _PROGRESS_CPU_NS = 2_000_000  # one huge read copies data as it goes; a client that polls a dead server does not
-_SYNC_PATIENCE = 6  # syncing a large file shows no progress at all, for a long time
+_SYNC_HUNG_FACTOR = 6  # a sync may take this many times longer: syncing a large file shows no progress at all
 
 
 @dataclass(frozen=True)
 class Hang:
     owner: int
     pid: int
-    sight: ThreadSample
+    sample: ThreadSample
     seconds: float
 
 
 @dataclass
 class _Request:
-    sight: ThreadSample
+    sample: ThreadSample
     identity: object
     owner: int
     activity: int
@@ -40,12 +40,14 @@ class _Request:
 
 
 class RequestFollower:
-    """One for each thread that has been seen waiting for storage."""
+    """Follows one thread. It is created when the thread is first seen waiting for storage."""
 
     def __init__(
         self, thread: Thread, writer: PartWriter, hung_seconds: float, on_hang: Callable[[Hang], None]
     ) -> None:
-        self._thread, self._writer, self._on_hang = thread, writer, on_hang
+        self._thread = thread
+        self._writer = writer
+        self._on_hang = on_hang
         self._hung_ns = hung_seconds * 1e9
         self._io = KernelFile(f"{thread.folder}/io")
         self._schedstat = KernelFile(f"{thread.folder}/schedstat")
@@ -53,42 +55,52 @@ class RequestFollower:
         self._written = 0
         self._reads_at = (0, 0)  # a mount, and the thread's count of reads when last seen there
 
-    def see(self, sight: ThreadSample, owner: int, activity: int, now_ns: int, gap_ns: int) -> tuple[int, int]:
-        """Returns the thread's read calls, or its bytes written, since it was last seen at that."""
+    def observe(self, sample: ThreadSample, owner: int, activity: int, now_ns: int, gap_ns: int) -> tuple[int, int]:
+        """Takes a sample. Returns the read calls and the bytes written since the last sample of the same kind."""
         try:
             written, *calls = keyed.parse(self._io.head(), ("wchar", "syscr", "syscw"))
         except (OSError, FormatError):
-            written, calls = 0, [0, 0]
+            written = 0
+            calls = [0, 0]
         try:
             cpu_ns, _, runs = map(int, self._schedstat.head().split())
         except OSError:
-            cpu_ns = runs = 0
-        # Calls in a loop look alike, but each one that returns is counted. Faults are not, but the thread runs.
-        uncounted = sight.state in (State.FAULT, State.FILE) or not any(calls)
-        identity = (sight, calls, runs if uncounted else 0)
+            cpu_ns = 0
+            runs = 0
+        # Calls in a loop look alike, but the kernel counts each one that returns.
+        # It does not count faults there, so those are told apart by how often the thread has run.
+        uncounted = sample.state in (State.FAULT, State.FILE) or not any(calls)
+        identity = (sample, calls, runs if uncounted else 0)
         request = self._request
         if request and request.identity == identity:
             self._extend(request, now_ns, cpu_ns, runs)
         else:
             self.finish(now_ns)
             start_ns = now_ns - gap_ns // 2
-            self._request = _Request(sight, identity, owner, activity, start_ns, now_ns, runs, now_ns, cpu_ns, start_ns)
-        if sight.state in (State.WRITE, State.SYNC):
-            before, self._written = self._written, written
+            self._request = _Request(
+                sample, identity, owner, activity, start_ns, now_ns, runs, now_ns, cpu_ns, start_ns
+            )
+        if sample.state in (State.WRITE, State.SYNC):
+            before = self._written
+            self._written = written
             return 0, written - before
-        if sight.state not in (State.READ, State.FILE):
+        if sample.state not in (State.READ, State.FILE):
             return 0, 0
-        (target, before), self._reads_at = self._reads_at, (sight.target, calls[0])
-        return max(calls[0] - before, 0) if target == sight.target else 1, 0
+        target, before = self._reads_at
+        self._reads_at = (sample.target, calls[0])
+        reads = max(calls[0] - before, 0) if target == sample.target else 1
+        return reads, 0
 
     def finish(self, now_ns: int) -> None:
         """The thread is no longer in its request."""
-        request, self._request = self._request, None
+        request = self._request
+        self._request = None
         if request and request.samples > 1:
-            sight, seconds = request.sight, ((request.seen_ns + now_ns) / 2 - request.start_ns) / 1e9
+            sample = request.sample
+            seconds = ((request.seen_ns + now_ns) / 2 - request.start_ns) / 1e9
             self._writer.add(
-                "requests", request.start_ns, seconds, request.frozen_ns / 1e9, sight.size_bytes,
-                self._thread.tid, sight.target, request.activity, sight.state, owner=request.owner,
+                "requests", request.start_ns, seconds, request.frozen_ns / 1e9, sample.size_bytes,
+                self._thread.tid, sample.target, request.activity, sample.state, owner=request.owner,
             )  # fmt: skip
             if request.hung:
                 self._note_hang(request, ended=True)
@@ -97,15 +109,18 @@ class RequestFollower:
         request.samples += 1
         request.seen_ns = now_ns
         if runs != request.runs:
-            request.runs, request.ran_ns = runs, now_ns
+            request.runs = runs
+            request.ran_ns = now_ns
         request.frozen_ns = max(request.frozen_ns, now_ns - request.ran_ns)
         if cpu_ns - request.cpu_ns > _PROGRESS_CPU_NS and not request.hung:
-            request.cpu_ns, request.progress_ns = cpu_ns, now_ns
-        if now_ns - request.progress_ns >= self._hung_ns * (_SYNC_PATIENCE if request.sight.state == State.SYNC else 1):
+            request.cpu_ns = cpu_ns
+            request.progress_ns = now_ns
+        hung_ns = self._hung_ns * _SYNC_HUNG_FACTOR if request.sample.state == State.SYNC else self._hung_ns
+        if now_ns - request.progress_ns >= hung_ns:
             if not request.hung:
                 request.hung = True
                 self._note_hang(request, ended=False)
-            self._on_hang(Hang(request.owner, self._thread.pid, request.sight, (now_ns - request.progress_ns) / 1e9))
+            self._on_hang(Hang(request.owner, self._thread.pid, request.sample, (now_ns - request.progress_ns) / 1e9))
 
     def _note_hang(self, request: _Request, *, ended: bool) -> None:
         self._writer.note(
@@ -113,9 +128,9 @@ class RequestFollower:
             owner=request.owner,
             pid=self._thread.pid,
             tid=self._thread.tid,
-            target=request.sight.target,
-            state=request.sight.state,
-            path=request.sight.path,
+            target=request.sample.target,
+            state=request.sample.state,
+            path=request.sample.path,
             since_ns=request.progress_ns,
             ended=ended,
         )

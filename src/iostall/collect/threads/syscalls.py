@@ -71,6 +71,6 @@ _CALLS: list[tuple[int, Subject, list[int], list[int]]] = [
 ]
 
 TABLES = {
-    machine: {number: Call(row[0], row[1]) for row in _CALLS for number in (row[2], row[3])[column]}
-    for column, machine in enumerate(["x86_64", "aarch64"])
+    "x86_64": {number: Call(state, subject) for state, subject, numbers, _ in _CALLS for number in numbers},
+    "aarch64": {number: Call(state, subject) for state, subject, _, numbers in _CALLS for number in numbers},
 }
