@@ -143,7 +143,7 @@ MARKED = textwrap.dedent("""
 """)
 
 
-def test_marks_do_nothing_outside_run():
+def test_marks_change_no_result_outside_run():
     assert untraced(python(MARKED)).split() == list(map(str, range(10)))
 
 

@@ -26,7 +26,7 @@ from iostall.checkpoint.store.agent_session import AgentSession
 from iostall.checkpoint.store.local import LocalStore
 from iostall.checkpoint.store.manifest import DCP, STATE, Order, new_name, serial_of, step_of
 from iostall.errors import CheckpointError
-from iostall.inject.steps import StepSubscriber, pulse
+from iostall.inject.steps import StepSubscriber, step_clock
 from iostall.inject.variables import ISOLATION_VARIABLE
 from iostall.pacing.agent_protocol import FlushRecord
 from iostall.pacing.settings import Settings
@@ -136,16 +136,16 @@ class Engine:
             self._serial = serial_of(order.name)
 
             def persist() -> None:
-                self._listener.is_deaf = True
+                self._listener.is_paused = True
                 try:
                     persister.persist(order, self._snapshot)
                 finally:
-                    self._listener.is_deaf = False
+                    self._listener.is_paused = False
                 self.link.nudge()
 
             writing = self._background.submit(persist)
             self.delivery.began(order, writing)
-        pulse().skip_step()
+        step_clock().skip_step()
         self._pass_on_warnings(peers.rank)
         if failure := next(filter(None, (failure for _, _, failure in outcomes)), None):
             raise CheckpointError(f"{failure} (step {step} is being saved nevertheless)")
@@ -175,7 +175,7 @@ class Engine:
         if not only_reads:
             is_unflushed = any(one.name == name and one.serial == self._serial for one in self.store.pending())
             self.delivery.restored(name if is_unflushed else None)
-        pulse().skip_step()
+        step_clock().skip_step()
         return None if name is None else step_of(name)
 
     def remove(self, label: str) -> None:
@@ -188,7 +188,7 @@ class Engine:
             self._await_writers()
             self.peers().together(self.delivery.check_not_refused)
             self.peers().together(lambda: self.delivery.drain(timeout_seconds))
-        pulse().skip_step()
+        step_clock().skip_step()
 
     def drain_alone(self, timeout_seconds: float) -> None:
         with self.delivery.telling_job():

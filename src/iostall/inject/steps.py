@@ -1,90 +1,125 @@
-"""Times the training's steps for a governor, with no marks in the user's loop. No fault here may reach the job."""
+"""The process's one step clock. It decides when a training step ends, and tells the features that subscribe.
+
+A step ends when the primary optimizer steps, or at `iostall.step()` once the job has called that. Batches are not
+counted, because frameworks read ahead and accumulate gradients. The clock needs neither `iostall run` nor PyTorch.
+"""
 
 from __future__ import annotations
 
-import functools
-import logging
+import os
 import sys
-import weakref
 from collections import deque
-from time import monotonic_ns
-from typing import Any
 
-from .backward import hook_backward
 from .optimizers import PrimaryOptimizer
-from .wrap import Compiler, replace
+from .wrap import Compiler
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from .step_timer import StepSeconds, StepTimer
 
 
 class StepClock:
-    """One for the process, which has imported PyTorch. To the tracer's hook on backward, it looks like a tracer."""
-
-    device = None
+    """Get it from `step_clock`. Another installation of iostall may use it too, so keep its public names."""
 
     def __init__(self) -> None:
-        self.distributed = False  # whether the wait for gradients is timed
-        self.listeners: weakref.WeakSet[StepSubscriber] = weakref.WeakSet()
-        self._last_ns = self._collective_ns = self._wait_ns = 0
-        self._leader = PrimaryOptimizer(self._on_new_leader)
-        try:
-            self._torch = torch = sys.modules["torch"]
-            Compiler.watch()
-            sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(self._on_step)
-            replace(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", self._timing_waits)
-            hook_backward(self, torch.autograd)
-        except Exception as error:
-            logging.getLogger("iostall").warning(
-                "iostall: the governor sees less, since PyTorch has changed: %r", error
-            )
+        self.timer: StepTimer | None = None  # made for the first governor, so that other jobs do not pay for it
+        self._step_callbacks: list[Callable[[int, bool], None]] = []
+        self._optimizer_callbacks: list[Callable[[Any], None]] = []
+        self._primary = PrimaryOptimizer(self._on_new_optimizer)
+        self._watches_optimizers = False
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._count = 0
+        self._is_manual = False
+
+    def subscribe(self, callback: Callable[[int, bool], None]) -> None:
+        """The callback gets each step's number, and whether `iostall.step` marked it. It must not raise.
+
+        Numbers start at 1, and start again when the job's own marks take over from the optimizer.
+        """
+        self._step_callbacks.append(callback)
+
+    def subscribe_to_optimizer(self, callback: Callable[[Any], None]) -> None:
+        """The callback gets each optimizer that becomes the primary one."""
+        self._optimizer_callbacks.append(callback)
+
+    def start_timer(self) -> StepTimer:
+        if self.timer is None:
+            from .step_timer import StepTimer
+
+            self.timer = StepTimer(self.watch_optimizers)
+            self.subscribe(self.timer.end_step)
+        self.timer.hook_torch()
+        return self.timer
 
     def skip_step(self) -> None:
-        """The one in progress holds a save, so it says nothing about the network."""
-        self._last_ns = 0
+        """Hides the current step from governors. It contains a save, so its time says nothing about the network."""
+        if self.timer:
+            self.timer.skip_step()
 
-    def label(self, _: str) -> int:
-        return 0
+    def watch_optimizers(self, module: Any) -> None:
+        """``module`` is torch.optim.optimizer. Only the first call has an effect."""
+        if not self._watches_optimizers:
+            module.register_optimizer_step_post_hook(self._after_optimizer_step)
+            self._watches_optimizers = True
 
-    def record(self, _: int, start_ns: int, *__: object) -> None:
-        self._collective_ns += monotonic_ns() - start_ns
+    def watch_torch(self) -> None:
+        """Call this when PyTorch has finished loading."""
+        Compiler.watch()
+        if self.timer:
+            self.timer.hook_torch()
 
-    def _on_new_leader(self, _: Any) -> None:
-        group, self._last_ns = self._torch.distributed, 0
-        # On a GPU the host does not wait for the gradients, so its times would say nothing.
-        self.distributed = group.is_available() and group.is_initialized() and not self._torch.cuda.is_initialized()
-
-    def _on_step(self, optimizer: Any, *_: Any) -> None:
-        if Compiler.is_compiling() or not self._leader.counts(optimizer):
+    def mark_step(self) -> None:
+        """The job has called `iostall.step`. From now on, optimizer steps are not counted."""
+        if Compiler.is_compiling():
             return
-        now = monotonic_ns()
-        for listener in [one for one in self.listeners if self._last_ns and not one.is_deaf]:
-            listener.hear(((now - self._last_ns) / 1e9, self._collective_ns / 1e9 or None, self._wait_ns / 1e9))
-        self._last_ns, self._collective_ns, self._wait_ns = now, 0, 0
+        if not self._is_manual:
+            self._is_manual = True
+            self._count = 0
+            self.skip_step()
+        self._count += 1
+        for callback in self._step_callbacks:
+            callback(self._count, True)
 
-    def _timing_waits(self, original: Any) -> Any:
-        def __next__(iterator: Any) -> Any:
-            if Compiler.is_compiling():
-                return original(iterator)
-            start_ns = monotonic_ns()
-            batch = original(iterator)
-            self._wait_ns += monotonic_ns() - start_ns
-            return batch
+    def _after_optimizer_step(self, optimizer: Any, _args: Any, _kwargs: Any) -> None:
+        if Compiler.is_compiling() or not self._primary.counts(optimizer) or self._is_manual:
+            return
+        self._count += 1
+        for callback in self._step_callbacks:
+            callback(self._count, False)
 
-        return __next__
+    def _on_new_optimizer(self, optimizer: Any) -> None:
+        if not self._is_manual:
+            self.skip_step()
+        for callback in self._optimizer_callbacks:
+            callback(optimizer)
+
+
+def step_clock() -> StepClock:
+    """The clock is stored on `sys`, because one job can load this package both as `iostall` and as `_iostall`."""
+    clock: StepClock | None = getattr(sys, "_iostall_step_clock", None)
+    if clock is None:
+        clock = vars(sys).setdefault("_iostall_step_clock", StepClock())
+    return clock
 
 
 class StepSubscriber:
-    def __init__(self) -> None:
-        self.steps: deque[tuple[float, float | None, float]] = deque(maxlen=1000)
-        self.is_deaf = False  # while the local write competes for the CPU, steps are neither baseline nor harm
-        pulse().listeners.add(self)
+    """Collects the times of steps for a governor, for as long as something holds a reference to it."""
 
-    def hear(self, step: tuple[float, float | None, float]) -> None:
-        """Its seconds: in all, in collectives, and waiting for the loader."""
+    def __init__(self) -> None:
+        self.steps: deque[StepSeconds] = deque(maxlen=1000)
+        # Set while a checkpoint's local write competes for the CPU. Such steps are neither baseline nor harm.
+        self.is_paused = False
+        step_clock().start_timer().subscribers.add(self)
+
+    def add(self, step: StepSeconds) -> None:
         self.steps.append(step)
 
-    def take(self) -> list[tuple[float, float | None, float]]:
+    def take(self) -> list[StepSeconds]:
+        """Removes and returns the steps collected so far. Another thread may be adding more."""
         return [self.steps.popleft() for _ in range(len(self.steps))]
-
-
-@functools.cache
-def pulse() -> StepClock:
-    return StepClock()

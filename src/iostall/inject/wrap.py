@@ -11,14 +11,18 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-def _never() -> bool:
-    return False
+def _look_up_is_compiling() -> bool:
+    """Stands in until `Compiler.watch` is called. Without `iostall run`, that may never happen."""
+    if "torch.compiler" not in sys.modules:
+        return False
+    module = sys.modules["torch.compiler"]
+    return hasattr(module, "is_compiling") and module.is_compiling()
 
 
 class Compiler:
     """torch.compile must see straight through every wrapper, or its graphs would break there."""
 
-    is_compiling: Callable[[], bool] = staticmethod(_never)
+    is_compiling: Callable[[], bool] = staticmethod(_look_up_is_compiling)
 
     @classmethod
     def watch(cls) -> None:

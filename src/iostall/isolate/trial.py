@@ -12,7 +12,7 @@ from pathlib import Path
 
 from iostall.inject.variables import ISOLATION_VARIABLE
 from iostall.isolate.hooks.events import BATCHES, FOLDER, LOG, REPLAYED, STOP, IsolationEvents
-from iostall.isolate.hooks.install import ENOUGH
+from iostall.isolate.hooks.run import ENOUGH
 from iostall.recorder.spool import make_socket_folder
 from iostall.recorder.supervisor import RunSettings, run_job
 from iostall.stage.settings import Settings

@@ -6,7 +6,6 @@ import contextlib
 import json
 import os
 import posix
-import sys
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import BinaryIO, cast
 
 from ..trace.ring import SOCKET_VARIABLE
 from .counters import SharedCounters
+from .hooks.steps import report_steps
 from .job import Job
 from .settings import Settings, check_settings
 
@@ -126,10 +126,7 @@ class Stage:
 
             logging.getLogger("iostall").warning("iostall: nothing is staged, and the source is read: %s", error)
             return
-        if "torch" in sys.modules:
-            from .hooks.steps import report_steps
-
-            report_steps(job)
+        report_steps(job)
 
     def _absolute(self, path: str | os.PathLike[str]) -> str:
         path = os.path.expanduser(os.fsdecode(path))

@@ -41,7 +41,7 @@ class Job:
         names = [Names(source, settings.include, settings.exclude) for source in settings.sources]
         datasets = [Dataset(one, settings, generation, self.cache, board, self.tally, self.peers) for one in names]
         self.reader = Reader(datasets, settings)
-        self.listener: object = None  # to the training's steps, which lasts as long as the job
+        self.step_subscriber: object = None  # held here, because the step clock keeps only a weak reference
         self._locks: list[Lock] = []
         self._pid = os.getpid()
 

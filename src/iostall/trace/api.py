@@ -1,4 +1,7 @@
-"""Marks for loaders and loops that are not found automatically. Outside `iostall run` they do nothing."""
+"""Marks for loaders and loops that are not found automatically.
+
+`iostall run` records them. With or without it, steps and loader waits reach the governors of a Checkpointer or a Stage.
+"""
 
 from __future__ import annotations
 
@@ -7,13 +10,24 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
+from ..inject.steps import step_clock
+from ..inject.wrap import Compiler
+
 _T = TypeVar("_T")
 
 
 def iterate(iterable: Iterable[_T]) -> Iterator[_T]:
     """Yield the same items, and record the wait for each as a loader wait."""
     hooks = _hooks()
-    return hooks.iterate(iterable) if hooks else iter(iterable)
+    if hooks:
+        traced: Iterator[_T] = hooks.iterate(iterable)
+        return traced
+    iterator = iter(iterable)
+    if Compiler.is_compiling():
+        return iterator
+    if hasattr(iterator, "__len__"):
+        return _SizedUntracedIterator(iterator)
+    return _UntracedIterator(iterator)
 
 
 def span(name: str) -> contextlib.AbstractContextManager[None]:
@@ -26,6 +40,8 @@ def step() -> None:
     """Mark the end of a step. Once this has been called, optimizer steps are no longer counted."""
     if hooks := _hooks():
         hooks.step()
+    elif not Compiler.is_compiling():
+        step_clock().mark_step()
 
 
 def flushed(start_ns: int, duration_ns: int, size_bytes: int, step: int, mode: str) -> None:
@@ -38,3 +54,29 @@ def _hooks() -> Any:
     # They belong to the iostall that started the job, which may be another installation than this one.
     find = getattr(sys, "_iostall_hooks", None)
     return find() if find else None
+
+
+class _UntracedIterator:
+    """Times each wait for a governor, if the job has one. Otherwise it behaves like the iterator that it wraps."""
+
+    def __init__(self, iterator: Any) -> None:
+        self._iterator = iterator
+
+    def __iter__(self) -> _UntracedIterator:
+        return self
+
+    def __next__(self) -> Any:
+        timer = step_clock().timer
+        if timer:
+            return timer.next_batch(self._iterator)
+        return next(self._iterator)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_iterator"), name)
+
+
+class _SizedUntracedIterator(_UntracedIterator):
+    """Progress bars ask a DataLoader's iterator for its length."""
+
+    def __len__(self) -> int:
+        return len(self._iterator)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 
+from ..inject.steps import step_clock
 from ..inject.wrap import Compiler, replace
 from ..recording.schema import Flag, Kind
 from .timing import timed
@@ -36,6 +37,10 @@ def hook_data_loader(tracer: Tracer, module: Any) -> None:
     hook_epochs(tracer, module.DataLoader)
 
 
+def hook_stateful_loader(tracer: Tracer, module: Any) -> None:
+    hook_epochs(tracer, module.StatefulDataLoader)
+
+
 def hook_epochs(tracer: Tracer, loader_class: Any) -> None:
     def wrapper(original: Any) -> Any:
         def __iter__(self: Any) -> Any:
@@ -56,13 +61,15 @@ class TimedIterator:
 
     def __init__(self, tracer: Tracer, iterable: Iterable[Any]) -> None:
         self._tracer = tracer
+        self._clock = step_clock()
         self._iterator, self._epoch = _start(tracer, iter, iterable)
 
     def __iter__(self) -> TimedIterator:
         return self
 
     def __next__(self) -> Any:
-        return _next(self._tracer, next, self._iterator, self._epoch)
+        timer = self._clock.timer
+        return _next(self._tracer, timer.next_batch if timer else next, self._iterator, self._epoch)
 
 
 class _Epoch:

@@ -1,10 +1,11 @@
-"""Counts steps by the optimizer, since a batch is not a step: frameworks read ahead and accumulate."""
+"""Connects the step clock to PyTorch, and starts GPU timing when the primary optimizer turns out to be on a GPU."""
 
 from __future__ import annotations
 
+import functools
 import sys
 
-from ..inject.optimizers import PrimaryOptimizer
+from ..inject.steps import step_clock
 from ..inject.wrap import Compiler
 from .cuda import DeviceTimer
 from .tracer import Tracer
@@ -14,23 +15,22 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-class StepCounter:
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer, self._leader = tracer, PrimaryOptimizer(self._find_device)
-
-    def __call__(self, optimizer: Any, *_: Any) -> None:
-        if not Compiler.is_compiling() and self._leader.counts(optimizer) and not self._tracer.manual_steps:
-            self._tracer.step()
-
-    def _find_device(self, optimizer: Any) -> None:
-        try:
-            device = optimizer.param_groups[0]["params"][0].device
-        except (AttributeError, LookupError):
-            return
-        if device.type == "cuda" and self._tracer.device is None:
-            self._tracer.device = DeviceTimer(sys.modules["torch"], device, self._tracer.warn)
-            self._tracer.note("gpu", device=str(device))
-
-
 def hook_optimizers(tracer: Tracer, module: Any) -> None:
-    module.register_optimizer_step_post_hook(StepCounter(tracer))
+    clock = step_clock()
+    clock.subscribe_to_optimizer(functools.partial(_find_device, tracer))
+    clock.watch_optimizers(module)
+
+
+def hook_torch(_tracer: Tracer, _torch: Any) -> None:
+    Compiler.watch()  # the clock may belong to another copy of this package, which has its own Compiler
+    step_clock().watch_torch()
+
+
+def _find_device(tracer: Tracer, optimizer: Any) -> None:
+    try:
+        device = optimizer.param_groups[0]["params"][0].device
+    except (AttributeError, LookupError):
+        return
+    if device.type == "cuda" and tracer.device is None:
+        tracer.device = DeviceTimer(sys.modules["torch"], device, tracer.warn)
+        tracer.note("gpu", device=str(device))

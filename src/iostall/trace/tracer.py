@@ -16,7 +16,6 @@ from .garbage import Collections
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from typing import Any
 
     from .cuda import DeviceTimer
@@ -58,7 +57,6 @@ class _Thread:
 class Tracer:
     def __init__(self, address: str) -> None:
         self._address = address
-        self.after_step: Callable[[int], None] | None = None  # is told the count
         self._watching_paths = False
         self._collections = Collections()
         self._reset()
@@ -68,12 +66,10 @@ class Tracer:
         self.enabled = True
         self.distributed = False
         self.device: DeviceTimer | None = None
-        self.manual_steps = False
         self._ring: ring.Ring | None = None
         self._connecting = threading.RLock()
         self._local = threading.local()
         self._labels: dict[object, int] = {}
-        self._steps = 0
         self._gc_ns = 0
 
     def begin(self, kind: int) -> Any:
@@ -138,26 +134,30 @@ class Tracer:
         except Exception as error:
             self.fail(error)
 
-    def step(self, manual: bool = False) -> None:
-        """One step ends now. Its event covers the time since this thread's last one."""
+    def step(self, number: int, is_manual: bool) -> None:
+        """The step clock calls this as a step ends. The event covers the time since this thread's last step."""
         try:
             thread = self._thread()
             if thread is None:
                 return
-            if manual and not self.manual_steps:  # the user's own marks take over from the optimizer's
-                self.manual_steps, self._steps, thread.last_step = True, 0, None
-            now, gc_ns = monotonic_ns(), self._gc_total_ns(thread)
+            if number == 1:  # also when the job's own marks take over from the optimizer
+                thread.last_step = None
+            now = monotonic_ns()
+            gc_ns = self._gc_total_ns(thread)
             cpu, delay = thread.counters.times(now)
-            flags = thread.flags | (Flag.MANUAL if manual else 0) | (0 if thread.last_step else Flag.FIRST)
+            flags = thread.flags
+            if is_manual:
+                flags |= Flag.MANUAL
+            if not thread.last_step:
+                flags |= Flag.FIRST
             start, last_cpu, last_delay, last_gc_ns = thread.last_step or (now, cpu, delay, gc_ns)
             thread.last_step = (now, cpu, delay, gc_ns)
-            self._steps += 1
-            cpu, delay, gc_ns = cpu - last_cpu, delay - last_delay, gc_ns - last_gc_ns
-            thread.ring.emit(Kind.STEP, thread.tid, start, now - start, flags, 0, self._steps, 0, cpu, delay, gc_ns)
+            cpu -= last_cpu
+            delay -= last_delay
+            gc_ns -= last_gc_ns
+            thread.ring.emit(Kind.STEP, thread.tid, start, now - start, flags, 0, number, 0, cpu, delay, gc_ns)
             if self.device:
                 self.device.step(thread.ring, thread.tid, start)
-            if self.after_step:
-                self.after_step(self._steps)
         except Exception as error:
             self.fail(error)
 

@@ -1,7 +1,7 @@
 """Every Python that a traced job starts imports this file, because its folder leads PYTHONPATH.
 
-It does as little as it can: the tracer is loaded only once the job imports PyTorch, safetensors or h5py,
-or calls iostall. Any Python 3 must be able to parse it, so the annotations are strings.
+It does as little as it can: the tracer is loaded only once the job imports PyTorch or safetensors, or calls iostall.
+Any Python 3 must be able to parse this file, so the annotations are strings.
 """
 
 import os
@@ -13,13 +13,16 @@ if TYPE_CHECKING:
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
-_ROOTS = ("torch", "torchdata", "safetensors", "h5py")
-# By the variable that asks for it: the module that has its Hooks.
+# For each feature, the environment variable that turns it on and the module that defines its Hooks class.
 _FEATURES = {
     "_IOSTALL_SOCKET": "trace.hooks",
     "_IOSTALL_STAGE": "stage.hooks.install",
     "_IOSTALL_ISOLATE": "isolate.hooks.install",
 }
+# These features load when Python starts, because they must see every file that is opened. They can hook any library.
+_LOADED_AT_START = ("_IOSTALL_STAGE", "_IOSTALL_ISOLATE")
+# The other features load when the job first imports one of these libraries.
+_ROOTS = ("torch", "torchdata", "safetensors")
 _SETTINGS = {name: os.environ[name] for name in _FEATURES if name in os.environ}
 
 
@@ -60,9 +63,10 @@ class _Boot:
     def find_spec(self, name: "str", path: "Any" = None, target: "Any" = None) -> "Any":
         if name == "iostall":  # for a job in another environment, such as with pipx
             return self._delegate(name, path, target) or _spec(name)
-        if name.partition(".")[0] not in _ROOTS:
-            return None
-        features = [hooks for hooks in map(self.feature, _SETTINGS) if hooks and hooks.wants(name)]
+        if name.partition(".")[0] in _ROOTS:
+            for variable in _SETTINGS:
+                self.feature(variable)
+        features = [hooks for hooks in map(self._loaded.get, _SETTINGS) if hooks and hooks.wants(name)]
         spec = self._delegate(name, path, target) if features else None
         if spec is not None and hasattr(spec.loader, "exec_module"):
             spec.loader = _Loader(spec.loader, features)
@@ -98,7 +102,7 @@ def _start() -> None:
         boot: Any = _Boot()
         sys.meta_path.insert(0, boot)
         vars(sys)["_iostall_hooks"] = boot.hooks
-        for variable in ("_IOSTALL_STAGE", "_IOSTALL_ISOLATE"):  # these must see every file that is opened
+        for variable in _LOADED_AT_START:
             if variable in _SETTINGS:
                 boot.feature(variable)
     # Run the sitecustomize that this one hides, such as Debian's, and leave it in this one's place.

@@ -69,17 +69,6 @@ class Guard:
 
         replace(owner, name, wrapper)
 
-    def watch_h5py(self, h5py: Any) -> None:
-        def wrapper(original: Any) -> Any:
-            def __init__(file: Any, name: Any, mode: str = "r", *args: Any, **kwargs: Any) -> None:
-                if mode not in ("r", None):
-                    self.check("save to", name)
-                original(file, name, mode, *args, **kwargs)
-
-            return __init__
-
-        replace(h5py.File, "__init__", wrapper)
-
     def _on_audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open":
             # Of os.open the event leaves out the folder that a relative path counts from, so this one stands for it.

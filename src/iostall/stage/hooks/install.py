@@ -1,41 +1,34 @@
-"""The list of what staging hooks, and its entry point in each Python of the job."""
+"""Staging's table of hooks, and its entry point in each Python process of the job.
+
+To stage another library's reads, add a file to this folder with a function ``hook_NAME(job, module)``, and a line to
+the table. tensors.py is a short example.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
+from ...inject.registry import Hook, HookRegistry
 from ..counters import FAILURES
 from ..job import Job
-from . import files, hdf5, loaders, tensors
+from .files import hook_files
+from .steps import report_steps
+
+HOOKS = (
+    Hook("torch", ".steps:hook_torch", "optimizer steps"),
+    Hook("torch.serialization", ".tensors:hook_torch", "mapped loads"),
+    Hook("torch.utils.data._utils.fetch", ".loaders:hook_fetcher", "prefetch patterns"),
+    Hook("torch.utils.data.dataloader", ".loaders:hook_sampling", "prefetches"),
+    Hook("safetensors", ".tensors:hook_safetensors", "safetensors files"),
+    Hook("h5py", ".hdf5:hook_h5py", "HDF5 files"),
+)
 
 
-def _report_steps(job: Job, _: Any) -> None:
-    from .steps import report_steps
-
-    report_steps(job)
-
-
-_HOOKS: dict[str, Callable[[Job, Any], None]] = {
-    "torch": _report_steps,
-    "torch.serialization": tensors.hook_torch,
-    "torch.utils.data._utils.fetch": loaders.hook_fetcher,
-    "torch.utils.data.dataloader": loaders.hook_sampling,
-    "safetensors": tensors.hook_safetensors,
-    "h5py": hdf5.hook_h5py,
-}
-
-
-class Hooks:
+class Hooks(HookRegistry):
     def __init__(self, handle: str) -> None:
         self._job = Job.join(handle)
-        files.hook_files(self._job.reader)
+        super().__init__(HOOKS, __package__, self._job)
+        hook_files(self._job.reader)
+        report_steps(self._job)
 
-    def wants(self, module_name: str) -> bool:
-        return module_name in _HOOKS
-
-    def imported(self, module: Any) -> None:
-        try:
-            _HOOKS[module.__spec__.name](self._job, module)
-        except Exception:  # it has changed, so its reads go to the source
-            self._job.tally.add(FAILURES, 1)
+    def on_failure(self, hook: Hook, error: Exception) -> None:
+        """The library's reads go to the source."""
+        self._job.tally.add(FAILURES, 1)

@@ -1,28 +1,42 @@
-"""Tells the filler's governor how the training's steps go."""
+"""Sends the times of the training's steps to the filler's governor."""
 
 from __future__ import annotations
 
 import os
+from typing import TYPE_CHECKING, Any
 
-from ...inject.steps import StepSubscriber
+from ...inject.faults import pass_on_if_from_signal
+from ...inject.steps import StepSubscriber, step_clock
 from ..counters import SharedCounters
 from ..job import Job
 
-_BATCH_SECONDS, _BATCH_STEPS = 0.2, 32
+if TYPE_CHECKING:
+    from ...inject.step_timer import StepSeconds
+
+_BATCH_SECONDS = 0.2
+_BATCH_STEPS = 32
 
 
-class _Teller(StepSubscriber):
+class _StepSender(StepSubscriber):
     def __init__(self, board: SharedCounters) -> None:
+        self._board = board
+        self._unsent_seconds = 0.0
         super().__init__()
-        self._board, self._seconds = board, 0.0
 
-    def hear(self, step: tuple[float, float | None, float]) -> None:
-        super().hear(step)
-        self._seconds += step[0]
-        if self._seconds > _BATCH_SECONDS or len(self.steps) >= _BATCH_STEPS:
-            self._seconds = 0.0
-            self._board.send("steps", os.getpid(), self.take())
+    def add(self, step: StepSeconds) -> None:
+        super().add(step)
+        self._unsent_seconds += step[0]
+        if self._unsent_seconds > _BATCH_SECONDS or len(self.steps) >= _BATCH_STEPS:
+            self._unsent_seconds = 0.0
+            try:
+                self._board.send("steps", os.getpid(), self.take())
+            except OSError as error:  # the job may have closed the pipe's descriptor
+                pass_on_if_from_signal(error)
 
 
 def report_steps(job: Job) -> None:
-    job.listener = _Teller(job.board)
+    job.step_subscriber = _StepSender(job.board)
+
+
+def hook_torch(_job: Job, _torch: Any) -> None:
+    step_clock().watch_torch()
