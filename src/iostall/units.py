@@ -3,7 +3,7 @@
 import re
 from datetime import datetime, timezone
 
-from iostall.errors import IostallError
+from .errors import IostallError  # relative, because the stage loads this module into jobs
 
 _SECONDS = {
     **dict.fromkeys(["us", "µs"], 1e-6),

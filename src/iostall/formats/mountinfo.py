@@ -8,7 +8,7 @@ Blanks and backslashes in paths are written in octal.
 import re
 from dataclasses import dataclass
 
-from iostall.errors import FormatError
+from ..errors import FormatError  # relative, because the stage loads this module into jobs
 
 _REMOTE = frozenset(
     {"9p", "afs", "beegfs", "ceph", "cifs", "fuse", "gfs2", "glusterfs", "gpfs", "lustre", "nfs", "nfs4"}
