@@ -19,12 +19,12 @@ MOUNTS = {
 }
 
 
-def job(mount="nfs", stalled=STORM, *, host="node0", rank=0, received=20e6, more=None):
+def job(mount="nfs", stalled=STORM, *, host="node0", rank=0, world=1, received=20e6, more=None):
     """Four steps a second, which spend 60% of the stalled seconds waiting for small reads."""
     part = FakePart(REC, host)
     wait = np.where(np.repeat(stalled, 4)[4:], 0.15, 0.0)
     on = (State.READ, part.define("mount", point="/data", **MOUNTS[mount]))
-    part.rank(rank, wait=wait, compute=0.25 - wait, blocked=wait, on=on, request_bytes=4096)
+    part.rank(rank, world, wait=wait, compute=0.25 - wait, blocked=wait, on=on, request_bytes=4096)
     part.counters("interfaces", {"name": "eth0", "bytes_per_second": 100e6}, rx_bytes=received, tx_bytes=1e5)
     if more:
         more(part)

@@ -210,7 +210,7 @@ def test_pauses_on_a_full_link_are_no_congestion():
 @pytest.mark.parametrize(("paused", "cause"), [(1, "storage.latency"), (3, "fabric.congestion")])
 def test_one_host_does_not_explain_the_stalls_of_many(paused, cause):
     for rank in range(4):
-        job(host=f"node{rank}", rank=rank)
+        job(host=f"node{rank}", rank=rank, world=4)
     for rank in range(paused):
         imported(*levels(STORM, PAUSED), host=f"node{rank}")
     report = result()
