@@ -1,4 +1,4 @@
-"""The checks, on the example's case and on changes to it."""
+"""`iostall audit` as a command, on the example."""
 
 import re
 

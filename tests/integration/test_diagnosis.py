@@ -1,4 +1,4 @@
-"""The rules, on recordings whose truth is known exactly."""
+"""`iostall report` and `iostall compare`, on recordings whose truth is known exactly."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The matrix's verdicts and remedies, on recordings whose figures are known."""
+"""`iostall report` and `iostall compare` on recordings of the matrix."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""The host sampler, on a made-up /proc and on the real one."""
+"""The host sampler beside a real job."""
 
 import time
 from pathlib import Path

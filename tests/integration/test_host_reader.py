@@ -1,4 +1,4 @@
-"""Sources that hang, fail, are slow or come and go, and the signals that are left of them."""
+"""The recorder runs a vendor's program beside a real job."""
 
 import json
 import subprocess

@@ -1,4 +1,4 @@
-"""Times, counters, recordings, and files as people save them."""
+"""`iostall import` as a command."""
 
 import json
 import re

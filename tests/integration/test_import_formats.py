@@ -1,4 +1,4 @@
-"""Each tool's output gives the values that it holds."""
+"""Importing what the tools on this machine print."""
 
 import shutil
 import subprocess

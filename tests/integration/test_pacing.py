@@ -1,4 +1,4 @@
-"""The governor, the gaps and the writer slots."""
+"""The writer slots, on a real Redis."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""`iostall plan` as its users meet it. The expected figures are worked out by hand."""
+"""The matrix and the agent accept the files that `iostall plan` writes."""
 
 import json
 from pathlib import Path

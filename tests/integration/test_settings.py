@@ -1,4 +1,4 @@
-"""Quantities, the matrix's configuration and the policy, as people write them."""
+"""The example's configuration of the matrix, through the command line."""
 
 from tests.support.running import ROOT, iostall
 from tests.support.toml_settings import read

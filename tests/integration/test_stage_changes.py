@@ -1,4 +1,4 @@
-"""A source that changes while it is staged, on a local disk and on the lab's sshfs."""
+"""A source on a local disk that changes while real jobs and fills stage it."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Reading a host: from a tree of its files with stand-ins for its tools, from real samples, and in the lab."""
+"""`iostall audit` on the nodes of the lab."""
 
 import json
 from subprocess import PIPE

@@ -1,4 +1,4 @@
-"""The host sampler, on a made-up /proc and on the real one."""
+"""The host sampler on a node of the lab."""
 
 import ast
 import sys

@@ -1,4 +1,4 @@
-"""`iostall selftest`: its checks as tests, and the proof that each fails when its fault is put back in."""
+"""The checks of `iostall selftest` that need the lab."""
 
 import os
 

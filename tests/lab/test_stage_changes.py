@@ -1,4 +1,4 @@
-"""A source that changes while it is staged, on a local disk and on the lab's sshfs."""
+"""A source on the lab's sshfs that changes while it is staged."""
 
 import json
 import os

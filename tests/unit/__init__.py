@@ -1,1 +1,1 @@
-"""Quick tests, in a folder for each package of the source. They run no command and need no PyTorch."""
+"""Quick tests, in a folder for each package of the source. They start no training job and need no PyTorch."""

@@ -1,4 +1,4 @@
-"""Reading a host: from a tree of its files with stand-ins for its tools, from real samples, and in the lab."""
+"""Reading a host: from a tree of its files with stand-ins for its tools, and from real samples."""
 
 import tarfile
 

@@ -1,4 +1,4 @@
-"""`iostall matrix` with real ranks and real storage. No test here depends on how fast the machine is."""
+"""The matrix's launchers, and the data that its clients write."""
 
 import zlib
 from pathlib import Path

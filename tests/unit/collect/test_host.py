@@ -1,4 +1,4 @@
-"""The host sampler, on a made-up /proc and on the real one."""
+"""The host sampler, on a made-up /proc."""
 
 import os
 import time

@@ -1,4 +1,4 @@
-"""The governor, the gaps and the writer slots."""
+"""The governor, the gaps and the writer slots that need no server."""
 
 import itertools
 
