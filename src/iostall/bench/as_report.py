@@ -29,7 +29,12 @@ def matrix_as_report(report: Report, matrix: Matrix) -> MatrixReport:
         (_finding(constraint, matrix) for constraint in matrix.constraints), key=lambda pair: -pair[1].lost_fraction
     )
     findings = [finding for _, finding in pairs]
-    cause = pairs[0][0] if pairs else Cause.HEALTHY if matrix.verdict == PASS else Cause.UNKNOWN
+    if pairs:
+        cause = pairs[0][0]
+    elif matrix.verdict == PASS:
+        cause = Cause.HEALTHY
+    else:
+        cause = Cause.UNKNOWN
     lost = max(((phase.training_degradation or 0) for phase in matrix.phases.values()), default=0)
     verdict = Verdict(
         cause.code, cause.storage, matrix.summary, matrix.storage.mount if cause.storage else None, None, max(0.0, lost)
@@ -42,16 +47,14 @@ def matrix_as_report(report: Report, matrix: Matrix) -> MatrixReport:
 def _finding(constraint: Constraint, matrix: Matrix) -> tuple[Cause, Finding]:
     """The time lost is that of the worst phase."""
     phases = [matrix.phases[name] for name in constraint.phases if name in matrix.phases]
-    fraction, seconds = max(
-        (
-            (max(0.0, p.training_degradation or 0), sum(end - start for start, end in p.periods_unix_seconds))
-            for p in phases
-        ),
-        default=(0.0, 0.0),
-    )
+    losses = []
+    for phase in phases:
+        phase_seconds = sum(end - start for start, end in phase.periods_unix_seconds)
+        losses.append((max(0.0, phase.training_degradation or 0), phase_seconds))
+    fraction, seconds = max(losses, default=(0.0, 0.0))
     cause = _CAUSES.get(constraint.code, Cause.FABRIC_CONTENTION if fraction else Cause.BANDWIDTH)
     hosts = list(dict.fromkeys(link.rpartition(":")[0] for link in constraint.links))
-    mounts = [matrix.storage.mount] * bool(cause.storage)
+    mounts = [matrix.storage.mount] if cause.storage else []
     return cause, Finding(
         cause.code, fraction * seconds, fraction, [], hosts, mounts, constraint.evidence, constraint.remedy
     )

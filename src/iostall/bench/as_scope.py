@@ -15,7 +15,7 @@ from iostall.units import plural
 
 
 def benchmark_as_scope(recorded: Recorded, directories: list[Path]) -> Scope:
-    """With whatever has been imported into those directories, such as a switch's counters."""
+    """The scope includes whatever has been imported into those directories, such as a switch's counters."""
     leader = recorded.parts[0]
     origin, end = leader.extent
 
@@ -23,14 +23,18 @@ def benchmark_as_scope(recorded: Recorded, directories: list[Path]) -> Scope:
         return {mark["trial"]: part.seconds_since(origin, mark["start_ns"]) for mark in part.records("mark")}
 
     # Ranks begin a trial together, whatever their clocks say.
-    starts, offsets = trial_starts(leader), {}
+    starts = trial_starts(leader)
+    offsets = {}
     for part in recorded.parts:
-        if ahead := [start - starts[trial] for trial, start in trial_starts(part).items() if trial in starts]:
+        ahead = [start - starts[trial] for trial, start in trial_starts(part).items() if trial in starts]
+        if ahead:
             offsets[part.host] = float(np.median(ahead))
     trials = [trial for trial in leader.records("trial") if trial["trial"] in starts and trial["phase"] in PHASES]
     marks = [_mark(trial, starts[trial["trial"]]) for trial in trials]
     trained = [mark for mark, trial in zip(marks, trials, strict=True) if PHASES[trial["phase"]].training]
-    training = Curve.covering(np.array([m.start_seconds for m in trained]), np.array([m.end_seconds for m in trained]))
+    training = Curve.covering(
+        np.array([mark.start_seconds for mark in trained]), np.array([mark.end_seconds for mark in trained])
+    )
     imported = [part for part in open_parts(directories)[0] if part.imported]
     return Scope(
         [*recorded.parts, *imported],

@@ -10,12 +10,14 @@ from iostall.formats.settings import DURATION, NUMBER, RATE, SHARE, SIZE, Table,
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")
 FileSizes = tuple[tuple[int, float], ...]  # bytes, and the weight of that size among the files
 
-_KIB, _MIB = 1 << 10, 1 << 20
+_KIB = 1 << 10
+_MIB = 1 << 20
 
 
 def _read_file_sizes(value: Any) -> FileSizes:
-    weights = value if isinstance(value, dict) and value else None
-    return tuple((SIZE.read(k), NUMBER.read(w)) for k, w in weights.items()) if weights else ((SIZE.read(value), 1.0),)
+    if isinstance(value, dict) and value:
+        return tuple((SIZE.read(size), NUMBER.read(weight)) for size, weight in value.items())
+    return ((SIZE.read(value), 1.0),)
 
 
 def _write_file_sizes(sizes: FileSizes) -> object:
@@ -298,7 +300,8 @@ def build_config(layers: list[tuple[str, Table]]) -> Config:
     """Each layer has a name for errors, and overrides those before it."""
     config = Config()
     for source, table in layers:
-        if isinstance(sizes := table.get("checkpoint"), dict) and sizes.keys() & {"size", "size_per_node"}:
+        checkpoint = table.get("checkpoint")
+        if isinstance(checkpoint, dict) and checkpoint.keys() & {"size", "size_per_node"}:
             config = replace(config, checkpoint=replace(config.checkpoint, total_bytes=None, bytes_per_node=None))
         config = settings.apply(config, table, source)
     return config

@@ -40,7 +40,7 @@ def find_benchmark(directories: list[Path]) -> Recorded | None:
 
 
 def find_chosen_benchmark(argument: Path) -> Recorded | None:
-    """Likewise, but DIR@N names what was recorded there as attempt N."""
+    """Like ``find_benchmark``, but DIR@N names what was recorded there as attempt N."""
     directory, number = split_attempt(argument)
     if number is None:
         return find_benchmark([directory])
@@ -58,7 +58,7 @@ def _benchmark(parts: list[Part]) -> Recorded:
 
 
 def passed_over(benchmark: Recorded, directories: list[Path]) -> str | None:
-    """For the user, if more than this benchmark was recorded there."""
+    """A notice for the user, if more than this benchmark was recorded there."""
     run = benchmark.parts[0].manifest["bench"]
     if all("imported" in manifest or manifest.get("bench") == run for manifest in manifests(directories)):
         return None

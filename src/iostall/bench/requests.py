@@ -10,15 +10,17 @@ from iostall.recording.reader import Record
 from iostall.recording.schema import BUCKETS_PER_OCTAVE, LOAD_WINDOW_NS
 
 WINDOW_SECONDS = LOAD_WINDOW_NS / 1e9
-MOST_CACHED = 0.2  # of the reads. With more from the page cache, a measurement does not count
-_FIRST_BUCKET, _BUCKETS = 9 * BUCKETS_PER_OCTAVE, 32 * BUCKETS_PER_OCTAVE  # from 0.5 µs to 36 minutes
-# Of a core, which is all that the threads of one Python process get. Above this, fio is measurably faster.
+MAX_CACHED_FRACTION = 0.2  # a measurement is invalid if the page cache served more of its reads
+# The histograms reach from 0.5 µs to 36 minutes.
+_FIRST_BUCKET = 9 * BUCKETS_PER_OCTAVE
+_BUCKETS = 32 * BUCKETS_PER_OCTAVE
+# The share of a core above which fio is measurably faster. The threads of one Python process share one core.
 _BUSY_PROCESS = 0.45
 
 
 @dataclass(frozen=True)
 class Requests:
-    """All three have a row for each window."""
+    """Each array has a row for each time window."""
 
     latencies: NDArray[np.float32]  # a column for each bucket
     counts: Floats
@@ -30,14 +32,14 @@ class Requests:
         latencies = np.zeros((int(windows.max(initial=-1)) + 1, _BUCKETS), np.float32)
         columns = np.clip(rows["bucket"].astype(np.intp) - _FIRST_BUCKET, 0, _BUCKETS - 1)
         np.add.at(latencies, (windows, columns), rows["count"])
-        counts, sizes = (
-            np.bincount(windows, rows[name].astype(np.float64)).astype(np.float64) for name in ("count", "bytes")
-        )
+        counts = np.bincount(windows, rows["count"].astype(np.float64)).astype(np.float64)
+        sizes = np.bincount(windows, rows["bytes"].astype(np.float64)).astype(np.float64)
         return cls(latencies, counts, sizes)
 
     def during(self, chosen: Mask) -> "Requests":
-        """A window after the last request is an empty one."""
-        padding, kept = (0, max(0, len(chosen) - len(self.sizes))), np.flatnonzero(chosen)
+        """Only the chosen windows. Those after the last request are empty."""
+        padding = (0, max(0, len(chosen) - len(self.sizes)))
+        kept = np.flatnonzero(chosen)
         return Requests(
             np.pad(self.latencies, (padding, (0, 0)))[kept],
             np.pad(self.counts, padding)[kept],
@@ -69,22 +71,26 @@ def by_octave(histogram: Floats) -> list[tuple[float, int]]:
 
 
 def cached_fraction(loads: list[tuple[Record, Record]]) -> float:
-    """Of some ranks' reads, given as each one's ``load`` record and topology."""
+    """The share of some ranks' reads that memory served, from each rank's ``load`` record and topology."""
     cached = 0.0
     for load, topology in loads:
+        if topology["in_memory"]:
+            cached += load["bytes"]
+            continue
         # What a local file system did not fetch from its device, it had in memory. Network ones do not all count that.
-        unfetched = (
-            0 if topology["remote"] or load.get("device_bytes") is None else load["bytes"] - load["device_bytes"]
-        )
-        cached += load["bytes"] if topology["in_memory"] else min(load["bytes"], max(load["cached_bytes"], unfetched))
+        unfetched = 0
+        if not topology["remote"] and load.get("device_bytes") is not None:
+            unfetched = load["bytes"] - load["device_bytes"]
+        cached += min(load["bytes"], max(load["cached_bytes"], unfetched))
     return cached / max(1, sum(load["bytes"] for load, _ in loads))
 
 
 def is_engine_limited(loads: list[Record], cpus: int) -> bool:
     """Whether the clients of one node were short of CPU time, so that the storage may do more than they show."""
-    shares = [
-        seconds / load["seconds"] for load in loads if load["seconds"] > 0.2 for seconds in load.get("cpu_seconds", [])
-    ]
+    shares = []
+    for load in loads:
+        if load["seconds"] > 0.2:
+            shares += [seconds / load["seconds"] for seconds in load.get("cpu_seconds", [])]
     return max(shares, default=0) > _BUSY_PROCESS or sum(shares) > 0.6 * cpus
 
 

@@ -14,17 +14,19 @@ from iostall.diagnose.report import MountSummary
 from iostall.errors import IostallError, NotMeasurableError
 from iostall.formats.settings import DURATION, RATE, SIZE, Table
 from iostall.recording.jobs import choose_attempt
+from iostall.recording.reader import Part
 from iostall.recording.schema import Kind
 from iostall.system.children import say
 
-_LARGE_FILE_BYTES, _LARGEST_REQUEST_BYTES = 64 << 20, 64 << 20
+_LARGE_FILE_BYTES = 64 << 20
+_LARGEST_REQUEST_BYTES = 64 << 20
 _SHORTEST_SECONDS = 1e-4
 
 
 @dataclass(frozen=True)
 class RecordedWorkload:
     table: Table  # a layer of the configuration
-    unseen: list[str]  # what keeps its default
+    unseen: list[str]  # what the recording does not show, and so keeps its default
     nodes: int
     ranks: int
     reads_remotely: bool
@@ -41,18 +43,17 @@ def derive_workload(directory: Path) -> RecordedWorkload:
         say(choice.notice)
     report = diagnose_attempt(choice.attempts, choice.number, choice.problems).report
     first: Timeline | None = None
-    save_bytes, save_times = 0.0, list[float]()
+    save_bytes = 0.0
+    save_times: list[float] = []
     for part in choice.attempt.parts:
-        timelines = [Timeline(part, owner, part.extent[0]) for owner in part.by_id("process")]
-        timelines = [timeline for timeline in timelines if timeline.count >= FEWEST_STEPS]
-        by_rank = {
-            next(reversed(part.owned("rank", t.owner)), {}).get("rank", 0): t
-            for t in sorted(timelines, key=lambda t: t.count)
-        }
-        for timeline in by_rank.values():  # of a rank that was restarted, its longest life
-            first, saves = first or timeline, _saves(timeline)
-            save_bytes += float(np.median([size for _, size in saves])) if saves else 0
-            save_times = max(save_times, [time for time, _ in saves], key=len)
+        for timeline in _rank_timelines(part):
+            if first is None:
+                first = timeline
+            saves = _saves(timeline)
+            if saves:
+                save_bytes += float(np.median([size for _, size in saves]))
+            if len(saves) > len(save_times):
+                save_times = [time for time, _ in saves]
     if first is None:
         raise NotMeasurableError(f"{directory} has no steps to derive a workload from")
     first.leave_out_warm_up()
@@ -80,8 +81,20 @@ def derive_workload(directory: Path) -> RecordedWorkload:
     )
 
 
+def _rank_timelines(part: Part) -> list[Timeline]:
+    """One timeline for each rank. For a rank that was restarted, it is the one with the most steps."""
+    timelines = [Timeline(part, owner, part.extent[0]) for owner in part.by_id("process")]
+    by_rank = {}
+    for timeline in sorted(timelines, key=lambda timeline: timeline.count):
+        if timeline.count >= FEWEST_STEPS:
+            records = part.owned("rank", timeline.owner)
+            rank = records[-1].get("rank", 0) if records else 0
+            by_rank[rank] = timeline
+    return list(by_rank.values())
+
+
 def _saves(timeline: Timeline) -> list[tuple[float, float]]:
-    """Their times and bytes. The files that are saved within one step are one checkpoint."""
+    """The time and bytes of each checkpoint. The files that are saved within one step are one checkpoint."""
     flushes = timeline.anywhere(Kind.FLUSH)
     spans = flushes if len(flushes) else timeline.checkpoints  # a Checkpointer's pauses have no size
     steps = np.searchsorted(timeline.step_spans.end, spans.end)
@@ -93,7 +106,7 @@ def _saves(timeline: Timeline) -> list[tuple[float, float]]:
 
 
 def _training(timeline: Timeline) -> tuple[Table, float]:
-    """And what a step takes when nothing stalls it."""
+    """The training's settings, and the seconds that a step takes when nothing stalls it."""
     collectives, waits, saves = (
         timeline.per_step(spans)(spans.cost) for spans in (timeline.collectives, timeline.waits, timeline.checkpoints)
     )
@@ -107,29 +120,31 @@ def _training(timeline: Timeline) -> tuple[Table, float]:
             "collective_time": DURATION.write(quiet),
             "collectives": sharded if len(sharded) == 2 else ["all_reduce"],
         }
-    if samples := round(float(np.median(timeline.per_step(timeline.waits)(timeline.waits.column("count"))))):
+    samples_per_step = timeline.per_step(timeline.waits)(timeline.waits.column("count"))
+    if samples := round(float(np.median(samples_per_step))):
         table["samples_per_step"] = samples
     return table, compute + quiet
 
 
 def _dataset(timeline: Timeline, step_seconds: float, mount: MountSummary | None) -> Table:
-    fetches, batches = timeline.fetches, timeline.waits.is_batch
+    fetches = timeline.fetches
+    batches = timeline.waits.is_batch
     sizes = fetches.column("bytes")[fetches.is_batch]
-    if not len(sizes) or not (batch_bytes := float(np.median(sizes))):
+    batch_bytes = float(np.median(sizes)) if len(sizes) else 0.0
+    if not batch_bytes:
         return {}  # mapped files leave no count of bytes
-    sample_bytes = batch_bytes / max(
-        1.0, float(np.median(timeline.waits.column("count")[batches])) if batches.any() else 1.0
-    )
+    batch_size = float(np.median(timeline.waits.column("count")[batches])) if batches.any() else 1.0
+    sample_bytes = batch_bytes / max(1.0, batch_size)
     request_bytes = min(mount.request_bytes or np.inf, batch_bytes) if mount else sample_bytes
     opening = ratio(mount.blocked_seconds_by_operation.get("metadata", 0), mount.blocked_seconds) if mount else 1.0
     file_per_sample = opening > 0.05
+    batches_per_step = max(1, round(ratio(batches.sum(), timeline.count)))
+    bytes_per_second = batch_bytes * batches_per_step / step_seconds
     return {
         "clients": min(256, timeline.main_loader.get("num_workers") or 1),
         "queue_depth": 1,
         "pattern": "sequential" if file_per_sample else "random",
         "file_size": SIZE.write(aligned(sample_bytes if file_per_sample else max(_LARGE_FILE_BYTES, request_bytes))),
         "request_size": SIZE.write(aligned(min(request_bytes, _LARGEST_REQUEST_BYTES))),
-        "rate_per_rank": RATE.write(
-            float(f"{batch_bytes * max(1, round(ratio(batches.sum(), timeline.count))) / step_seconds:.3g}")
-        ),
+        "rate_per_rank": RATE.write(float(f"{bytes_per_second:.3g}")),
     }

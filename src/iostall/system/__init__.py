@@ -1,1 +1,1 @@
-"""Files, processes and links of the operating system, with nothing of training in them."""
+"""The operating system's files, processes and network links. Nothing here knows about training."""

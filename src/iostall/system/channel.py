@@ -1,4 +1,4 @@
-"""Messages between a benchmark's processes, as lines of JSON, and the ways in which a run is cut short."""
+"""Messages between a benchmark's processes, as lines of JSON, and the error that stops a run."""
 
 import json
 import select
@@ -23,16 +23,17 @@ class StoppedError(NotMeasurableError):
             self.exit_code = 130
 
 
-def as_fault(error: Exception) -> Message:
-    """An error, for another process."""
+def error_to_message(error: Exception) -> Message:
+    """Encode an error so that another process can raise it."""
     if isinstance(error, IostallError):
         return {"fault": str(error), "cause": getattr(error, "cause", "input")}
     if isinstance(error, OSError) and error.strerror:
-        return {"fault": f"{error.filename}: " * bool(error.filename) + error.strerror, "cause": "failure"}
+        text = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+        return {"fault": text, "cause": "failure"}
     return {"fault": repr(error), "cause": "failure"}
 
 
-def from_fault(message: Message, prefix: str = "") -> IostallError:
+def error_from_message(message: Message, prefix: str = "") -> IostallError:
     reason = prefix + message["fault"]
     return IostallError(reason) if message["cause"] == "input" else StoppedError(reason, message["cause"])
 
@@ -51,14 +52,14 @@ class Channel:
         self.connection.close()
 
     def send(self, message: Message) -> None:
-        """A peer that has gone is no error here. It shows in ``is_open``."""
+        """If the peer has disconnected, this clears ``is_open`` instead of raising."""
         try:
             self.connection.sendall(json.dumps(message).encode() + b"\n", socket.MSG_NOSIGNAL)
         except OSError:
             self.is_open = False
 
     def receive(self, timeout_seconds: float | None = 0) -> list[Message]:
-        """The messages that are complete, which may be none."""
+        """The messages that have arrived in full, which may be none."""
         messages: list[Message] = []
         while self.fileno() >= 0 and readable([self], timeout_seconds):
             timeout_seconds = 0
@@ -68,7 +69,7 @@ class Channel:
                 if b"\n" in data:
                     *lines, self._buffer = self._buffer.split(b"\n")
                     messages += [dict(json.loads(line)) for line in lines]
-            except (OSError, ValueError, TypeError):  # gone, or not one of ours
+            except (OSError, ValueError, TypeError):  # the peer has disconnected, or is not iostall
                 data = b""
             if not data or len(self._buffer) > _LONGEST_MESSAGE_BYTES:
                 self.close()
@@ -80,11 +81,10 @@ class Readable(Protocol):
 
 
 def readable(sources: Iterable[Readable], timeout_seconds: float | None) -> set[int]:
-    """The descriptors that have something to read. There may be more of them than select allows."""
+    """The descriptors that have something to read. It uses poll, because select limits their number."""
     poll = select.poll()
     for source in sources:
         if source.fileno() >= 0:
             poll.register(source.fileno(), select.POLLIN)
-    return {
-        descriptor for descriptor, _ in poll.poll(None if timeout_seconds is None else max(0, timeout_seconds) * 1000)
-    }
+    timeout_ms = None if timeout_seconds is None else max(0, timeout_seconds) * 1000
+    return {descriptor for descriptor, _ in poll.poll(timeout_ms)}

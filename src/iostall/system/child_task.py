@@ -1,4 +1,4 @@
-"""Work in a forked child. Whatever touches storage is one, because a request to a hung mount may never return."""
+"""Runs a function in a forked child. Work on storage needs one, because a request to a hung mount may never return."""
 
 import contextlib
 import ctypes
@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 
 from iostall.system import children
-from iostall.system.channel import Channel, Message, StoppedError, as_fault, from_fault
+from iostall.system.channel import Channel, Message, StoppedError, error_from_message, error_to_message
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
@@ -18,7 +18,7 @@ _unreaped: set[int] = set()
 
 
 class ChildTask:
-    """It holds none of the parent's descriptors and gets none of the terminal's signals."""
+    """The child holds none of the parent's descriptors and gets none of the terminal's signals."""
 
     def __init__(self, name: str, work: Callable[[Channel], Message], *, outlives_parent: bool = False) -> None:
         ours, theirs = socket.socketpair()
@@ -38,25 +38,26 @@ class ChildTask:
             try:
                 channel.send({"result": work(channel)})
             except Exception as error:
-                channel.send(as_fault(error))
+                channel.send(error_to_message(error))
 
-        self.name, self.pid = name, children.fork(name, run)
+        self.name = name
+        self.pid = children.fork(name, run)
         theirs.close()
         self.channel = Channel(ours)
         self.result: Message | None = None
 
     def is_done(self, timeout_seconds: float = 0) -> bool:
-        """Raises what the work raised."""
+        """Whether the work has finished. Raises what the work raised."""
         if self.result is None:
             for message in self.channel.receive(timeout_seconds):
                 if "fault" in message:
                     self.kill()
-                    raise from_fault(message)
+                    raise error_from_message(message)
                 self.result = message["result"]
             if self.result is not None:
-                self._let_go()
+                self._close_and_reap()
             elif not self.channel.is_open:
-                self._let_go()
+                self._close_and_reap()
                 raise StoppedError(f"the process {self.name} was killed")
         return self.result is not None
 
@@ -70,12 +71,12 @@ class ChildTask:
 
     def kill(self) -> None:
         if self.result is None and self.channel.is_open:
-            for kill in (os.killpg, os.kill):  # it may not have its group yet
+            for kill in (os.killpg, os.kill):  # the child may not have its own process group yet
                 with contextlib.suppress(ProcessLookupError):
                     kill(self.pid, signal.SIGKILL)
-            self._let_go()
+            self._close_and_reap()
 
-    def _let_go(self) -> None:
+    def _close_and_reap(self) -> None:
         """Never waits, since even a killed process can stay stuck in the kernel."""
         self.channel.close()
         _unreaped.add(self.pid)

@@ -1,4 +1,4 @@
-"""Forking iostall's helper processes, starting the job, and talking to the user past it."""
+"""Forks iostall's helper processes, starts the job, and prints messages alongside the job's output."""
 
 import contextlib
 import ctypes
@@ -13,12 +13,13 @@ from iostall.errors import IostallError
 from iostall.formats.redact import redact_program
 from iostall.units import printable
 
-_PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
+_PR_SET_NAME = 15
+_PR_SET_CHILD_SUBREAPER = 36
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class CannotStartError(IostallError):
-    """With the exit codes that a shell gives."""
+    """A program could not be started. The exit code is the one that a shell would give."""
 
     def __init__(self, program: str, number: int) -> None:
         reason = "command not found" if number == errno.ENOENT else os.strerror(number).lower()
@@ -28,7 +29,7 @@ class CannotStartError(IostallError):
 
 
 def say(text: str) -> None:
-    """One write, so that it does not interleave with the job's output. A closed stream is no error."""
+    """Print to stderr in one write, so as not to interleave with the job's output. A closed stream is ignored."""
     with contextlib.suppress(OSError):
         os.write(2, f"iostall: {printable(text)}\n".encode())
 
@@ -38,12 +39,15 @@ def warn(text: str) -> None:
 
 
 class WarnOnce:
-    """Shared by forking. One full disk can stop the recorder and the copier, and should cost one warning."""
+    """Prints only the first warning among all processes forked after its creation.
+
+    One full disk can stop both the recorder and the copier, and should cause one warning.
+    """
 
     def __init__(self) -> None:
-        self._token, giver = os.pipe()
-        os.write(giver, b"!")
-        os.close(giver)
+        self._token, write_end = os.pipe()
+        os.write(write_end, b"!")
+        os.close(write_end)
 
     def __call__(self, text: str) -> None:
         if os.read(self._token, 1):
@@ -83,7 +87,7 @@ def undo_locale_coercion() -> None:
 
 
 def let_go_of(streams: Iterable[int]) -> None:
-    """A helper that held the job's pipes open would keep their readers waiting."""
+    """Point the streams at /dev/null. A helper that held the job's pipes open would keep their readers waiting."""
     null = os.open(os.devnull, os.O_RDWR)
     for stream in streams:
         os.dup2(null, stream)
@@ -92,7 +96,7 @@ def let_go_of(streams: Iterable[int]) -> None:
 
 
 def close_all_but(*descriptors: int) -> None:
-    """In a forked child, whose copies would keep the parent's pipes and sockets from ever closing."""
+    """Close a forked child's other descriptors, which would keep the parent's pipes and sockets open."""
     gc.freeze()  # a finalizer must not close a descriptor whose number has been used again
     bounds = [2, *sorted(descriptors), os.sysconf("SC_OPEN_MAX")]
     for below, above in itertools.pairwise(bounds):
@@ -100,11 +104,11 @@ def close_all_but(*descriptors: int) -> None:
 
 
 def spawn_job(command: list[str], environment: dict[str, str], mask: Iterable[int]) -> int:
-    """Start it as a shell would: same group, same descriptors, and none of Python's signal settings.
+    """Start the job as a shell would: same group, same descriptors, and none of Python's signal settings.
 
-    Not by posix_spawn, which leaves the C library's internal signals ignored.
+    It avoids posix_spawn, which leaves the C library's internal signals ignored.
     """
-    failure, tell = os.pipe()
+    errno_reader, errno_writer = os.pipe()
 
     def become_job() -> None:
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
@@ -117,11 +121,11 @@ def spawn_job(command: list[str], environment: dict[str, str], mask: Iterable[in
         except OSError as error:
             if error.errno == errno.ENOEXEC:  # a script with no #! line
                 os.execve("/bin/sh", ["sh", "-c", 'exec "$@"', "sh", *command], environment)
-            os.write(tell, b"%d" % (error.errno or errno.EINVAL))
+            os.write(errno_writer, b"%d" % (error.errno or errno.EINVAL))
 
     pid = fork("iostall-job", become_job)
-    os.close(tell)
-    with open(failure, "rb") as pipe:
+    os.close(errno_writer)
+    with open(errno_reader, "rb") as pipe:
         number = int(pipe.read() or 0)
     if number:
         os.waitpid(pid, 0)

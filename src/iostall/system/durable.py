@@ -35,7 +35,7 @@ def sync_path(path: Path | str) -> None:
 
 
 def sync_folder(path: Path | str) -> None:
-    """Some file systems cannot, and have no need to."""
+    """Sync a folder's entries. File systems that do not support this do not need it."""
     try:
         sync_path(path)
     except OSError as error:
@@ -44,7 +44,7 @@ def sync_folder(path: Path | str) -> None:
 
 
 def open_direct(path: Path | str, flags: int, mode: int) -> int:
-    """Past the page cache, where the file system allows that."""
+    """Open a file for direct I/O, or through the page cache if the file system refuses that."""
     try:
         return os.open(path, flags | os.O_DIRECT, mode)
     except OSError as error:
@@ -55,6 +55,8 @@ def open_direct(path: Path | str, flags: int, mode: int) -> int:
 
 def write_fully(descriptor: int, data: memoryview, position: int) -> None:
     while data:
-        if not (written := os.pwrite(descriptor, data, position)):
+        written = os.pwrite(descriptor, data, position)
+        if not written:
             raise OSError(errno.EIO, "a write made no progress")
-        data, position = data[written:], position + written
+        data = data[written:]
+        position = position + written

@@ -17,5 +17,6 @@ def memory_file(name: str) -> int:
         raise OSError(errno.ENOSYS, "the C library has no memfd_create; iostall needs glibc 2.27 or newer")
     descriptor: int = create(name.encode(), _MFD_CLOEXEC)
     if descriptor < 0:
-        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
     return descriptor

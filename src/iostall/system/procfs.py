@@ -7,7 +7,7 @@ _PIECE_BYTES = 8192
 
 
 class KernelFile:
-    """Stays open between reads, since opening costs more than reading."""
+    """A file in /proc or /sys. It stays open between reads, since opening costs more than reading."""
 
     def __init__(self, path: Path | str) -> None:
         self._path = path
@@ -18,7 +18,7 @@ class KernelFile:
             os.close(self._descriptor)
 
     def head(self, size: int = 1024) -> str:
-        """The start of the file, which for most is all of it."""
+        """The start of the file, which for most kernel files is all of it."""
         return self._read(size, 0).decode(errors="surrogateescape")
 
     def text(self) -> str:
@@ -34,7 +34,7 @@ class KernelFile:
 
 
 def read_optional(path: Path | str) -> str:
-    """A small file's text, or nothing if it is absent, forbidden or has no value."""
+    """A small file's text, or an empty string if it is absent, forbidden or has no value."""
     try:
         return KernelFile(path).head(4096).strip()
     except OSError:
@@ -42,7 +42,7 @@ def read_optional(path: Path | str) -> str:
 
 
 def read_number(path: Path | str) -> int | None:
-    """None if the file is absent, or says something like -1 or N/A."""
+    """The number in a file, or None if the file is absent or says something like -1 or N/A."""
     text = read_optional(path)
     return int(text) if text.isdecimal() else None
 

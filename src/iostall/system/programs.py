@@ -5,9 +5,10 @@ from pathlib import Path
 
 
 def environment_for_iostall() -> dict[str, str]:
-    """Not traced, and able to import this copy of iostall from any folder."""
+    """The environment for a child that is not traced, and can import this copy of iostall from any folder."""
     paths = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
-    own = str(Path(__file__).parents[2])
-    paths += [own] * (Path(own).name not in ("site-packages", "dist-packages"))
+    package_parent = Path(__file__).parents[2]
+    if package_parent.name not in ("site-packages", "dist-packages"):
+        paths.append(str(package_parent))
     kept = {name: value for name, value in os.environ.items() if not name.startswith("_IOSTALL_")}
     return {**kept, "PYTHONPATH": os.pathsep.join(paths)}

@@ -1,4 +1,4 @@
-"""How a host is joined to its peers and to one mount, from /proc and /sys alone."""
+"""How a host is connected to its peers and to one mount, from /proc and /sys alone."""
 
 import os
 import re
@@ -18,14 +18,15 @@ def describe_topology(proc: Path, sys: Path, real_path: str) -> dict[str, Any]:
     """``real_path`` has no symbolic links."""
     mount = mountinfo.containing(mountinfo.parse(KernelFile(proc / "self/mountinfo").text()), real_path)
     fstype = mount.fstype if mount else "unknown"
-    module = read_optional(sys / _CLIENT_VERSIONS.get(fstype.rstrip("4"), f"module/{fstype}/version"))
+    module_version = read_optional(sys / _CLIENT_VERSIONS.get(fstype.rstrip("4"), f"module/{fstype}/version"))
+    kernel = f"Linux {os.uname().release}"
     return {
         "mount": mount.point if mount else "/",
         "fstype": fstype,
         "source": redact_mount_source(mount.source) if mount else "",
         "remote": bool(mount and mount.remote),
         "in_memory": bool(mount and not mount.is_storage),
-        "client_version": f"{module}, " * bool(module) + f"Linux {os.uname().release}",
+        "client_version": f"{module_version}, {kernel}" if module_version else kernel,
         "links": links(proc, sys),
     }
 
@@ -39,8 +40,8 @@ def links(proc: Path, sys: Path) -> list[dict[str, Any]]:
         folder = sys / "class/net" / name
         if name != "lo" and not (folder / "bridge").exists():
             mtu = read_optional(folder / "mtu")
-            about = describe_interface(sys, name, shaped_rates)
-            found.append({**about, "mtu": int(mtu) if mtu.isdecimal() else None, **_pcie(folder / "device")})
+            interface = describe_interface(sys, name, shaped_rates)
+            found.append({**interface, "mtu": int(mtu) if mtu.isdecimal() else None, **_pcie(folder / "device")})
     for port in sorted(sys.glob("class/infiniband/*/ports/*")):
         if "ACTIVE" in read_optional(port / "state"):
             found.append({**describe_rdma_port(port), **_pcie(port.parents[1] / "device")})
@@ -53,6 +54,7 @@ def _pcie(device: Path) -> dict[str, object]:
     width = read_optional(device / "current_link_width")
     rate = None
     if gigatransfers.replace(".", "", 1).isdecimal() and width.isdecimal():
-        rate = float(gigatransfers) * 125e6 * int(width) * (0.8 if float(gigatransfers) < 8 else 128 / 130)
+        encoding_efficiency = 0.8 if float(gigatransfers) < 8 else 128 / 130  # 8b/10b before PCIe 3.0
+        rate = float(gigatransfers) * 125e6 * int(width) * encoding_efficiency
     path = _PCI_ADDRESS.findall(os.path.realpath(device))
     return {"pcie_root_port": path[0] if len(path) > 1 else None, "pcie_bytes_per_second": rate or None}

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from iostall.bench.matrix.evaluation import Evaluation
-from iostall.bench.matrix.measures import bus_factor
 from iostall.bench.matrix.stages import Stages
+from iostall.bench.matrix.training_figures import bus_factor
 from iostall.bench.matrix.trial_runner import Pace
 from iostall.bench.matrix.tuning import Tuner
 from iostall.bench.recorded import Recorded
@@ -142,14 +142,14 @@ def test_the_remedy_matches_the_constraint(links, terms, code, remedy):
 
 
 class Model:
-    """Stands in for the conductor. ``harm`` gives the degradation for some writers and their rate."""
+    """Stands in for the trial runner. ``harm`` gives the degradation for some writers and their rate."""
 
     FREE_RATE = 4e8
 
     def __init__(self, harm, **settings):
         self.run, self.harm = FakeMatrix(nodes=4, run={"phases": ["E"], "rounds": 1}, **settings), harm
         self.config, self.progress = self.run.config, lambda _: None
-        self.crew = SimpleNamespace(nodes=self.run.parts, parts=self.run.opened, note=self.run.note)
+        self.rank_group = SimpleNamespace(nodes=self.run.parts, parts=self.run.opened, note=self.run.note)
         self.has_time_for, self.launch_loop = lambda *_: True, lambda: None
 
     def visit(self, stage, phase, pace=None, *, nodes=4, whole=True):
@@ -185,12 +185,12 @@ def test_no_policy_where_the_safe_rate_misses_the_recovery_objective():
 
 def test_the_ramp_stops_at_the_first_group_that_fails():
     run = FakeMatrix(nodes=8)
-    conductor = SimpleNamespace(
-        crew=SimpleNamespace(parts=run.opened),
+    runner = SimpleNamespace(
+        rank_group=SimpleNamespace(parts=run.opened),
         progress=lambda _: None,
         visit=lambda stage, phase, _, nodes: run.visit(phase, stage=stage, nodes=nodes, rate=min(1e8, 2e8 / nodes)),
     )
-    assert not Stages(conductor).run_ramp((2, 4, 8), None)
+    assert not Stages(runner).run_ramp((2, 4, 8), None)
     result = run.finish()
     assert [(group.nodes, group.verdict) for group in result.ramp] == [(1, "pass"), (2, "pass"), (4, "fail")]
     assert np.allclose(list(result.ramp[-1].node_bytes_per_second.values()), [5e7] * 4)

@@ -11,7 +11,7 @@ _ROOT = "iostall-handoff"
 
 
 def pack(folder: Path, archive: Path) -> None:
-    """A zip file if the name ends so. Else tar, which is compressed unless the name ends in .tar."""
+    """Write a zip file if the name ends in .zip, a plain tar file if it ends in .tar, and else a compressed one."""
     temporary = archive.with_name(f".iostall-{os.urandom(4).hex()}.tmp")
     files = {f"{_ROOT}/{path.relative_to(folder)}": path for path in sorted(folder.rglob("*")) if path.is_file()}
     try:
@@ -31,5 +31,9 @@ def pack(folder: Path, archive: Path) -> None:
 
 
 def _without_owner(entry: tarfile.TarInfo) -> tarfile.TarInfo:
-    entry.uid, entry.gid, entry.uname, entry.gname, entry.mode = 0, 0, "", "", 0o644
+    entry.uid = 0
+    entry.gid = 0
+    entry.uname = ""
+    entry.gname = ""
+    entry.mode = 0o644
     return entry

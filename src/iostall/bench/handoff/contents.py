@@ -13,11 +13,11 @@ from iostall.recording.reader import Part
 from iostall.units import format_moment, printable
 
 _COUNTER_TABLES = ("interfaces", "tcp", "nics", "rdma", "slingshot", "nfs", "lustre", "disks", "nvme", "cpu")
-_NAMING = ("name", "counter", "direction", "priority", "operation")
+_ENTITY_NAME_KEYS = ("name", "counter", "direction", "priority", "operation")
 
 
 def copy_recording(parts: list[Part], folder: Path, *, redact: bool) -> dict[str, str]:
-    """Only the recording's own files, whatever else lies among them. Returns the hosts by their masks."""
+    """Copy only the recording's own files, not others in its folders. Returns the host names by their masks."""
     masks = Masks(parts) if redact else None
     for part in parts:
         target = folder / (masks.folder_name(part) if masks else part.path.name)
@@ -35,7 +35,7 @@ def copy_recording(parts: list[Part], folder: Path, *, redact: bool) -> dict[str
 
 
 def _write_as_read(part: Part, target: Path) -> None:
-    """The files themselves may hold secrets, which the reader has removed."""
+    """Write the manifest and journal from the reader's data. The stored files may hold secrets, which it removes."""
     (target / schema.MANIFEST).write_text(json.dumps(part.manifest, indent=1) + "\n")
     # The lines that could not be read are left out, so the copy must say that there were some.
     damage = [
@@ -48,11 +48,11 @@ def _write_as_read(part: Part, target: Path) -> None:
 
 
 def write_logs(parts: list[Part], folder: Path) -> None:
-    """Of a benchmark's ranks. A traced job keeps its own output."""
+    """Write one log for each rank of a benchmark. A traced job keeps its own output."""
     for part in parts:
         if records := part.records("log"):
             folder.mkdir(exist_ok=True)
-            lines = (f"{_moment(part, one['time_ns'])} {part.host} {printable(one['text'])}\n" for one in records)
+            lines = [f"{_moment(part, entry['time_ns'])} {part.host} {printable(entry['text'])}\n" for entry in records]
             (folder / f"rank-{part.records('member')[0]['rank']}.log").write_text("".join(lines), "utf-8")
 
 
@@ -70,18 +70,19 @@ def write_counters(parts: list[Part], folder: Path) -> None:
 
 
 def _counter_rows(part: Part, table: str, columns: list[str]) -> Iterator[list[object]]:
-    rows, host = part.rows(table), _cell(part.host)
-    names = {
-        number: _cell(" ".join(str(about[key]) for key in _NAMING if about.get(key) not in (None, "")))
-        for number, about in part.by_id("entity").items()
-    }
+    rows = part.rows(table)
+    host = _cell(part.host)
+    names = {}
+    for number, entity in part.by_id("entity").items():
+        words = [str(entity[key]) for key in _ENTITY_NAME_KEYS if entity.get(key) not in (None, "")]
+        names[number] = _cell(" ".join(words))
     for values in rows.tolist():
         row = dict(zip(rows.dtype.names or (), values, strict=True))
         yield [_moment(part, row["time_ns"]), host, names.get(row["entity"], ""), *map(row.get, columns)]
 
 
 def _cell(text: str) -> str:
-    """A spreadsheet would run what starts like a formula."""
+    """Escape text that a spreadsheet would otherwise run as a formula."""
     text = printable(text)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 

@@ -38,11 +38,9 @@ class Masks:
             self._masks.setdefault(part.host.partition(".")[0], self._mask(part.host, "host"))
             self._in_prose |= {part.host, part.host.partition(".")[0]}
         self.hosts = {self._masks[part.host]: part.host for part in parts}
-        for record in (record for part in parts for record in part.all_records()):
-            for key, value in _texts(record):
-                if key in ("path", "point", "mount", "source", "export", "address") and value != "/":
-                    self._mask(value, _KINDS.get(key, "source"))
-                    self._in_prose.add(value)
+        for part in parts:
+            for record in part.all_records():
+                self._mask_locations(record)
         names = sorted(filter(None, self._in_prose), key=len, reverse=True)
         self._known = re.compile(rf"(?<![\w/-])({'|'.join(map(re.escape, names))})(?![\w-])(/[^\s:,;'\")]*)?")
 
@@ -55,13 +53,21 @@ class Masks:
         return json.dumps({**masked, "command": ["<masked>"] * len(part.manifest["command"])}, indent=1).encode()
 
     def journal(self, part: Part) -> bytes:
-        """Without what the user's training printed, which may hold anything."""
+        """The masked journal, without what the user's training printed, which may hold anything."""
         records = (self._record(record) for record in part.all_records() if not record.get("output"))
         return b"".join(json.dumps(record).encode() + b"\n" for record in records)
 
+    def _mask_locations(self, record: Record) -> None:
+        """Assign masks to a record's paths and addresses, so that they are also recognised inside messages."""
+        for key, value in _texts(record):
+            if key in ("path", "point", "mount", "source", "export", "address") and value != "/":
+                self._mask(value, _KINDS.get(key, "source"))
+                self._in_prose.add(value)
+
     def _record(self, record: Record) -> Record:
         masked = {key: self._value(key, value) for key, value in record.items() if key != "name"}
-        if isinstance(name := record.get("name"), str):
+        name = record.get("name")
+        if isinstance(name, str):
             kind = record["type"]
             if kind in ("table", "source", "absent") or (kind == "entity" and record["table"] in _NAMED_BY_THE_KERNEL):
                 masked["name"] = name
@@ -87,7 +93,8 @@ class Masks:
     def _mask(self, value: str, kind: str) -> str:
         if value not in self._masks:
             self._counts[kind] += 1
-            self._masks[value] = f"{'/' * (kind == 'path')}{kind}-{self._counts[kind]}"
+            prefix = "/path" if kind == "path" else kind
+            self._masks[value] = f"{prefix}-{self._counts[kind]}"
         return self._masks[value]
 
 

@@ -37,17 +37,22 @@ class ClientLimits:
     timeout_seconds: float
 
 
-class Lane:
-    """One thread's buffer and tally."""
+class Worker:
+    """One thread of a client, with its buffer and its latency histogram."""
 
     def __init__(self, client: "Client", request_bytes: int) -> None:
-        self.client, self.random = client, random.Random()
+        self.client = client
+        self.random = random.Random()
         self.buffer = memoryview(mmap.mmap(-1, aligned(request_bytes), mmap.MAP_PRIVATE))
-        self.tally: dict[tuple[int, int, int], list[int]] = {}  # by window, operation and bucket: count and bytes
-        self.path, self.operation = "", 0  # of the request in flight
-        self.since_ns = self.last_ns = self.cached_bytes = 0
-        self._start_ns = client.terms.start_ns
-        self._abort_ns = (client.terms.abort_seconds or math.inf) * 1e9
+        # The count and the bytes of the requests, by window, operation and latency bucket.
+        self.histogram: dict[tuple[int, int, int], list[int]] = {}
+        self.path = ""  # of the request in flight
+        self.operation = 0
+        self.since_ns = 0  # when the request in flight began, or 0 if there is none
+        self.last_ns = 0  # when the last request ended
+        self.cached_bytes = 0
+        self._start_ns = client.limits.start_ns
+        self._abort_ns = (client.limits.abort_seconds or math.inf) * 1e9
         self._words: np.ndarray[tuple[int, ...], np.dtype[np.uint64]] | None = None
 
     def fresh_data(self, size_bytes: int) -> memoryview:
@@ -58,87 +63,100 @@ class Lane:
         self._words[: -(-size_bytes // 8)] += np.uint64(self.random.getrandbits(64))
         return self.buffer[:size_bytes]
 
-    def may_go(self, size_bytes: int) -> bool:
-        """Waits for its turn. False once the client is to stop."""
+    def wait_for_turn(self, size_bytes: int) -> bool:
+        """Wait until the rate limits allow a request. Returns False once the client is to stop."""
         client = self.client
         if client.pacer.is_limited and client.stopping.wait(client.pacer.delay_seconds(size_bytes)):
             return False
         return not client.stopping.is_set()
 
     def begin(self, operation: int, path: str) -> None:
-        self.path, self.operation = path, operation
+        self.path = path
+        self.operation = operation
         self.since_ns = monotonic_ns()
 
     def end(self, size_bytes: int = 0) -> None:
-        self.last_ns = now = monotonic_ns()
-        took_ns, self.since_ns = now - self.since_ns, 0
+        now = monotonic_ns()
+        self.last_ns = now
+        took_ns = now - self.since_ns
+        self.since_ns = 0
         key = (
             (now - self._start_ns) // LOAD_WINDOW_NS,
             self.operation,
             int(math.log2(took_ns + 1) * BUCKETS_PER_OCTAVE),
         )
-        if entry := self.tally.get(key):
+        if entry := self.histogram.get(key):
             entry[0] += 1
             entry[1] += size_bytes
         else:
-            self.tally[key] = [1, size_bytes]
+            self.histogram[key] = [1, size_bytes]
         if took_ns > self._abort_ns:
             self.check(took_ns / 1e9)
 
     def check(self, seconds: float) -> None:
-        terms = self.client.terms
+        limits = self.client.limits
         # A sync waits for all that went before it, so it is no measure of latency.
-        if terms.abort_seconds and seconds > terms.abort_seconds and self.operation != Operation.SYNC:
-            limit = format_duration(terms.abort_seconds)
+        if limits.abort_seconds and seconds > limits.abort_seconds and self.operation != Operation.SYNC:
+            limit = format_duration(limits.abort_seconds)
             raise StoppedError(f"a request for {self.path} took more than {limit} (safety.abort_latency)", "latency")
-        if seconds > terms.timeout_seconds:
+        if seconds > limits.timeout_seconds:
             raise StoppedError(
-                f"a request for {self.path} has hung for {format_duration(terms.timeout_seconds)} (safety.timeout)"
+                f"a request for {self.path} has hung for {format_duration(limits.timeout_seconds)} (safety.timeout)"
             )
 
 
 class Client:
-    def __init__(self, channel: Channel, terms: ClientLimits) -> None:
-        self.terms, self._channel = terms, channel
-        self.pacer = Pacer(terms.bytes_per_second, terms.requests_per_second)
+    def __init__(self, channel: Channel, limits: ClientLimits) -> None:
+        self.limits = limits
+        self._channel = channel
+        self.pacer = Pacer(limits.bytes_per_second, limits.requests_per_second)
         self.stopping = threading.Event()
 
-    def run(self, bodies: list[Callable[[Lane], None]], request_bytes: int) -> Message:
-        lanes, errors = [Lane(self, request_bytes) for _ in bodies], list[Exception]()
+    def run(self, routines: list[Callable[[Worker], None]], request_bytes: int) -> Message:
+        workers = [Worker(self, request_bytes) for _ in routines]
+        errors: list[Exception] = []
 
-        def work(body: Callable[[Lane], None], lane: Lane) -> None:
+        def work(routine: Callable[[Worker], None], worker: Worker) -> None:
             try:
-                body(lane)
+                routine(worker)
             except Exception as error:
                 if isinstance(error, OSError):
-                    error.filename = error.filename or lane.path
+                    error.filename = error.filename or worker.path
                 errors.append(error)
 
-        threads = [threading.Thread(target=work, args=pair, daemon=True) for pair in zip(bodies, lanes, strict=True)]
-        started_ns, cpu_seconds, fetched = monotonic_ns(), time.process_time(), _device_read_bytes()
-        end_ns = started_ns + (self.terms.seconds or math.inf) * 1e9
+        threads = [
+            threading.Thread(target=work, args=pair, daemon=True) for pair in zip(routines, workers, strict=True)
+        ]
+        started_ns = monotonic_ns()
+        cpu_seconds = time.process_time()
+        device_bytes_before = _device_read_bytes()
+        end_ns = started_ns + (self.limits.seconds or math.inf) * 1e9
         for thread in threads:
             thread.start()
         while threads := [thread for thread in threads if thread.is_alive()]:
-            threads[0].join(
-                _WATCH_SECONDS if self.stopping.is_set() else min(_WATCH_SECONDS, max(0, end_ns - monotonic_ns()) / 1e9)
-            )
+            wait_seconds = _WATCH_SECONDS
+            if not self.stopping.is_set():
+                wait_seconds = min(wait_seconds, max(0, end_ns - monotonic_ns()) / 1e9)
+            threads[0].join(wait_seconds)
             if errors:
                 break
             if self._channel.receive() or monotonic_ns() >= end_ns:
                 self.stopping.set()
-            for lane in lanes:
-                if since_ns := lane.since_ns:
-                    lane.check((monotonic_ns() - since_ns) / 1e9)
+            for worker in workers:
+                if since_ns := worker.since_ns:
+                    worker.check((monotonic_ns() - since_ns) / 1e9)
         if errors:
             raise errors[0]
-        after = _device_read_bytes()
+        device_bytes_after = _device_read_bytes()
+        device_bytes = None
+        if device_bytes_before is not None and device_bytes_after is not None:
+            device_bytes = device_bytes_after - device_bytes_before
         return {
-            "rows": [[*key, *entry] for lane in lanes for key, entry in lane.tally.items()],
-            "seconds": (max([started_ns, *(lane.last_ns for lane in lanes)]) - started_ns) / 1e9,
+            "rows": [[*key, *entry] for worker in workers for key, entry in worker.histogram.items()],
+            "seconds": (max([started_ns, *(worker.last_ns for worker in workers)]) - started_ns) / 1e9,
             "cpu_seconds": time.process_time() - cpu_seconds,
-            "cached_bytes": sum(lane.cached_bytes for lane in lanes),
-            "device_bytes": None if fetched is None or after is None else after - fetched,
+            "cached_bytes": sum(worker.cached_bytes for worker in workers),
+            "device_bytes": device_bytes,
         }
 
 

@@ -20,8 +20,10 @@ def file_path(folder: str, file: int) -> str:
 
 
 def draw_sizes(distribution: FileSizes, total_bytes: int) -> list[int]:
-    """The same files in every run. The last one is cut to fit."""
-    generator, sizes, left = random.Random(0), [], aligned(total_bytes)
+    """File sizes that are the same in every run. The last file is cut to fit."""
+    generator = random.Random(0)
+    sizes: list[int] = []
+    left = aligned(total_bytes)
     choices, weights = zip(*distribution, strict=True)
     while left:
         for size in generator.choices(choices, weights, k=256):
@@ -35,17 +37,18 @@ def even_sizes(total_bytes: int, files: int) -> list[int]:
     return draw_sizes(((aligned(total_bytes / files), 1.0),), total_bytes)
 
 
-def divide(sizes: list[int], lanes: int, request_bytes: int) -> list[list[Extent]]:
-    """Equal numbers of requests for each lane, and no byte for two of them. Some are empty if there are too few."""
+def divide(sizes: list[int], workers: int, request_bytes: int) -> list[list[Extent]]:
+    """Give each worker an equal number of requests, without overlap. With too few requests, some get none."""
     requests = sum(-(-size // request_bytes) for size in sizes)
-    shares: list[list[Extent]] = [[] for _ in range(lanes)]
+    shares: list[list[Extent]] = [[] for _ in range(workers)]
     done = 0
     for file, size in enumerate(sizes):
         offset = 0
         while offset < size:
-            lane = done * lanes // requests
-            room = -(-(lane + 1) * requests // lanes) - done
+            worker = done * workers // requests
+            room = -(-(worker + 1) * requests // workers) - done
             length = min(size - offset, room * request_bytes)
-            shares[lane].append(Extent(file, offset, length))
-            offset, done = offset + length, done - (-length // request_bytes)
+            shares[worker].append(Extent(file, offset, length))
+            offset += length
+            done += -(-length // request_bytes)
     return shares

@@ -16,7 +16,7 @@ def evict(descriptor: int, offset: int = 0, size_bytes: int = 0) -> None:
 
 
 def cached_bytes(descriptor: int, offset: int, size_bytes: int) -> int:
-    """A file that cannot be mapped is not in the page cache."""
+    """How many bytes of a range are in the page cache. A file that cannot be mapped has none there."""
     start = offset - offset % mmap.PAGESIZE
     length = offset + size_bytes - start
     address = _libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, start)

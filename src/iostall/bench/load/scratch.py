@@ -1,4 +1,4 @@
-"""The folder that holds all that a benchmark writes. Whatever is here may hang, so it runs in errands."""
+"""The folder that holds all that a benchmark writes. These functions may hang, so they run in child processes."""
 
 import contextlib
 import errno
@@ -12,12 +12,13 @@ from iostall.system.durable import ALIGNMENT_BYTES
 from iostall.units import format_size
 
 PREFIX = "iostall-scratch-"
-_USABLE, USABLE_UNASKED = 0.9, 0.1  # of the free space: for sizes that were set, and for each that was not
+_USABLE_FRACTION = 0.9  # of the free space, for all the sizes that the user has set
+DEFAULT_SIZE_FRACTION = 0.1  # of the free space, for each size that the user has not set
 _LEAST_BYTES_PER_RANK = 8 << 20
 
 
 def inspect(directory: str) -> Message:
-    """Writes nothing."""
+    """Check that the folder is usable, without writing. Returns its real path and its free space."""
     try:
         space = os.statvfs(directory)
     except FileNotFoundError:
@@ -37,7 +38,7 @@ def inspect(directory: str) -> Message:
 
 def check_space(directory: str, needed_bytes: float, free_bytes: int | None, ranks: int) -> None:
     needed_bytes = max(needed_bytes, _LEAST_BYTES_PER_RANK * ranks)
-    if free_bytes is not None and needed_bytes > _USABLE * free_bytes:
+    if free_bytes is not None and needed_bytes > _USABLE_FRACTION * free_bytes:
         raise IostallError(
             f"{directory} has {format_size(free_bytes)} free, and the run needs {format_size(needed_bytes)} "
             "and a tenth to spare; free some space or set smaller sizes"
@@ -45,7 +46,7 @@ def check_space(directory: str, needed_bytes: float, free_bytes: int | None, ran
 
 
 def make(directory: str, folder: str) -> Message:
-    """The ranks share ``folder``'s parent."""
+    """Create one rank's scratch folder, below a parent that the ranks share."""
     found = inspect(directory)
     try:
         with contextlib.suppress(FileExistsError):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from iostall.bench.matrix.evaluation import Evaluation
-from iostall.bench.matrix.measures import Drawn, Measures
+from iostall.bench.matrix.measures import Measures, Resampled
 from iostall.bench.matrix.phases import PHASES
 from iostall.bench.recorded import Recorded
 from iostall.diagnose.comparison import Change, outcome_of, ratio_of
@@ -40,12 +40,14 @@ class MatrixComparison:
 
 
 def compare_matrices(before: tuple[str, Recorded], after: tuple[str, Recorded]) -> MatrixComparison:
-    """By the training's speed where there is any: pacing slows the writes on purpose."""
-    evaluations = [Evaluation(recorded, seed=1000 * index) for index, (_, recorded) in enumerate((before, after))]
-    results, phases = [evaluation.result() for evaluation in evaluations], {}
+    """The training's speed decides wherever there is training, because pacing slows the writes on purpose."""
+    evaluations = [Evaluation(before[1], seed=0), Evaluation(after[1], seed=1000)]
+    results = [evaluation.result() for evaluation in evaluations]
+    phases = {}
     for name in PHASES:
         then, now = (dict(_metrics(evaluation.measures(evaluation.stage, name))) for evaluation in evaluations)
-        if metrics := {key: ratio_of(then[key], now[key]) for key in then if key in now}:
+        metrics = {key: ratio_of(then[key], now[key]) for key in then if key in now}
+        if metrics:
             speed = next(iter(metrics))
             phases[name] = PhaseChange(
                 results[0].phases[name].verdict,
@@ -69,16 +71,17 @@ def compare_matrices(before: tuple[str, Recorded], after: tuple[str, Recorded]) 
     return MatrixComparison(outcome, decisive[0].judged_by, sides[0], sides[1], phases, differences)
 
 
-def _metrics(measures: Measures) -> Iterator[tuple[str, Drawn]]:
+def _metrics(measures: Measures) -> Iterator[tuple[str, Resampled]]:
     if measures.step_count:
-        yield from (("steps_per_second", 1 / measures.step_p50), ("step_p95_seconds", measures.step_p95))
+        yield "steps_per_second", 1 / measures.step_p50
+        yield "step_p95_seconds", measures.step_p95
     for kind in measures.loads:
         noun = kind.removesuffix("s")
-        speed = (
-            (f"{noun}_iops", measures.iops(kind))
-            if kind == "metadata"
-            else (f"{noun}_bytes_per_second", measures.throughput(kind))
-        )
-        yield from (
-            (name, drawn) for name, drawn in (speed, (f"{noun}_p99_seconds", measures.p99(kind))) if drawn is not None
-        )
+        if kind == "metadata":
+            figures = {f"{noun}_iops": measures.iops(kind)}
+        else:
+            figures = {f"{noun}_bytes_per_second": measures.throughput(kind)}
+        figures[f"{noun}_p99_seconds"] = measures.p99(kind)
+        for name, resampled in figures.items():
+            if resampled is not None:
+                yield name, resampled

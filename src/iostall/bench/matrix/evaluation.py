@@ -30,16 +30,18 @@ from iostall.formats import settings
 from iostall.pacing.policy import Fingerprint, fingerprint_of
 from iostall.units import format_rate, format_share, format_size, plural
 
-_MOST_STOLEN = 0.03
+_MAX_STOLEN_FRACTION = 0.03
 
 
 class Evaluation:
     def __init__(self, recorded: Recorded, trials: Trials | None = None, seed: int = 0) -> None:
-        self.recorded, self._workload = recorded, recorded.last("workload")
+        self.recorded = recorded
+        self._workload = recorded.last("workload")
         if not self._workload:
             raise RecordingError(f"{recorded.parts[0].path} is empty: the run ended before it had a workload")
         self.config = settings.apply(Config(), self._workload["config"], recorded.parts[0].path, lenient=True)
-        self._trials, self._seed = (trials or Trials()).update(recorded), seed
+        self._trials = (trials or Trials()).update(recorded)
+        self._seed = seed
         self._measures: dict[tuple[str, str], Measures] = {}
         self._own_command = bool(recorded.last("bench").get("own_command"))
         self._nodes = list({member(part)["node"]: member(part) for part in recorded.parts}.values())
@@ -64,9 +66,10 @@ class Evaluation:
     def ramp(self) -> list[RampGroup]:
         trials = self._trials.select(RAMP, "C")
         sizes = sorted({trial.record["nodes"] for trial in trials})
-        groups = [
-            Measures([t for t in trials if t.record["nodes"] == size], self.config, self._seed + size) for size in sizes
-        ]
+        groups = []
+        for size in sizes:
+            same_size = [trial for trial in trials if trial.record["nodes"] == size]
+            groups.append(Measures(same_size, self.config, self._seed + size))
         return [judge_group(group, groups[0], self.config) for group in groups]
 
     def fingerprint(self) -> Fingerprint:
@@ -81,24 +84,34 @@ class Evaluation:
         )
 
     def result(self) -> Matrix:
-        asked, stop = with_baselines(self.config.run.phases), self.recorded.last("stopped")
-        phases = {
-            name: self.phase(self.stage, name)
-            if name in asked
-            else Phase(str(PHASES[name]), INCONCLUSIVE, "not asked for")
-            for name in PHASES
-        }
-        ramp, tuning, storage = self.ramp(), self._tuning(), self._storage()
+        asked = with_baselines(self.config.run.phases)
+        stop = self.recorded.last("stopped")
+        phases = {}
+        for name, traffic in PHASES.items():
+            if name in asked:
+                phases[name] = self.phase(self.stage, name)
+            else:
+                phases[name] = Phase(str(traffic), INCONCLUSIVE, "not asked for")
+        ramp = self.ramp()
+        tuning = self._tuning()
+        storage = self._storage()
         verdicts = [*(phases[name].verdict for name in asked), *(group.verdict for group in ramp)]
         if stop.get("cause") == "latency":
             verdicts.append(FAIL)
         elif tuning and not tuning.confirmed:
             verdicts.append(INCONCLUSIVE if stop or self.recorded.last("tuning").get("undecided") else FAIL)
-        finished = self.recorded.parts[0].finished
-        stopped = stop.get("reason") or (None if finished else "the recording ends before the run did")
-        verdict = worst(verdicts + [INCONCLUSIVE] * bool(stopped))
+        stopped = stop.get("reason") or None
+        if not stopped and not self.recorded.parts[0].finished:
+            stopped = "the recording ends before the run did"
+        if stopped:
+            verdicts.append(INCONCLUSIVE)
+        verdict = worst(verdicts)
         disqualified = ", and ".join(self._disqualifications(phases, storage))
-        first, words = self.recorded.parts[0], [str(word) for word in self.recorded.parts[0].manifest["command"]]
+        caveats = list(self._caveats(phases, storage))
+        if disqualified:
+            caveats.insert(0, f"this run qualifies no cluster: {disqualified}")
+        first = self.recorded.parts[0]
+        words = [str(word) for word in self.recorded.parts[0].manifest["command"]]
         return Matrix(
             verdict=verdict,
             summary=_summary(verdict, {name: phases[name] for name in asked}, ramp, stopped),
@@ -108,10 +121,7 @@ class Evaluation:
             ramp=ramp,
             constraints=find_constraints(phases, ramp, [node["topology"] for node in self._nodes]),
             interfaces=interfaces_by_traffic(phases),
-            caveats=[
-                *[f"this run qualifies no cluster: {disqualified}"] * bool(disqualified),
-                *self._caveats(phases, storage),
-            ],
+            caveats=caveats,
             tuning=tuning,
             storage=storage,
             cluster=Cluster(
@@ -144,15 +154,16 @@ class Evaluation:
         record = self.recorded.last("tuning")
         if not record:
             return None
-        attempts = [
-            Attempt(*(one.get(name) for name in Attempt.__dataclass_fields__)) for one in record.get("attempts", [])
-        ]
+        attempts = []
+        for attempt in record.get("attempts", []):
+            attempts.append(Attempt(*(attempt.get(name) for name in Attempt.__dataclass_fields__)))
         unpaced = {name: self.phase(MAIN, name).verdict for name in PHASES if self.measures(MAIN, name).trials}
         return Tuning(record["confirmed"], record.get("summary", ""), attempts, record.get("policy"), unpaced)
 
     def _storage(self) -> Storage:
         topology: dict[str, Any] = self._nodes[0]["topology"]
-        cache, size = self.config.dataset.cache, self.config.checkpoint.bytes_per_node
+        cache = self.config.dataset.cache
+        size = self.config.checkpoint.bytes_per_node
         return Storage(
             path=self.recorded.last("bench")["path"],
             mount=topology["mount"],
@@ -162,14 +173,19 @@ class Evaluation:
             data_path="cold" if cache == "direct" and not self._workload.get("direct") else cache,
             working_set_bytes=self._workload.get("dataset_bytes"),
             files=self._workload.get("dataset_files"),
-            checkpoint_bytes=size and size * len(self._nodes),
+            checkpoint_bytes=None if size is None else size * len(self._nodes),
         )
 
     def _disqualifications(self, phases: dict[str, Phase], storage: Storage) -> list[str]:
-        reasons = ["it ran on a single node"] * (len(self._nodes) == 1)
-        reasons += ["it had a warm page cache"] * any("page cache" in (phase.reason or "") for phase in phases.values())
-        reasons += [f"the nodes do not share {storage.path}"] * (storage.shared is False)
-        reasons += ["it left phases out"] * (not set("ABCDEF") <= set(with_baselines(self.config.run.phases)))
+        reasons = []
+        if len(self._nodes) == 1:
+            reasons.append("it ran on a single node")
+        if any("page cache" in (phase.reason or "") for phase in phases.values()):
+            reasons.append("it had a warm page cache")
+        if storage.shared is False:
+            reasons.append(f"the nodes do not share {storage.path}")
+        if not set("ABCDEF") <= set(with_baselines(self.config.run.phases)):
+            reasons.append("it left phases out")
         return reasons
 
     def _caveats(self, phases: dict[str, Phase], storage: Storage) -> Iterator[str]:
@@ -181,19 +197,19 @@ class Evaluation:
             )
         if storage.data_path != self.config.dataset.cache:
             yield "the file system refuses direct I/O, so the load went through the page cache, with eviction and syncs"
-        if limited := [
-            name
-            for name, p in phases.items()
-            if any(one and one.engine_limited for one in (p.reads, p.writes, p.metadata))
-        ]:
+        limited = [name for name, phase in phases.items() if _is_engine_limited(phase)]
+        if limited:
             yield (
                 f"in {', '.join(limited)} the built-in load generator was itself the limit; add clients, or measure "
                 "with fio (`iostall probe --engine fio`)"
             )
         hosts = [host for phase in phases.values() for host in phase.hosts]
-        if (stolen := max((host.cpu_stolen_fraction or 0 for host in hosts), default=0)) > _MOST_STOLEN:
+        stolen = max((host.cpu_stolen_fraction or 0 for host in hosts), default=0)
+        if stolen > _MAX_STOLEN_FRACTION:
             yield f"the hypervisor took up to {format_share(stolen)} of the CPU time, which makes the steps noisy"
-        if paced := next((p.checkpoint for p in phases.values() if p.checkpoint and p.checkpoint.max_writers), None):
+        checkpoints = [phase.checkpoint for phase in phases.values() if phase.checkpoint]
+        paced = next((checkpoint for checkpoint in checkpoints if checkpoint.max_writers), None)
+        if paced:
             rate = format_rate(paced.paced_bytes_per_second or 0)
             yield f"a policy held the writes to {plural(paced.max_writers or 0, 'node')} at once and {rate}"
         safety = self.config.safety
@@ -204,6 +220,10 @@ class Evaluation:
         yield from sorted(
             {f"the recording is damaged: {damage}" for part in self.recorded.parts for damage in part.damage}
         )
+
+
+def _is_engine_limited(phase: Phase) -> bool:
+    return any(load and load.engine_limited for load in (phase.reads, phase.writes, phase.metadata))
 
 
 def _summary(verdict: str, phases: dict[str, Phase], ramp: list[RampGroup], stopped: str | None) -> str:

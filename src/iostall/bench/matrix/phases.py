@@ -39,12 +39,17 @@ PHASES = {
     "H": Traffic(training=True, metadata=True),
 }
 ALONE = {"reads": "B", "writes": "C", "metadata": "G"}
-MAIN, RAMP = "phases", "ramp"  # stages. Tuning adds search-N, free and confirm-N
+# The stages of a run. Tuning adds search-N, free-N and confirm-N.
+MAIN = "phases"
+RAMP = "ramp"
 
 
 def with_baselines(names: tuple[str, ...]) -> list[str]:
-    """A mixed phase is judged against each of its parts alone."""
+    """The named phases and their baselines. A mixed phase is judged against each of its parts alone."""
     needed = set(names)
-    for traffic in (PHASES[name] for name in names if PHASES[name].is_mixed):
-        needed |= {"A", *(alone for kind, alone in ALONE.items() if getattr(traffic, kind))}
+    for name in names:
+        traffic = PHASES[name]
+        if traffic.is_mixed:
+            needed.add("A")
+            needed.update(alone for kind, alone in ALONE.items() if getattr(traffic, kind))
     return sorted(needed)

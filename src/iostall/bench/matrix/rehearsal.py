@@ -14,7 +14,9 @@ from iostall.formats import settings
 from iostall.system.deadline import call_in_child
 from iostall.system.topology import describe_topology
 
-_VISIT_TRIALS, _STORAGE_VISIT_TRIALS = 1.75, 0.6  # a visit's length, with its baselines and pauses
+# A visit's length in trials, with its baselines and pauses.
+_VISIT_TRIALS = 1.75
+_STORAGE_VISIT_TRIALS = 0.6
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,14 @@ def rehearse(setup: Setup, request: Request, nodes: int) -> Rehearsal:
     config = request.sized_by_policy()
     found = call_in_child(partial(scratch.inspect, setup.directory), setup.directory, setup.timeout_seconds)
     topology = describe_topology(Path("/proc"), Path("/sys"), found["path"])
-    needed = fixed_bytes_per_node(per_node(config, nodes)) * (nodes if topology["remote"] else 1)
+    needed = fixed_bytes_per_node(per_node(config, nodes))
+    if topology["remote"]:
+        needed *= nodes
     scratch.check_space(
         setup.directory, needed + small_files_bytes(config) * setup.placement.ranks, found["free_bytes"], 1
     )
-    names, traffic = with_baselines(config.run.phases), needs(config)
+    names = with_baselines(config.run.phases)
+    traffic = needs(config)
     open_sizes = {
         "dataset": traffic.reads and not config.dataset.bytes_per_node,
         "checkpoint": traffic.writes and not per_node(config, nodes).checkpoint.bytes_per_node,

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-PASS, FAIL, INCONCLUSIVE = "pass", "fail", "inconclusive"
+PASS = "pass"
+FAIL = "fail"
+INCONCLUSIVE = "inconclusive"
 
 
 def worst(verdicts: list[str]) -> str:

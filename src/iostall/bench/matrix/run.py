@@ -48,22 +48,22 @@ class Request:
 
     @property
     def pace(self) -> Pace | None:
-        return (
-            Pace(self.policy.writes.max_writers, self.policy.writes.continuous_bytes_per_second)
-            if self.policy
-            else None
-        )
+        if not self.policy:
+            return None
+        return Pace(self.policy.writes.max_writers, self.policy.writes.continuous_bytes_per_second)
 
     def sized_by_policy(self) -> Config:
-        """What the configuration leaves open is as it was when the policy was measured."""
+        """The configuration, with the sizes that it leaves open taken from the run that measured the policy."""
         config = self.config
         if not self.policy:
             return config
-        then, checkpoint, training = self.policy.fingerprint, config.checkpoint, config.training
+        measured = self.policy.fingerprint
+        checkpoint = config.checkpoint
+        training = config.training
         if not (checkpoint.total_bytes or checkpoint.bytes_per_node):
-            checkpoint = replace(checkpoint, bytes_per_node=then.checkpoint_bytes_per_node)
+            checkpoint = replace(checkpoint, bytes_per_node=measured.checkpoint_bytes_per_node)
         if not (training.collective_bytes or training.collective_seconds):
-            training = replace(training, collective_bytes=then.collective_bytes)
+            training = replace(training, collective_bytes=measured.collective_bytes)
         tuned_for = None if self.sets_interval else self.policy.writes.recovery_objective_seconds
         objective = config.gate.recovery_objective_seconds or tuned_for
         return replace(
@@ -75,50 +75,63 @@ class Request:
 
 
 def run_matrix(
-    crew: RankGroup, request: Request, started: float, progress: Callable[[str], None]
+    rank_group: RankGroup, request: Request, started: float, progress: Callable[[str], None]
 ) -> tuple[Matrix, StoppedError | None]:
-    """Also what cut the run short, if anything did. The time limit counts from ``started``, a monotonic time."""
+    """Returns the result, and the error that stopped the run early, if any.
+
+    The time limit counts from ``started``, a monotonic time.
+    """
     config = request.sized_by_policy()
-    if (largest := max(config.ramp.groups or [0])) > len(crew.nodes):
-        raise IostallError(f"ramp.groups asks for {largest} nodes, and the run has {plural(len(crew.nodes), 'node')}")
-    crew.settle_in()
-    conductor = TrialRunner(crew, config, progress)
-    sizer, stages = Sizer(conductor), Stages(conductor)
-    crew.start_recording(refuse=POLICY_FILE if request.tune else None)
+    largest = max(config.ramp.groups or [0])
+    nodes = len(rank_group.nodes)
+    if largest > nodes:
+        raise IostallError(f"ramp.groups asks for {largest} nodes, and the run has {plural(nodes, 'node')}")
+    rank_group.settle_in()
+    runner = TrialRunner(rank_group, config, progress)
+    sizer = Sizer(runner)
+    stages = Stages(runner)
+    rank_group.start_recording(refuse=POLICY_FILE if request.tune else None)
     sizer.record()
-    crew.deadline = started + config.run.time_limit_seconds if config.run.time_limit_seconds else None
-    policy = stop = None
+    rank_group.deadline = started + config.run.time_limit_seconds if config.run.time_limit_seconds else None
+    policy = None
+    stop = None
     try:
-        policy = _conduct(request, sizer, stages)
+        policy = _run_stages(request, sizer, stages)
     except StoppedError as error:
-        stop, (stage, phase) = error, conductor.current or (None, None)
-        crew.note("stopped", reason=str(error), cause=error.cause, stage=stage, phase=phase)
+        stop = error
+        stage, phase = runner.current or (None, None)
+        rank_group.note("stopped", reason=str(error), cause=error.cause, stage=stage, phase=phase)
     progress("cleaning up")
-    left = conductor.seconds_left
-    crew.finish(in_haste=stop is not None or (left is not None and left < crew.setup.timeout_seconds))
+    left = runner.seconds_left
+    rank_group.finish(in_haste=stop is not None or (left is not None and left < rank_group.setup.timeout_seconds))
     result = stages.evaluate().result()
-    output = crew.save()
+    output = rank_group.save()
     if policy:
-        crew.leave_file(POLICY_FILE, settings.as_text(policy))
+        rank_group.leave_file(POLICY_FILE, settings.as_text(policy))
     return replace(result, recording=str(output)), stop
 
 
-def _conduct(request: Request, sizer: Sizer, stages: Stages) -> Policy | None:
-    conductor, groups = stages.conductor, stages.conductor.config.ramp.groups
+def _run_stages(request: Request, sizer: Sizer, stages: Stages) -> Policy | None:
+    runner = stages.runner
+    groups = stages.runner.config.ramp.groups
     sizer.size_checkpoint()
     if groups and not stages.run_ramp(groups, request.pace):
         return None
-    if needs(conductor.config).training:
-        conductor.launch_loop()
+    if needs(runner.config).training:
+        runner.launch_loop()
     sizer.prepare_dataset()
     sizer.size_collectives()
     if request.tune:
         return Tuner(stages).tune()
-    if request.policy and (
-        reasons := request.policy.stale_reasons(stages.evaluate().fingerprint(), datetime.date.today())
-    ):
-        # The policy's storage is not named: a handoff could not know that name to mask it.
-        reasons = ["the storage is another" if one.startswith("storage ") else one for one in reasons]
-        conductor.crew.note("caveat", text=f"the policy must be measured again: {'; '.join(reasons)}")
-    stages.run_phases(MAIN, with_baselines(conductor.config.run.phases), request.pace)
+    if request.policy:
+        _note_if_stale(request.policy, stages)
+    stages.run_phases(MAIN, with_baselines(runner.config.run.phases), request.pace)
     return None
+
+
+def _note_if_stale(policy: Policy, stages: Stages) -> None:
+    reasons = policy.stale_reasons(stages.evaluate().fingerprint(), datetime.date.today())
+    if reasons:
+        # The policy's storage is not named: a handoff could not know that name to mask it.
+        reasons = ["the storage is another" if reason.startswith("storage ") else reason for reason in reasons]
+        stages.runner.rank_group.note("caveat", text=f"the policy must be measured again: {'; '.join(reasons)}")

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from iostall.bench.config import Config
 from iostall.bench.load.client import aligned
-from iostall.bench.load.scratch import USABLE_UNASKED, check_space
+from iostall.bench.load.scratch import DEFAULT_SIZE_FRACTION, check_space
 from iostall.bench.load.writing import SMALL_FILES_KEPT
 from iostall.bench.matrix.phases import PHASES, Traffic, with_baselines
 from iostall.bench.matrix.trial_runner import TrialRunner
@@ -14,14 +14,14 @@ from iostall.formats.settings import as_table
 from iostall.system.channel import Message, StoppedError
 
 _MIB = 1 << 20
-_FASTEST_RANK_BYTES_PER_SECOND = 500 * _MIB  # bounds what is written unasked
+_FASTEST_RANK_BYTES_PER_SECOND = 500 * _MIB  # bounds the sizes that the user has not set
 _SMALLEST_COLLECTIVE_BYTES = 64 << 10
 # Between the ranks of one host, gloo is a copy by the CPU. More of it would measure only that.
 _LARGEST_COLLECTIVE_BYTES = {"nccl": 1024 * _MIB, "gloo": 256 * _MIB, "loopback": 2 * _MIB}
 
 
 def needs(config: Config) -> Traffic:
-    """All that a run does, in one phase or another."""
+    """Every kind of traffic that occurs in some phase of the run."""
     phases = [PHASES[name] for name in with_baselines(config.run.phases)]
     return Traffic(
         training=any(phase.training for phase in phases),
@@ -40,117 +40,135 @@ def per_node(config: Config, nodes: int) -> Config:
 
 
 def fixed_bytes_per_node(config: Config) -> int:
-    """One checkpoint is removed before the next is written."""
+    """The space for the sizes that are set. One checkpoint is removed before the next is written."""
     traffic = needs(config)
-    return traffic.reads * (config.dataset.bytes_per_node or 0) + traffic.writes * (
-        config.checkpoint.bytes_per_node or 0
-    )
+    total_bytes = 0
+    if traffic.reads:
+        total_bytes += config.dataset.bytes_per_node or 0
+    if traffic.writes:
+        total_bytes += config.checkpoint.bytes_per_node or 0
+    return total_bytes
 
 
 def small_files_bytes(config: Config) -> int:
-    """Of one rank."""
+    """The space for one rank's metadata load."""
+    if not needs(config).metadata:
+        return 0
     shape = config.metadata
-    return needs(config).metadata * (SMALL_FILES_KEPT + 1) * shape.clients * shape.queue_depth * shape.file_bytes
+    return (SMALL_FILES_KEPT + 1) * shape.clients * shape.queue_depth * shape.file_bytes
 
 
 class Sizer:
-    """It changes the conductor's configuration, and records the result."""
+    """Sets the open sizes in the trial runner's configuration, and records the result."""
 
-    def __init__(self, conductor: TrialRunner) -> None:
-        self._conductor, self._crew = conductor, conductor.crew
-        crew, nodes = self._crew, len(self._crew.nodes)
-        conductor.config = per_node(conductor.config, nodes)
+    def __init__(self, runner: TrialRunner) -> None:
+        self._runner = runner
+        self._rank_group = runner.rank_group
+        rank_group = self._rank_group
+        nodes = len(self._rank_group.nodes)
+        runner.config = per_node(runner.config, nodes)
         # A directory may be cached for a minute, so a remote mount is taken to be shared.
-        shared = all(rank.about["topology"]["remote"] for rank in crew.ranks)
-        shared = shared or crew.ask("count_ranks", crew.ranks[:1])[0]["ranks"] == len(crew.ranks)
+        shared = all(rank.about["topology"]["remote"] for rank in rank_group.ranks)
+        if not shared:
+            shared = rank_group.ask("count_ranks", rank_group.ranks[:1])[0]["ranks"] == len(rank_group.ranks)
         sharers = nodes if shared else 1
-        free = min(
-            (rank.about["free_bytes"] for rank in crew.ranks if rank.about["free_bytes"] is not None), default=None
-        )
-        fixed = (
-            fixed_bytes_per_node(conductor.config) + small_files_bytes(conductor.config) * crew.ranks[0].local_ranks
-        ) * sharers
-        check_space(crew.setup.directory, fixed, free, sharers * crew.ranks[0].local_ranks)
-        self._spare_bytes_per_node = math.inf if free is None else USABLE_UNASKED * (free - fixed) / sharers
-        self._found: Message = {"shared": shared, "direct": all(rank.about["direct"] for rank in crew.ranks)}
+        free_by_rank = [rank.about["free_bytes"] for rank in rank_group.ranks]
+        free = min((size for size in free_by_rank if size is not None), default=None)
+        local_ranks = rank_group.ranks[0].local_ranks
+        fixed = (fixed_bytes_per_node(runner.config) + small_files_bytes(runner.config) * local_ranks) * sharers
+        check_space(rank_group.setup.directory, fixed, free, sharers * local_ranks)
+        self._spare_bytes_per_node = math.inf if free is None else DEFAULT_SIZE_FRACTION * (free - fixed) / sharers
+        self._found: Message = {"shared": shared, "direct": all(rank.about["direct"] for rank in rank_group.ranks)}
 
     def record(self) -> None:
-        self._crew.note("workload", config=as_table(self._conductor.config), **self._found)
+        self._rank_group.note("workload", config=as_table(self._runner.config), **self._found)
 
     def size_checkpoint(self) -> None:
-        conductor, config = self._conductor, self._conductor.config
+        runner = self._runner
+        config = self._runner.config
         if needs(config).writes and not config.checkpoint.bytes_per_node:
-            conductor.progress("sizing the checkpoint")
-            seconds, start = config.run.trial_seconds / 2, time.monotonic()
-            nodes = self._crew.nodes[: 1 if config.ramp.groups else None]  # no storm before the canary
-            written = conductor.write_checkpoint(
-                nodes, None, Traffic(), seconds / 2, self._most_bytes_per_node(seconds)
-            )
-            size = min(
-                written["bytes"] / len(nodes) / (time.monotonic() - start) * seconds, self._most_bytes_per_node(seconds)
-            )
-            self._crew.ask("discard")
+            runner.progress("sizing the checkpoint")
+            seconds = config.run.trial_seconds / 2
+            start = time.monotonic()
+            nodes = self._rank_group.nodes
+            if config.ramp.groups:  # all nodes must not write at once before the ramp has shown that to be safe
+                nodes = nodes[:1]
+            max_bytes = self._max_bytes_per_node(seconds)
+            written = runner.write_checkpoint(nodes, None, Traffic(), seconds / 2, max_bytes)
+            node_bytes_per_second = written["bytes"] / len(nodes) / (time.monotonic() - start)
+            size = min(node_bytes_per_second * seconds, max_bytes)
+            self._rank_group.ask("discard")
             # A power of two, so that runs on the same storage mostly agree.
-            size = min(2 ** round(math.log2(max(size, 64 << 10))), self._most_bytes_per_node(seconds))
-            conductor.config = replace(config, checkpoint=replace(config.checkpoint, bytes_per_node=aligned(size)))
+            size = min(2 ** round(math.log2(max(size, 64 << 10))), max_bytes)
+            runner.config = replace(config, checkpoint=replace(config.checkpoint, bytes_per_node=aligned(size)))
         self.record()
 
     def prepare_dataset(self) -> None:
-        conductor, config, ranks = self._conductor, self._conductor.config, self._crew.ranks
+        runner = self._runner
+        config = self._runner.config
+        ranks = self._rank_group.ranks
         if not needs(config).reads:
             return
-        conductor.progress("writing the dataset")
-        asked, seconds = config.dataset.bytes_per_node, config.run.trial_seconds
-        size, left = asked or self._most_bytes_per_node(seconds), conductor.seconds_left
-        limits = conductor.limits("writes", len(ranks), seconds=(left and max(seconds, left / 3)) if asked else seconds)
-        answers = self._crew.ask_each(
-            "prepare",
-            [
-                (rank, {"dataset": as_table(config.dataset), "size_bytes": size / rank.local_ranks, "limits": limits})
-                for rank in ranks
-            ],
-        )
+        runner.progress("writing the dataset")
+        asked = config.dataset.bytes_per_node
+        seconds = config.run.trial_seconds
+        size = asked or self._max_bytes_per_node(seconds)
+        time_limit: float | None = seconds
+        if asked:  # a size that the user has set may take a third of the remaining time
+            left = runner.seconds_left
+            time_limit = max(seconds, left / 3) if left else None
+        arguments = {
+            "dataset": as_table(config.dataset),
+            "limits": runner.limits("writes", len(ranks), seconds=time_limit),
+        }
+        tasks = [(rank, {**arguments, "size_bytes": size / rank.local_ranks}) for rank in ranks]
+        answers = self._rank_group.ask_each("prepare", tasks)
         if not all(answer["bytes"] for answer in answers):
             raise StoppedError("no data could be written in the time of one trial; raise run.trial or the ceilings")
         self._found |= {
-            "dataset_bytes": sum(a["bytes"] for a in answers),
-            "dataset_files": sum(a["files"] for a in answers),
+            "dataset_bytes": sum(answer["bytes"] for answer in answers),
+            "dataset_files": sum(answer["files"] for answer in answers),
         }
-        if asked and self._found["dataset_bytes"] < asked * len(self._crew.nodes):
-            self._crew.note(
+        if asked and self._found["dataset_bytes"] < asked * len(self._rank_group.nodes):
+            self._rank_group.note(
                 "caveat", text="the dataset is smaller than dataset.size_per_node, because of the time limit"
             )
         self.record()
 
     def size_collectives(self) -> None:
-        conductor, training = self._conductor, self._conductor.config.training
-        if not needs(conductor.config).training or self._crew.setup.command:
+        runner = self._runner
+        training = self._runner.config.training
+        if not needs(runner.config).training or self._rank_group.setup.command:
             return
-        conductor.progress("starting PyTorch and sizing the collectives")
+        runner.progress("starting PyTorch and sizing the collectives")
         size = training.collective_bytes or _SMALLEST_COLLECTIVE_BYTES
         seconds = self._time(size)
         if not training.collective_bytes:
             backend = self._found["backend"]
-            copying = backend == "gloo" and len(self._crew.nodes) == 1 and not training.collective_seconds
+            copying = backend == "gloo" and len(self._rank_group.nodes) == 1 and not training.collective_seconds
             largest = _LARGEST_COLLECTIVE_BYTES["loopback" if copying else backend]
             target = training.collective_seconds or training.compute_seconds * 2 / 3
             while size < largest and seconds < target:
                 doubled = self._time(2 * size)
-                if doubled > target:  # a time that was asked for is met closely. Else a power of two repeats better
-                    size += (
-                        aligned(size * (target - seconds) / (doubled - seconds)) if training.collective_seconds else 0
-                    )
+                if doubled > target:
+                    # Interpolate to meet a time that the user has set. Otherwise a power of two repeats better.
+                    if training.collective_seconds:
+                        size += aligned(size * (target - seconds) / (doubled - seconds))
                     break
-                size, seconds = 2 * size, doubled
-        conductor.config = replace(conductor.config, training=replace(training, collective_bytes=size))
+                size = 2 * size
+                seconds = doubled
+        runner.config = replace(runner.config, training=replace(training, collective_bytes=size))
         self.record()
 
     def _time(self, size_bytes: int) -> float:
-        answers = self._crew.ask("time_collectives", size_bytes=size_bytes)
+        answers = self._rank_group.ask("time_collectives", size_bytes=size_bytes)
         self._found |= {"backend": answers[0]["backend"], "torch": answers[0]["torch"]}
         return float(max(answer["seconds"] for answer in answers))
 
-    def _most_bytes_per_node(self, seconds: float) -> int:
+    def _max_bytes_per_node(self, seconds: float) -> int:
         return int(
-            min(self._spare_bytes_per_node, _FASTEST_RANK_BYTES_PER_SECOND * seconds * self._crew.ranks[0].local_ranks)
+            min(
+                self._spare_bytes_per_node,
+                _FASTEST_RANK_BYTES_PER_SECOND * seconds * self._rank_group.ranks[0].local_ranks,
+            )
         )

@@ -18,7 +18,7 @@ from iostall.recording.schema import Operation
 
 @dataclass(frozen=True)
 class Steps:
-    """Of one rank."""
+    """One rank's steps during a trial."""
 
     seconds: Floats
     idle: Floats
@@ -42,7 +42,7 @@ class Trial:
     @classmethod
     def of(cls, record: Record) -> "Trial":
         try:
-            periods = [(one["start_seconds"], one["end_seconds"]) for one in record["checkpoints"]]
+            periods = [(write["start_seconds"], write["end_seconds"]) for write in record["checkpoints"]]
         except (KeyError, TypeError):
             raise RecordingError(f"the record of trial {record['trial']} is damaged") from None
         start, end = np.array(periods or [(0.0, record["seconds"])]).T
@@ -59,44 +59,65 @@ class Trials:
         self._trials: dict[int, Trial] = {}
 
     def select(self, stage: str, phase: str) -> list[Trial]:
-        return [t for t in self._trials.values() if (t.record["stage"], t.record["phase"]) == (stage, phase)]
+        trials = self._trials.values()
+        return [trial for trial in trials if trial.record["stage"] == stage and trial.record["phase"] == phase]
 
     def update(self, recorded: Recorded) -> "Trials":
-        new = {r["trial"]: Trial.of(r) for r in recorded.parts[0].records("trial") if r["trial"] not in self._trials}
+        new = {}
+        for record in recorded.parts[0].records("trial"):
+            if record["trial"] not in self._trials:
+                new[record["trial"]] = Trial.of(record)
+        if not new:
+            return self
         rows: dict[int, list[tuple[Rows, int]]] = defaultdict(list)
-        for part in recorded.parts if new else []:
-            origin, about = part.extent[0], member(part)
-            starts_ns = {mark["trial"]: mark["start_ns"] for mark in part.records("mark") if mark["trial"] in new}
-            timelines, counters = _trainers(part, origin), HostReadings(part, origin)
-            table = part.rows("load", columns=schema.LOAD)
-            for number, start_ns in starts_ns.items():
-                trial, start = new[number], part.seconds_since(origin, start_ns)
-                rows[number].append((table[table["trial"] == number], start_ns))
-                for rank, timeline in timelines:
-                    _add_steps(trial, rank, timeline, start)
-                if part.records("source"):
-                    trial.hosts.append(
-                        count_host(about, counters, Intervals(trial.judged.start + start, trial.judged.end + start))
-                    )
-            for record in part.records("load"):
-                if record["trial"] in new:
-                    new[record["trial"]].loads.append((record, about))
-            for record in part.records("queued"):
-                if record["trial"] in new:
-                    new[record["trial"]].queued_seconds = max(new[record["trial"]].queued_seconds, record["seconds"])
+        for part in recorded.parts:
+            _add_part(part, new, rows)
         for number, pieces in rows.items():
             _add_requests(new[number], pieces)
         self._trials |= new
         return self
 
 
+def _add_part(part: Part, trials: dict[int, Trial], rows: dict[int, list[tuple[Rows, int]]]) -> None:
+    """Add one rank's data to the trials. Its requests go to ``rows``, by trial and with the trial's start time."""
+    origin = part.extent[0]
+    about = member(part)
+    starts_ns = {mark["trial"]: mark["start_ns"] for mark in part.records("mark") if mark["trial"] in trials}
+    timelines = _trainers(part, origin)
+    counters = HostReadings(part, origin)
+    table = part.rows("load", columns=schema.LOAD)
+    for number, start_ns in starts_ns.items():
+        trial = trials[number]
+        start = part.seconds_since(origin, start_ns)
+        rows[number].append((table[table["trial"] == number], start_ns))
+        for rank, timeline in timelines:
+            _add_steps(trial, rank, timeline, start)
+        if part.records("source"):
+            judged = Intervals(trial.judged.start + start, trial.judged.end + start)
+            trial.hosts.append(count_host(about, counters, judged))
+    for record in part.records("load"):
+        if record["trial"] in trials:
+            trials[record["trial"]].loads.append((record, about))
+    for record in part.records("queued"):
+        if record["trial"] in trials:
+            trial = trials[record["trial"]]
+            trial.queued_seconds = max(trial.queued_seconds, record["seconds"])
+
+
 def _trainers(part: Part, origin: float) -> list[tuple[int, Timeline]]:
-    """With their ranks. A process that only reads batches, beside one that steps, is its prefetcher."""
-    timelines = [
-        timeline for owner in part.by_id("process") if (timeline := Timeline(part, owner, origin)).count >= FEWEST_STEPS
-    ]
-    timelines = [timeline for timeline in timelines if timeline.counted_by != "batches"] or timelines
-    return [(next(reversed(part.owned("rank", t.owner)), member(part))["rank"], t) for t in timelines]
+    """The training processes, with their ranks. One that only reads batches, beside one that steps, is a prefetcher."""
+    timelines = []
+    for owner in part.by_id("process"):
+        timeline = Timeline(part, owner, origin)
+        if timeline.count >= FEWEST_STEPS:
+            timelines.append(timeline)
+    stepping = [timeline for timeline in timelines if timeline.counted_by != "batches"]
+    trainers = []
+    for timeline in stepping or timelines:
+        records = part.owned("rank", timeline.owner)
+        record = records[-1] if records else member(part)
+        trainers.append((record["rank"], timeline))
+    return trainers
 
 
 def _add_steps(trial: Trial, rank: int, timeline: Timeline, start: float) -> None:
@@ -110,17 +131,17 @@ def _add_steps(trial: Trial, rank: int, timeline: Timeline, start: float) -> Non
         timeline.per_step(spans)(spans.cost)[chosen]
         for spans in (timeline.collectives, timeline.waits, timeline.checkpoints)
     )
-    seconds, batches = steps.seconds[chosen], timeline.waits
+    seconds = steps.seconds[chosen]
+    batches = timeline.waits
     trial.own_seconds[rank] = float(np.median(seconds - collectives))
-    trial.items_per_step += float(timeline.per_step(batches)(batches.column("count") * batches.is_batch)[chosen].mean())
+    items = np.where(batches.is_batch, batches.column("count"), 0)
+    trial.items_per_step += float(timeline.per_step(batches)(items)[chosen].mean())
     if batches.is_batch.any() and (trial.long_waits is None or (waits > 1).mean() > trial.long_waits.mean()):
         trial.long_waits = waits > 1
     if trial.steps is None or np.median(seconds) > np.median(trial.steps.seconds):
         spans = timeline.collectives
-        inside = (
-            chosen[np.minimum(np.searchsorted(timeline.steps.end, spans.end), len(chosen) - 1)]
-            & timeline.per_step(spans).inside
-        )
+        step_of_span = np.minimum(np.searchsorted(timeline.steps.end, spans.end), len(chosen) - 1)
+        inside = chosen[step_of_span] & timeline.per_step(spans).inside
         masks = {
             timeline.label_name(label): inside & (spans.label == label)
             for label in np.unique(spans.label[inside]).tolist()
@@ -136,9 +157,10 @@ def _add_requests(trial: Trial, pieces: list[tuple[Rows, int]]) -> None:
     sound = (windows >= 0) & (windows < (trial.record["seconds"] + 3600) / WINDOW_SECONDS)
     for operation in np.unique(rows["operation"][sound]).tolist():
         own = sound & (rows["operation"] == operation)
-        trial.requests[operation] = requests = Requests.of(windows[own], rows[own])
+        requests = Requests.of(windows[own], rows[own])
         if operation not in (Operation.WRITE, Operation.SYNC):
-            trial.requests[operation] = _steady(trial, requests)
+            requests = _steady(trial, requests)
+        trial.requests[operation] = requests
 
 
 def _steady(trial: Trial, requests: Requests) -> Requests:

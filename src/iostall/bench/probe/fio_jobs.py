@@ -14,7 +14,7 @@ FILES = 8
 
 
 def job_file(path: str, points: list[Point], size_bytes: int, seconds: float, direct: bool) -> str:
-    """It makes files of its own, and its last job removes them."""
+    """The text of a fio job file for the points. It makes files of its own, and its last job removes them."""
     # fio expands variables in a value, runs what looks like arithmetic through bc, and splits at colons.
     plain = re.fullmatch(r"/[\w./+@,-]*", path, re.A)
     lines = ["; The points of one `iostall probe`. Run it with: fio probe.fio", "[global]"]
@@ -27,7 +27,7 @@ def job_file(path: str, points: list[Point], size_bytes: int, seconds: float, di
 
 
 def measure(folder: str, operation: str, request_bytes: int, depth: int, seconds: float, direct: bool) -> Message:
-    """On the files that are in ``folder`` already. It may hang, so it is for an errand."""
+    """Run fio on the files that are in ``folder`` already. It may hang, so call it in a child process."""
     lines = ["[global]", "filename_format=$filenum", "allow_file_create=0", *_common(seconds, direct)]
     job = "\n".join([*lines, *_section(operation, request_bytes, depth, direct), ""])
     done = subprocess.run(
@@ -69,4 +69,6 @@ def _section(operation: str, request_bytes: int, depth: int, direct: bool) -> li
         f"bs={request_bytes}",
         f"{'iodepth' if direct else 'numjobs'}={depth}",
     ]
-    return lines + ["sync=1"] * (operation == "write")
+    if operation == "write":
+        lines.append("sync=1")
+    return lines

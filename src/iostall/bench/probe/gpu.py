@@ -1,4 +1,4 @@
-"""The last stretch, into the GPU. Each measurement is a process, because kvikio picks its mode once, at its start.
+"""Measures transfers into the GPU. Each measurement has its own process, because kvikio picks its mode only once.
 
 python -m iostall.bench.probe.gpu copies | direct FILE... | bounce FILE...
 """
@@ -16,8 +16,9 @@ from iostall.bench.load import page_cache
 from iostall.system.channel import Message
 from iostall.system.child_task import die_with_parent
 
-_COPY_BYTES, _COPIES = 256 << 20, 7
-_MOST_READ_BYTES = 1 << 30
+_COPY_BYTES = 256 << 20
+_COPIES = 7
+_MAX_READ_BYTES = 1 << 30
 
 
 def is_present() -> bool:
@@ -36,9 +37,9 @@ def measure(files: list[str]) -> Message:
     return found
 
 
-def _in_own_process(what: str, files: list[str], variables: dict[str, str]) -> Message:
+def _in_own_process(test: str, files: list[str], variables: dict[str, str]) -> Message:
     done = subprocess.run(
-        [sys.executable, "-m", "iostall.bench.probe.gpu", what, *files],
+        [sys.executable, "-m", "iostall.bench.probe.gpu", test, *files],
         env={**os.environ, **variables},
         capture_output=True,
         text=True,
@@ -47,7 +48,7 @@ def _in_own_process(what: str, files: list[str], variables: dict[str, str]) -> M
     )
     if done.returncode:
         last = done.stderr.strip().rpartition("\n")[2] or f"exit code {done.returncode}"
-        return {"problem": f"the {what} test failed: {last}"}
+        return {"problem": f"the {test} test failed: {last}"}
     return dict(json.loads(done.stdout.splitlines()[-1]))
 
 
@@ -79,7 +80,7 @@ def _reads(way: str, files: list[str]) -> Message:
     # Without the driver, cuFile falls back on bounce buffers of its own, and would pass for direct.
     if way == "direct" and not kvikio.cufile_driver.get("is_gds_available"):
         return {"problem": "GPUDirect Storage is not available: the nvidia-fs driver is not loaded"}
-    sizes = [min(os.path.getsize(file), _MOST_READ_BYTES) for file in files]
+    sizes = [min(os.path.getsize(file), _MAX_READ_BYTES) for file in files]
     device = torch.empty(max(sizes), dtype=torch.uint8, device="cuda")
 
     def rate(path: str, size_bytes: int) -> float:

@@ -16,14 +16,18 @@ from iostall.bench.ranks.placement import listen
 from iostall.errors import IostallError
 from iostall.system.channel import Channel, Message
 
-_STREAMS, _ROUND_TRIPS = 4, 200
-_PATIENCE_SECONDS = 5.0
-_ECHO, _SINK = b"e", b"s"
+_STREAMS = 4
+_ROUND_TRIPS = 200
+_TIMEOUT_SECONDS = 5.0
+_ECHO = b"e"
+_SINK = b"s"
 _SIOCGIFADDR = 0x8915
 # By family (ip(7), ipv6(7)): the level, its MTU_DISCOVER and MTU options, and the bytes of the IP and UDP headers.
 _MTU_OPTIONS = {socket.AF_INET: (socket.IPPROTO_IP, 10, 14, 28), socket.AF_INET6: (socket.IPPROTO_IPV6, 23, 24, 48)}
 _NEVER_FRAGMENT = 3  # IP_PMTUDISC_PROBE
-_SMALLEST_MTU, _LARGEST_MTU, _TCP_HEADERS = 576, 65535, 80
+_SMALLEST_MTU = 576
+_LARGEST_MTU = 65535
+_TCP_HEADERS = 80
 
 
 def address_of(interface: str) -> str:
@@ -36,7 +40,7 @@ def address_of(interface: str) -> str:
 
 
 def serve(address: str, port: int, token: bytes, channel: Channel) -> Message:
-    """Until the next message."""
+    """Answer other nodes' tests until the next message arrives on ``channel``."""
     with listen(address, port) as listener, socket.socket(listener.family, socket.SOCK_DGRAM) as datagrams:
         with contextlib.suppress(OSError):  # then the MTU stays unknown
             datagrams.bind(listener.getsockname())
@@ -49,7 +53,7 @@ def serve(address: str, port: int, token: bytes, channel: Channel) -> Message:
 
 
 def measure(address: str, port: int, token: bytes, seconds: float) -> Message:
-    """What fails is part of the result: a firewall between two nodes is no reason to end the probe."""
+    """Test the path to one node. A failure, as from a firewall, is part of the result and does not end the probe."""
     found: Message = {}
     try:
         with _connect(address, port, token, _ECHO) as connection:
@@ -69,9 +73,11 @@ def measure(address: str, port: int, token: bytes, seconds: float) -> Message:
 
 def _answer(connection: socket.socket, token: bytes) -> None:
     with connection, contextlib.suppress(OSError):
-        connection.settimeout(4 * _PATIENCE_SECONDS)
+        connection.settimeout(4 * _TIMEOUT_SECONDS)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        greeting, total, buffer = connection.recv(len(token) + 1), 0, bytearray(1 << 20)
+        greeting = connection.recv(len(token) + 1)
+        total = 0
+        buffer = bytearray(1 << 20)
         if greeting[:-1] != token:
             return
         connection.sendall(token[::-1])
@@ -91,10 +97,10 @@ def _answer_datagrams(datagrams: socket.socket, token: bytes) -> None:
 
 def _connect(address: str, port: int, token: bytes, purpose: bytes, segment_bytes: int | None = None) -> socket.socket:
     family, kind, _, _, place = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while True:
         connection = socket.socket(family, kind)
-        connection.settimeout(_PATIENCE_SECONDS)
+        connection.settimeout(_TIMEOUT_SECONDS)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if segment_bytes:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, segment_bytes)
@@ -113,8 +119,12 @@ def _connect(address: str, port: int, token: bytes, purpose: bytes, segment_byte
 
 
 def _round_trips(connection: socket.socket) -> Message:
-    seconds, deadline = list[float](), time.monotonic() + _PATIENCE_SECONDS
-    while len(seconds) < _ROUND_TRIPS and (start := time.monotonic()) < deadline:
+    seconds: list[float] = []
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
+    while len(seconds) < _ROUND_TRIPS:
+        start = time.monotonic()
+        if start >= deadline:
+            break
         connection.sendall(b".")
         if not connection.recv(1):
             raise ConnectionError("the other end hung up")
@@ -124,7 +134,7 @@ def _round_trips(connection: socket.socket) -> Message:
 
 
 def _path_mtu(connection: socket.socket, token: bytes) -> Message:
-    """By what arrives. A switch drops a frame that is too large without a word, so the kernel cannot know."""
+    """Find the largest datagram that arrives. Switches drop oversized frames silently, so the kernel cannot know."""
     level, discover, known, headers = _MTU_OPTIONS[connection.family]
     with socket.socket(connection.family, socket.SOCK_DGRAM) as datagrams:
         datagrams.setsockopt(level, discover, _NEVER_FRAGMENT)
@@ -143,21 +153,28 @@ def _path_mtu(connection: socket.socket, token: bytes) -> Message:
         host = min(datagrams.getsockopt(level, known), _LARGEST_MTU)
         if not arrives(_SMALLEST_MTU):
             return {"host_mtu_bytes": host, "path_mtu_bytes": None}
-        low, high = (host, host) if arrives(host) else (_SMALLEST_MTU, host - 1)
+        if arrives(host):
+            return {"host_mtu_bytes": host, "path_mtu_bytes": host}
+        low = _SMALLEST_MTU
+        high = host - 1
         while low < high:
             middle = (low + high + 1) // 2
-            low, high = (middle, high) if arrives(middle) else (low, middle - 1)
+            if arrives(middle):
+                low = middle
+            else:
+                high = middle - 1
     return {"host_mtu_bytes": host, "path_mtu_bytes": low}
 
 
 def _send(connection: socket.socket, until: float) -> int:
-    """The bytes that the other end has counted."""
+    """Send until the monotonic time ``until``. Returns the bytes that the other end has counted."""
     with connection:
         data = os.urandom(1 << 18)
         while time.monotonic() < until:
             connection.sendall(data)
         connection.shutdown(socket.SHUT_WR)
-        connection.settimeout(4 * _PATIENCE_SECONDS)
-        if not (answer := connection.recv(32)):
+        connection.settimeout(4 * _TIMEOUT_SECONDS)
+        answer = connection.recv(32)
+        if not answer:
             raise ConnectionError("the other end hung up")
         return int(answer)

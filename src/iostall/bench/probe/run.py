@@ -11,7 +11,7 @@ import numpy as np
 from iostall.bench import requests
 from iostall.bench.config import Dataset, build_config
 from iostall.bench.load.client import aligned
-from iostall.bench.load.scratch import USABLE_UNASKED, check_space
+from iostall.bench.load.scratch import DEFAULT_SIZE_FRACTION, check_space
 from iostall.bench.probe.evaluation import evaluate_probe
 from iostall.bench.probe.fio_jobs import FILES
 from iostall.bench.probe.result import Job, Point, Probe
@@ -25,9 +25,10 @@ from iostall.system.channel import Message, StoppedError
 from iostall.units import plural, spell_size
 
 JOB_FILE = "probe.fio"
-_LARGEST_UNASKED_BYTES, _PREPARING_SECONDS = 4 << 30, 6.0
+_LARGEST_DEFAULT_BYTES = 4 << 30
+_PREPARING_SECONDS = 6.0
 _LONGEST_LATENCY_SECONDS = 1.0  # at which a deeper queue would only burden the storage
-_MOST_CLIENTS = 32
+_MAX_CLIENTS = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,80 +55,92 @@ def job_like(recording: Path) -> Job:
     return Job(dataset.request_bytes, dataset.clients * dataset.queue_depth, dataset.rank_bytes_per_second)
 
 
-def run_probe(crew: RankGroup, sweep: Sweep, progress: Callable[[str], None]) -> tuple[Probe, StoppedError | None]:
-    """Also what cut it short, if anything did."""
-    crew.settle_in()
-    check_space(crew.setup.directory, sweep.size_bytes or 0, crew.ranks[0].about["free_bytes"], 1)
-    prober, stop = _Prober(crew, sweep, progress), None
-    crew.start_recording(refuse=JOB_FILE)
+def run_probe(
+    rank_group: RankGroup, sweep: Sweep, progress: Callable[[str], None]
+) -> tuple[Probe, StoppedError | None]:
+    """Returns the result, and the error that stopped the probe early, if any."""
+    rank_group.settle_in()
+    check_space(rank_group.setup.directory, sweep.size_bytes or 0, rank_group.ranks[0].about["free_bytes"], 1)
+    prober = _Prober(rank_group, sweep, progress)
+    stop = None
+    rank_group.start_recording(refuse=JOB_FILE)
     try:
         prober.run()
     except StoppedError as error:
         stop = error
-        crew.note("stopped", reason=str(error), cause=error.cause)
+        rank_group.note("stopped", reason=str(error), cause=error.cause)
     progress("cleaning up")
-    crew.finish(in_haste=stop is not None)
-    result = evaluate_probe(Recorded(crew.parts()))
-    output = crew.save()
+    rank_group.finish(in_haste=stop is not None)
+    result = evaluate_probe(Recorded(rank_group.parts()))
+    output = rank_group.save()
     if result.points:
-        crew.leave_file(JOB_FILE, result.fio_job)
+        rank_group.leave_file(JOB_FILE, result.fio_job)
     return replace(result, recording=str(output)), stop
 
 
 class _Prober:
-    def __init__(self, crew: RankGroup, sweep: Sweep, progress: Callable[[str], None]) -> None:
-        self._crew, self._sweep, self._progress = crew, sweep, progress
-        self._first, self._leaders = crew.ranks[:1], [node[0] for node in crew.nodes]
-        self._direct: bool = crew.ranks[0].about["direct"]
+    def __init__(self, rank_group: RankGroup, sweep: Sweep, progress: Callable[[str], None]) -> None:
+        self._rank_group = rank_group
+        self._sweep = sweep
+        self._progress = progress
+        self._first = rank_group.ranks[:1]
+        self._leaders = [node[0] for node in rank_group.nodes]
+        self._direct: bool = rank_group.ranks[0].about["direct"]
         self._trial = 0
         several = len(self._leaders) > 1
-        self._places = crew.ask("own_address", self._leaders, interface=sweep.interface) if several else []
+        self._addresses = rank_group.ask("own_address", self._leaders, interface=sweep.interface) if several else []
 
     def run(self) -> None:
-        sweep, job = self._sweep, self._sweep.job
+        sweep = self._sweep
+        job = self._sweep.job
         self._note("sweep", engine=sweep.engine, direct=self._direct, seconds=sweep.seconds)
         if job:
             self._note("job", **asdict(job))
-        if self._places:
+        if self._addresses:
             self._measure_network()
         smallest_file = self._prepare()
         sizes = sorted({aligned(size) for size in sweep.request_sizes} | ({job.request_bytes} if job else set()))
-        for operation in ("read", "write")[: 1 + sweep.write]:
+        operations = ["read", "write"] if sweep.write else ["read"]
+        for operation in operations:
             for size in sizes:
                 if size > smallest_file:
-                    self._crew.note("caveat", text=f"{spell_size(size)} {operation}s need larger files; raise --size")
+                    self._rank_group.note(
+                        "caveat", text=f"{spell_size(size)} {operation}s need larger files; raise --size"
+                    )
                 else:
                     own = {job.depth} if job and size == job.request_bytes else set()
-                    self._deepen(operation, size, sorted({*sweep.depths, *own}))
-        if found := self._crew.ask("measure_gpu", self._first)[0]:
+                    self._sweep_depths(operation, size, sorted({*sweep.depths, *own}))
+        if found := self._rank_group.ask("measure_gpu", self._first)[0]:
             self._note("gpu", **found)
 
     def _measure_network(self) -> None:
         """Each node sends to the next. No node is in two tests at once."""
-        crew, leaders, token = self._crew, self._leaders, os.urandom(8).hex()
+        rank_group = self._rank_group
+        leaders = self._leaders
+        token = os.urandom(8).hex()
         self._progress(f"the network between {plural(len(leaders), 'node')}")
-        places = [{**one, **port} for one, port in zip(self._places, crew.ask("free_port", leaders), strict=True)]
-        crew.ask_each(
-            "serve_peers", [(r, {"port": p["port"], "token": token}) for r, p in zip(leaders, places, strict=True)]
-        )
+        ports = rank_group.ask("free_port", leaders)
+        endpoints = [{**address, **port} for address, port in zip(self._addresses, ports, strict=True)]
+        servers = [(rank, {**port, "token": token}) for rank, port in zip(leaders, ports, strict=True)]
+        rank_group.ask_each("serve_peers", servers)
         even = len(leaders) - len(leaders) % 2
         for senders in (range(0, even, 2), range(1, even, 2), range(even, len(leaders))):
             pairs = [(sender, (sender + 1) % len(leaders)) for sender in senders]
-            terms = {"token": token, "seconds": 2 * self._sweep.seconds}
-            answers = crew.ask_each(
-                "measure_link", [(leaders[one], {**places[other], **terms}) for one, other in pairs]
-            )
+            arguments = {"token": token, "seconds": 2 * self._sweep.seconds}
+            tasks = [(leaders[sender], {**endpoints[receiver], **arguments}) for sender, receiver in pairs]
+            answers = rank_group.ask_each("measure_link", tasks)
             for pair, answer in zip(pairs, answers, strict=True):
                 source, destination = (leaders[node].manifest["host"] for node in pair)
                 self._note("link", source=source, destination=destination, **answer)
 
     def _prepare(self) -> int:
-        """The size of the smallest file."""
+        """Write the files to read. Returns the size of the smallest."""
         self._progress("writing the files to read")
-        asked, free = self._sweep.size_bytes, self._crew.ranks[0].about["free_bytes"]
-        size = asked or min(_LARGEST_UNASKED_BYTES, USABLE_UNASKED * (free or float("inf")))
+        asked = self._sweep.size_bytes
+        free = self._rank_group.ranks[0].about["free_bytes"]
+        size = asked or min(_LARGEST_DEFAULT_BYTES, DEFAULT_SIZE_FRACTION * (free or float("inf")))
         file_bytes = aligned(size / FILES)
-        found = self._crew.ask(
+        found = self._rank_group.ask(
             "prepare",
             self._first,
             dataset=as_table(Dataset(file_sizes=((file_bytes, 1.0),))),
@@ -139,41 +152,46 @@ class _Prober:
         self._note("files", working_set_bytes=found["bytes"])
         return int(found["smallest_bytes"])
 
-    def _deepen(self, operation: str, size: int, depths: list[int]) -> None:
+    def _sweep_depths(self, operation: str, size: int, depths: list[int]) -> None:
         self._progress(f"{spell_size(size)} {operation}s at {plural(len(depths), 'depth')}")
         for depth in depths:
             self._trial += 1
-            self._crew.ask(
+            self._rank_group.ask(
                 "begin", self._first, trial=self._trial, name=f"{spell_size(size)} {operation}s, depth {depth}"
             )
-            point = (self._by_fio if self._sweep.engine == "fio" else self._by_clients)(operation, size, depth)
+            if self._sweep.engine == "fio":
+                point = self._by_fio(operation, size, depth)
+            else:
+                point = self._by_clients(operation, size, depth)
             self._note("point", **asdict(point))
             if (point.p50_seconds or 0) > _LONGEST_LATENCY_SECONDS:
                 break
 
     def _by_fio(self, operation: str, size: int, depth: int) -> Point:
-        terms = {"request_bytes": size, "depth": depth, "seconds": self._sweep.seconds, "direct": self._direct}
-        found = self._crew.ask("run_fio", self._first, operation=operation, **terms)[0]
-        self._crew.ask("end", self._first)
+        arguments = {"request_bytes": size, "depth": depth, "seconds": self._sweep.seconds, "direct": self._direct}
+        found = self._rank_group.ask("run_fio", self._first, operation=operation, **arguments)[0]
+        self._rank_group.ask("end", self._first)
         figures = {key: found[key] for key in ("bytes_per_second", "iops", "p50_seconds", "p99_seconds")}
         return Point(operation, size, depth, **figures, cached_fraction=None, engine_limited=False)
 
     def _by_clients(self, operation: str, size: int, depth: int) -> Point:
-        crew, cpus = self._crew, len(os.sched_getaffinity(0))
-        clients = max(count for count in range(1, min(cpus, _MOST_CLIENTS) + 1) if not depth % count)
+        rank_group = self._rank_group
+        cpus = len(os.sched_getaffinity(0))
+        clients = max(count for count in range(1, min(cpus, _MAX_CLIENTS) + 1) if not depth % count)
         shape = Dataset(
             clients=clients,
             queue_depth=depth // clients,
             request_bytes=size,
             pattern="random",
-            write_share=float(operation == "write"),
+            write_share=1.0 if operation == "write" else 0.0,
         )
-        crew.ask("set_cache", self._first, dataset=as_table(shape), limits=_limits(None))
-        crew.ask("start_reads", self._first, dataset=as_table(shape), limits=_limits(self._sweep.seconds))
-        crew.ask("await_loads", self._first)
-        crew.ask("end", self._first)
-        part = crew.parts()[0]
-        load, rows = part.records("load")[-1], part.rows("load", columns=schema.LOAD)
+        rank_group.ask("set_cache", self._first, dataset=as_table(shape), limits=_limits(None))
+        rank_group.ask("start_reads", self._first, dataset=as_table(shape), limits=_limits(self._sweep.seconds))
+        rank_group.ask("await_loads", self._first)
+        rank_group.ask("end", self._first)
+        part = rank_group.parts()[0]
+        load = part.records("load")[-1]
+        rows = part.rows("load", columns=schema.LOAD)
         rows = rows[rows["trial"] == self._trial]
         if not len(rows):
             raise StoppedError("no request was made in the time of one point; raise --time")
@@ -191,7 +209,7 @@ class _Prober:
         )
 
     def _note(self, section: str, **result: object) -> None:
-        self._crew.note("probe", section=section, result=result)
+        self._rank_group.note("probe", section=section, result=result)
 
 
 def _limits(seconds: float | None) -> Message:

@@ -9,27 +9,28 @@ import time
 from iostall.system.channel import Channel, Message
 from iostall.system.child_task import ChildTask
 
-_PATIENCE_SECONDS = 20.0  # a file that a dying writer holds open keeps its folder for a moment
+_RETRY_SECONDS = 20.0  # a file that a dying writer holds open keeps its folder for a moment
 
 
 class CleanupProcess:
     def __init__(self) -> None:
-        self._errand = ChildTask("iostall-janitor", _serve, outlives_parent=True)
+        self._task = ChildTask("iostall-cleanup", _serve, outlives_parent=True)
 
     def will_remove(self, folder: str, *, only_if_empty: bool = False) -> None:
-        """Say so before making it, under a name that nothing else can have. The latest goes first."""
-        self._errand.channel.send({"folder": folder, "only_if_empty": only_if_empty})
+        """Register a folder before creating it. Its name must be unique. Folders are removed in reverse order."""
+        self._task.channel.send({"folder": folder, "only_if_empty": only_if_empty})
 
     def will_end(self, groups: list[int]) -> None:
-        """Process groups, in place of those named before."""
-        self._errand.channel.send({"groups": groups})
+        """Register the process groups to kill, in place of those registered before."""
+        self._task.channel.send({"groups": groups})
 
     def sweep(self) -> None:
-        self._errand.channel.send({"sweep": True})
+        """Start the cleanup now. Otherwise it starts when this process dies."""
+        self._task.channel.send({"sweep": True})
 
     def has_swept(self, timeout_seconds: float) -> bool:
-        """If a mount hangs, the janitor stays, and finishes when that answers again."""
-        return self._errand.is_done(timeout_seconds)
+        """Whether the cleanup is done. On a hung mount the process stays, and finishes when the mount answers."""
+        return self._task.is_done(timeout_seconds)
 
 
 def _serve(channel: Channel) -> Message:
@@ -37,8 +38,11 @@ def _serve(channel: Channel) -> Message:
     groups: list[int] = []
     while channel.is_open:
         messages = channel.receive(None)
-        folders += [message for message in messages if "folder" in message]
-        groups = next((message["groups"] for message in reversed(messages) if "groups" in message), groups)
+        for message in messages:
+            if "folder" in message:
+                folders.append(message)
+            if "groups" in message:
+                groups = message["groups"]
         if any("sweep" in message for message in messages):
             break
     for group in groups:
@@ -47,7 +51,10 @@ def _serve(channel: Channel) -> Message:
     problem = None
     for entry in reversed(folders):
         try:
-            (_remove_if_empty if entry["only_if_empty"] else _remove)(entry["folder"])
+            if entry["only_if_empty"]:
+                _remove_if_empty(entry["folder"])
+            else:
+                _remove(entry["folder"])
         except OSError as error:
             problem = error
     if problem:
@@ -56,7 +63,7 @@ def _serve(channel: Channel) -> Message:
 
 
 def _remove_if_empty(folder: str) -> None:
-    with contextlib.suppress(OSError):  # the last rank's janitor succeeds
+    with contextlib.suppress(OSError):  # only the last rank to clean up finds the folder empty
         os.rmdir(folder)
 
 
@@ -66,7 +73,8 @@ def _remove(folder: str) -> None:
         try:
             shutil.rmtree(folder)
         except OSError:
-            deadline = deadline or time.monotonic() + _PATIENCE_SECONDS
+            if deadline is None:
+                deadline = time.monotonic() + _RETRY_SECONDS
             if time.monotonic() > deadline:
                 raise
             time.sleep(0.2)

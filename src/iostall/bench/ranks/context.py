@@ -1,4 +1,4 @@
-"""Where a rank stands while it waits: it stays in touch with the leader and watches all that it has started."""
+"""A rank's state and its wait loop, which exchanges heartbeats with the leader and checks the rank's children."""
 
 import os
 import signal
@@ -31,18 +31,18 @@ class Setup:
 
 
 class Interrupts:
-    """The first signal asks for an orderly end. The second does not wait for it; the janitors still clean up."""
+    """The first signal asks for an orderly end. A second SIGINT exits at once; the cleanup processes still run."""
 
     def __init__(self) -> None:
         self._name: str | None = None
-        self._told = False
+        self._is_reported = False
         for number in STOP_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, self._on_signal)
 
     def check(self) -> None:
-        if self._name and not self._told:
-            self._told = True
+        if self._name and not self._is_reported:
+            self._is_reported = True
             raise StoppedError(f"interrupted by {self._name}", "interrupt")
 
     def _on_signal(self, number: int, _: object) -> None:
@@ -51,65 +51,83 @@ class Interrupts:
         self._name = signal.Signals(number).name
 
 
-class OverruledError(Exception):
+class OrderSupersededError(Exception):
     """The leader has given a new order, or has gone, before the last one was done."""
 
 
 class RankContext:
     def __init__(self, setup: Setup, leader: Channel, rank: int, check_signals: Callable[[], None]) -> None:
-        self.setup, self.leader, self.rank = setup, leader, rank
-        self.janitor = CleanupProcess()
+        self.setup = setup
+        self.leader = leader
+        self.rank = rank
+        self.cleanup = CleanupProcess()
         self.writer = PartWriter(Path())  # never flushed: its records go to the leader
         self.orders: list[Message] = []
         self.watchers: list[Callable[[], None]] = [check_signals]
-        self.errands: list[ChildTask] = []
-        self.trial, self.trial_start_ns = 0, time.monotonic_ns()  # 0 between trials
-        self._heard = self._spoke = time.monotonic()
+        self.tasks: list[ChildTask] = []
+        self.trial = 0  # 0 between trials
+        self.trial_start_ns = time.monotonic_ns()
+        self._last_message_at = time.monotonic()
+        self._last_heartbeat_at = self._last_message_at
 
     def log(self, text: str) -> None:
         self.writer.note("log", text=text)
 
     def start(self, name: str, work: Callable[[Channel], Message]) -> ChildTask:
-        self.errands.append(ChildTask(name, work))
-        return self.errands[-1]
+        task = ChildTask(name, work)
+        self.tasks.append(task)
+        return task
 
-    def run(self, work: Callable[[], Message], what: object, extra_seconds: float = 0) -> Message:
-        errand = self.start("iostall-errand", lambda _: work())
-        self.wait(lambda: errand.result is not None, what, self.setup.timeout_seconds + extra_seconds)
-        return errand.result or {}
+    def run(self, work: Callable[[], Message], subject: object, extra_seconds: float = 0) -> Message:
+        """Call ``work`` in a child while the heartbeats go on. The error for a timeout names ``subject``."""
+        task = self.start("iostall-task", lambda _: work())
+        self.wait(lambda: task.result is not None, subject, self.setup.timeout_seconds + extra_seconds)
+        return task.result or {}
 
     def wait(
-        self, done: Callable[[], object], what: object = "", seconds: float | None = None, also: Readable | None = None
+        self,
+        done: Callable[[], object],
+        subject: object = "",
+        seconds: float | None = None,
+        also: Readable | None = None,
     ) -> None:
-        """Without ``seconds``, what is waited for must have a watchdog of its own."""
+        """Tick until ``done`` is true. Without ``seconds``, the awaited work must have a watchdog of its own."""
         started = time.monotonic()
         while not done():
             if self.orders or not self.leader.is_open:
-                raise OverruledError
+                raise OrderSupersededError
             if seconds is not None and time.monotonic() - started > seconds:
-                raise no_answer_error(what, seconds)
+                raise no_answer_error(subject, seconds)
             self.tick(also)
 
     def tick(self, also: Readable | None = None) -> None:
-        readable([self.leader, *(errand.channel for errand in self.errands), *filter(None, [also])], _TICK_SECONDS)
-        now, messages = time.monotonic(), self.leader.receive()
-        self.orders += filter(None, messages)
-        self._heard = now if messages else self._heard
-        if now - self._spoke > HEARTBEAT_SECONDS:
-            self._spoke = now
+        sources: list[Readable] = [self.leader, *(task.channel for task in self.tasks)]
+        if also:
+            sources.append(also)
+        readable(sources, _TICK_SECONDS)
+        now = time.monotonic()
+        messages = self.leader.receive()
+        self.orders += [message for message in messages if message]  # an empty message is a heartbeat
+        if messages:
+            self._last_message_at = now
+        if now - self._last_heartbeat_at > HEARTBEAT_SECONDS:
+            self._last_heartbeat_at = now
             self.leader.send({})
-        # Between trials the leader may be busy with its statistics.
-        if now - self._heard > self.setup.timeout_seconds + (0 if self.trial else self.setup.start_timeout_seconds):
+        allowed_silence_seconds = self.setup.timeout_seconds
+        if not self.trial:  # between trials the leader may be busy with its statistics
+            allowed_silence_seconds += self.setup.start_timeout_seconds
+        if now - self._last_message_at > allowed_silence_seconds:
             self.leader.close()
-        for errand in self.errands[:]:
-            self.errands.remove(errand)  # also if it raises
-            if not errand.is_done():
-                self.errands.append(errand)
+        for task in self.tasks[:]:
+            self.tasks.remove(task)  # first, so that a task whose is_done raises is dropped too
+            if not task.is_done():
+                self.tasks.append(task)
         for watch in self.watchers:
             watch()
 
-    def stand_down(self) -> None:
-        """No more load, and nothing more to complain about."""
-        self.watchers, self.trial = [], 0
-        while self.errands:
-            self.errands.pop().kill()
+    def stop_load(self) -> None:
+        """Kill all tasks, and drop the watchers so that they raise no more errors."""
+        self.watchers = []
+        self.trial = 0
+        while self.tasks:
+            self.tasks.pop().kill()

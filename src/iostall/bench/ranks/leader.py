@@ -1,7 +1,7 @@
-"""Rank 0's other half: it gathers the ranks, gives the orders, and holds every rank's part of the recording.
+"""The leader runs beside rank 0. It gathers the ranks, gives the orders, and holds every rank's part of the recording.
 
 leader ─┬─ copier
-        ├─ rank 0 ─┬─ janitor
+        ├─ rank 0 ─┬─ cleanup
         │          ├─ training
         │          └─ storage clients
         └╌ the other ranks, over TCP; or children too, where no launcher started them
@@ -13,14 +13,12 @@ import os
 import resource
 import signal
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from iostall import __version__
 from iostall.bench.ranks.context import HEARTBEAT_SECONDS, Interrupts, Setup
+from iostall.bench.ranks.joining import Rank, assign_nodes, check_hello
 from iostall.bench.ranks.member import Member, describe_rank
 from iostall.bench.ranks.placement import open_door, tune
 from iostall.errors import IostallError
@@ -29,40 +27,25 @@ from iostall.recorder.spool import Spool
 from iostall.recording.reader import Part
 from iostall.recording.writer import PartWriter
 from iostall.system import children
-from iostall.system.channel import Channel, Message, StoppedError, from_fault, readable
+from iostall.system.channel import Channel, Message, StoppedError, error_from_message, readable
 from iostall.system.child_task import STOP_SIGNALS, ChildTask
 from iostall.system.deadline import call_in_child, no_answer_error
 from iostall.system.durable import write_atomically
 from iostall.units import format_duration, format_ranges
 
 
-@dataclass
-class Rank:
-    number: int
-    channel: Channel
-    manifest: Message
-    writer: PartWriter
-    node: int = 0
-    local_rank: int = 0
-    local_ranks: int = 1
-    about: Message = field(default_factory=dict)  # its storage and its links
-    heard: float = field(default_factory=time.monotonic)
-
-    def __str__(self) -> str:
-        return f"rank {self.number} on {self.manifest['host']}"
-
-
 class RankGroup:
     """Use it in a ``with`` block. The other ranks wait until that ends, and then exit with ``exit_code``."""
 
     def __init__(self, setup: Setup, output: Path) -> None:
-        self.setup, self.output = setup, output
+        self.setup = setup
+        self.output = output
         self.ranks: list[Rank] = []
         self.exit_code = 0
         self.deadline: float | None = None
         self._run = os.urandom(6).hex()
         self._order = 0
-        self._spoke = 0.0
+        self._last_heartbeat_at = 0.0
         self._finished = False
         self._copier: Copier | None = None
         self._check_signals: Callable[[], None] = lambda: None
@@ -86,8 +69,9 @@ class RankGroup:
             self.save()
         else:
             self._spool.remove()
+        exit_code = getattr(error, "exit_code", 2) if error else self.exit_code
         for rank in self.ranks:
-            rank.channel.send({"exit": getattr(error, "exit_code", 2) if error else self.exit_code})
+            rank.channel.send({"exit": exit_code})
             rank.channel.close()
 
     @property
@@ -99,33 +83,23 @@ class RankGroup:
 
     def settle_in(self) -> None:
         """Every rank makes its scratch folder."""
-        answers = self.ask_each(
-            "settle_in",
-            [
-                (
-                    rank,
-                    {
-                        "run": self._run,
-                        "node": rank.node,
-                        "local_rank": rank.local_rank,
-                        "local_ranks": rank.local_ranks,
-                    },
-                )
-                for rank in self.ranks
-            ],
-        )
+        tasks = []
+        for rank in self.ranks:
+            position = {"node": rank.node, "local_rank": rank.local_rank, "local_ranks": rank.local_ranks}
+            tasks.append((rank, {"run": self._run, **position}))
+        answers = self.ask_each("settle_in", tasks)
         for rank, answer in zip(self.ranks, answers, strict=True):
             rank.about = answer
 
     def start_recording(self, refuse: str | None = None) -> None:
-        """Until now nothing has reached the output, so that a refusal leaves nothing behind.
+        """Start copying to the output. Nothing is written there earlier, so a refused run leaves nothing behind.
 
         ``refuse`` names a file that the run will write there, and so must not be there yet.
         """
         call_in_child(partial(_make_output, self.output, refuse), self.output, self.setup.timeout_seconds)
         self.note("bench", kind=self.setup.kind, path=self.ranks[0].about["path"], own_command=bool(self.setup.command))
         recording, self._recording_open = os.pipe()
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # for the copier, for good
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # the copier keeps them blocked
         self._copier = Copier(self._spool, self.output, recording, children.warn)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -140,7 +114,7 @@ class RankGroup:
         return self.ask_each(order, [(rank, arguments) for rank in (self.ranks if ranks is None else ranks)])
 
     def ask_each(self, order: str, tasks: list[tuple[Rank, Message]]) -> list[Message]:
-        """The ranks' answers. Each rank keeps the time for its own work, so only silence is timed here."""
+        """The ranks' answers. Each rank enforces its own timeouts, so the leader only detects silent ranks."""
         answers = self._send(order, tasks)
         while len(answers) < len(tasks):
             self._watch(answers, 0.1)
@@ -152,7 +126,7 @@ class RankGroup:
             self._watch({}, min(0.1, left))
 
     def finish(self, *, in_haste: bool) -> None:
-        """All load ends, the scratch folders go, and the ranks that still live hand in their last records."""
+        """Stop all load, remove the scratch folders, and collect the last records of the ranks that are alive."""
         if self._finished:
             return
         self._finished = True
@@ -161,11 +135,15 @@ class RankGroup:
             with contextlib.suppress(IostallError):
                 for _ in self._receive(answers, 0.1, waiting):
                     pass
-        for problem in [answer["left"] for answer in answers.values() if answer][:1]:
-            children.warn(problem)
+        problems = [answer["left"] for answer in answers.values() if answer]
+        if problems:
+            children.warn(problems[0])
 
     def save(self) -> Path:
-        """Where the recording is, which is the spool if the output could not be written. ``parts`` ends with this."""
+        """Finish the recording and return its folder, which is the spool if the output could not be written.
+
+        ``parts`` cannot be used afterwards.
+        """
         if self._copier and self._recording_open >= 0:
             os.close(self._recording_open)
             self._recording_open = -1
@@ -174,7 +152,7 @@ class RankGroup:
         return self.output
 
     def leave_file(self, name: str, text: str) -> None:
-        """Beside the saved recording, or failing that on standard error."""
+        """Write a file beside the saved recording. If that fails, print its text to standard error."""
 
         def write() -> Message:
             write_atomically(self.output / name, text.encode())
@@ -187,38 +165,34 @@ class RankGroup:
             os.write(2, text.encode())
 
     def _gather(self) -> None:
-        placement, timeout = self.setup.placement, self.setup.timeout_seconds
-        joining = [self._start_local(rank) for rank in range(1 if placement.launched else placement.ranks)]
-        deadline, found = time.monotonic() + self.setup.start_timeout_seconds, self.ranks
-        with (
-            open_door(placement, self.setup.start_timeout_seconds)
-            if placement.launched
-            else contextlib.nullcontext() as door
-        ):
+        placement = self.setup.placement
+        local_count = 1 if placement.launched else placement.ranks
+        joining = [self._start_local(rank) for rank in range(local_count)]
+        deadline = time.monotonic() + self.setup.start_timeout_seconds
+        with contextlib.ExitStack() as stack:
+            listener = None
+            if placement.launched:
+                listener = stack.enter_context(open_door(placement, self.setup.start_timeout_seconds))
             self._check_signals = Interrupts().check
-            while len(found) < placement.ranks:
+            while len(self.ranks) < placement.ranks:
                 self._check_signals()
-                ready = readable([*joining, *filter(None, [door])], 0.1)
-                if door and door.fileno() in ready:
-                    joining.append(Channel(tune(door.accept()[0], timeout)))
+                ready = readable([*joining, listener] if listener else joining, 0.1)
+                if listener and listener.fileno() in ready:
+                    joining.append(Channel(tune(listener.accept()[0], self.setup.timeout_seconds)))
                 for channel in [channel for channel in joining if channel.fileno() in ready]:
-                    if (messages := channel.receive()) or not channel.is_open:
+                    messages = channel.receive()
+                    if messages or not channel.is_open:
                         joining.remove(channel)
                         self._admit(channel, messages[0] if messages else {})
                 self._watch({}, 0)
                 if time.monotonic() > deadline:
-                    absent = sorted(set(range(placement.ranks)) - {rank.number for rank in found})
+                    absent = sorted(set(range(placement.ranks)) - {rank.number for rank in self.ranks})
                     raise StoppedError(
                         f"rank {format_ranges(absent)} of {placement.ranks} did not join within "
                         f"{format_duration(self.setup.start_timeout_seconds)} (safety.start_timeout)"
                     )
-        found.sort(key=lambda rank: rank.number)
-        sizes, seen = Counter(rank.manifest["node"] for rank in found), Counter[str]()
-        numbers = {node: number for number, node in enumerate(sizes)}
-        for rank in found:
-            node = rank.manifest["node"]
-            rank.node, rank.local_rank, rank.local_ranks = numbers[node], seen[node], sizes[node]
-            seen[node] += 1
+        self.ranks.sort(key=lambda rank: rank.number)
+        assign_nodes(self.ranks)
 
     def _start_local(self, rank: int) -> Channel:
         def serve(channel: Channel) -> Message:
@@ -231,17 +205,12 @@ class RankGroup:
 
     def _admit(self, channel: Channel, hello: Message) -> None:
         if "fault" in hello:
-            raise from_fault(hello)
+            raise error_from_message(hello)
         if "hello" not in hello:  # a port scanner, or a health check
             channel.close()
             return
-        number, ours = hello["rank"], (f"{self.setup.kind} {__version__}", self.setup.placement.ranks)
-        if (hello["hello"], hello["ranks"]) != ours:
-            raise IostallError(
-                f"rank {number} runs {hello['hello']} with {hello['ranks']} ranks, and rank 0 {ours[0]} with {ours[1]}"
-            )
-        if any(rank.number == number for rank in self.ranks):
-            raise IostallError(f"two processes say that they are rank {number}; does another job use this MASTER_PORT?")
+        check_hello(hello, self.setup, self.ranks)
+        number = hello["rank"]
         manifest = {**hello["manifest"], "bench": self._run}
         writer = PartWriter.create(self._spool.folder, manifest) if number else self._spool.writer
         self.ranks.append(Rank(number, channel, manifest, writer))
@@ -255,14 +224,12 @@ class RankGroup:
     def _watch(self, answers: dict[int, Message], seconds: float) -> None:
         faults = list(self._receive(answers, seconds, self.ranks))
         self._check_signals()
-        # A dead rank comes first: the others' training fails because of it.
+        # Report a dead rank first, because it makes the other ranks' training fail.
         for rank in self.ranks:
             if not self._is_alive(rank):
-                raise (
-                    no_answer_error(rank, self.setup.timeout_seconds)
-                    if rank.channel.is_open
-                    else StoppedError(f"{rank} has died")
-                )
+                if rank.channel.is_open:
+                    raise no_answer_error(rank, self.setup.timeout_seconds)
+                raise StoppedError(f"{rank} has died")
         if faults:
             raise faults[0]
         if self.deadline and time.monotonic() > self.deadline:
@@ -271,24 +238,24 @@ class RankGroup:
             self._copier.check()
 
     def _receive(self, answers: dict[int, Message], seconds: float, ranks: list[Rank]) -> Iterator[IostallError]:
-        if time.monotonic() - self._spoke > HEARTBEAT_SECONDS:
-            self._spoke = time.monotonic()
+        if time.monotonic() - self._last_heartbeat_at > HEARTBEAT_SECONDS:
+            self._last_heartbeat_at = time.monotonic()
             for rank in self.ranks:
                 rank.channel.send({})
         ready = readable([rank.channel for rank in ranks], seconds)
         for rank in [rank for rank in ranks if rank.channel.fileno() in ready]:
-            rank.heard = time.monotonic()
+            rank.last_message_at = time.monotonic()
             for message in rank.channel.receive():
                 if message.get("reply") == self._order:
                     answers[rank.number] = message["result"]
                 if "fault" in message:
-                    yield from_fault(message, f"{rank}: " * (len(self.ranks) > 1))
+                    yield error_from_message(message, f"{rank}: " if len(self.ranks) > 1 else "")
                 for name, data in message.get("files", {}).items():
                     rank.writer.put(name, base64.b64decode(data))
             self._flush(rank.writer)
 
     def _is_alive(self, rank: Rank) -> bool:
-        recently = time.monotonic() - rank.heard <= self.setup.timeout_seconds
+        recently = time.monotonic() - rank.last_message_at <= self.setup.timeout_seconds
         return rank.channel.is_open and (recently or bool(readable([rank.channel], 0)))
 
     def _flush(self, writer: PartWriter) -> None:

@@ -11,18 +11,19 @@ from typing import Any
 from iostall import __version__
 from iostall.bench.load.loads import Loads
 from iostall.bench.probe.orders import ProbeOrders
-from iostall.bench.ranks.context import Interrupts, OverruledError, RankContext, Setup
+from iostall.bench.ranks.context import Interrupts, OrderSupersededError, RankContext, Setup
 from iostall.bench.ranks.placement import listen, reach_leader, tune
 from iostall.bench.training.driver import Training
 from iostall.collect.host.sampler import HostSampler, host_sources
 from iostall.errors import IostallError
 from iostall.recorder.manifest import describe_run
-from iostall.system.channel import Channel, Message, StoppedError, as_fault
+from iostall.system.channel import Channel, Message, StoppedError, error_to_message
 from iostall.system.topology import describe_topology
 
-_PROC, _SYS = Path("/proc"), Path("/sys")
+_PROC = Path("/proc")
+_SYS = Path("/sys")
 _SAMPLE_SECONDS = 0.25
-_HASTE_SECONDS = 5.0  # after a failure the storage may hang, and its timeout has been waited out once
+_CLEANUP_AFTER_FAILURE_SECONDS = 5.0  # the storage may hang, and the rank has already waited for one timeout
 
 
 def follow(setup: Setup) -> int:
@@ -35,17 +36,20 @@ def follow(setup: Setup) -> int:
 
 
 def describe_rank(setup: Setup) -> dict[str, Any]:
-    return describe_run(
-        ["iostall", setup.kind, setup.directory, *["--"] * bool(setup.command), *setup.command], os.environ
-    )
+    command = ["iostall", setup.kind, setup.directory]
+    if setup.command:
+        command += ["--", *setup.command]
+    return describe_run(command, os.environ)
 
 
 class Member:
     def __init__(self, setup: Setup, leader: Channel, rank: int, check_signals: Callable[[], None]) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self._manifest = describe_rank(setup)
-        self._post = post = RankContext(setup, leader, rank, check_signals)
-        self._loads, self._training = Loads(post), Training(post)
+        context = RankContext(setup, leader, rank, check_signals)
+        self._context = context
+        self._loads = Loads(context)
+        self._training = Training(context)
         self._host: HostSampler | None = None
         self._sampled = 0.0
         self._finished = False
@@ -56,69 +60,71 @@ class Member:
             self.end,
             self.finish,
         ]
-        orders += [*self._loads.orders(), *self._training.orders(), *ProbeOrders(post, self._loads).orders()]
+        orders += [*self._loads.orders(), *self._training.orders(), *ProbeOrders(context, self._loads).orders()]
         self._orders = {order.__name__: order for order in orders}
 
     def serve(self) -> int | None:
-        """The leader's exit code, or None if it was lost."""
-        post = self._post
-        post.leader.send(
+        """Carry out orders until told to exit. Returns the leader's exit code, or None if the leader was lost."""
+        context = self._context
+        context.leader.send(
             {
-                "hello": f"{post.setup.kind} {__version__}",
-                "rank": post.rank,
-                "ranks": post.setup.placement.ranks,
+                "hello": f"{context.setup.kind} {__version__}",
+                "rank": context.rank,
+                "ranks": context.setup.placement.ranks,
                 "manifest": self._manifest,
             }
         )
         try:
-            while post.orders or post.leader.is_open:
+            while context.orders or context.leader.is_open:
                 try:
-                    if not post.orders:
-                        post.tick()
-                    elif "exit" in (order := post.orders.pop(0)):
+                    if not context.orders:
+                        context.tick()
+                        continue
+                    order = context.orders.pop(0)
+                    if "exit" in order:
                         return int(order["exit"])
-                    else:
-                        result = self._orders[order["order"]](**order["arguments"])
-                        post.leader.send({"reply": order["id"], "result": result or {}, "files": self._records()})
-                except OverruledError:
+                    result = self._orders[order["order"]](**order["arguments"])
+                    context.leader.send({"reply": order["id"], "result": result or {}, "files": self._records()})
+                except OrderSupersededError:
                     pass
                 except Exception as error:
-                    post.stand_down()
-                    post.log(f"stopped: {as_fault(error)['fault']}")
-                    post.leader.send(as_fault(error))
+                    context.stop_load()
+                    context.log(f"stopped: {error_to_message(error)['fault']}")
+                    context.leader.send(error_to_message(error))
             return None
         finally:
-            post.orders.clear()
+            context.orders.clear()
             self.finish(in_haste=True)
 
     def settle_in(self, run: str, node: int, local_rank: int, local_ranks: int) -> Message:
-        post = self._post
+        context = self._context
         found = self._loads.make_scratch(run)
         topology = describe_topology(_PROC, _SYS, found["path"])
-        post.writer.note(
+        context.writer.note(
             "member",
-            rank=post.rank,
+            rank=context.rank,
             node=node,
             host=self._manifest["host"],
             cpus=len(os.sched_getaffinity(0)),
             topology=topology,
         )
-        post.writer.declare("ticks", (("time_ns", "i8"),))
+        context.writer.declare("ticks", (("time_ns", "i8"),))
         self._training.place(node, local_rank, local_ranks)
         if local_rank == 0:
-            self._host = HostSampler(post.writer, host_sources(_PROC, _SYS, link_period_seconds=0))
-            post.watchers.append(self._sample_now_and_then)
+            self._host = HostSampler(context.writer, host_sources(_PROC, _SYS, link_period_seconds=0))
+            context.watchers.append(self._sample_if_due)
         return {**found, "topology": topology}
 
     def free_port(self) -> Message:
-        with listen(self._post.setup.placement.listen_address, 0) as listener:
+        with listen(self._context.setup.placement.listen_address, 0) as listener:
             return {"port": listener.getsockname()[1]}
 
     def begin(self, trial: int, name: str) -> None:
-        post = self._post
-        post.trial, post.trial_start_ns = trial, time.monotonic_ns()
-        post.writer.note("mark", trial=trial, start_ns=post.trial_start_ns)
-        post.log(f"trial {trial} begins: {name}")
+        context = self._context
+        context.trial = trial
+        context.trial_start_ns = time.monotonic_ns()
+        context.writer.note("mark", trial=trial, start_ns=context.trial_start_ns)
+        context.log(f"trial {trial} begins: {name}")
         self._sample()
         self._training.begin_trial()
 
@@ -127,24 +133,24 @@ class Member:
         self._loads.stop()
         self._training.end_trial()
         self._sample()
-        self._post.trial = 0
+        self._context.trial = 0
 
     def finish(self, in_haste: bool = False) -> Message:
-        """Says what could not be removed."""
-        post = self._post
+        """Stop the load and clean up. The answer's ``left`` says what could not be removed."""
+        context = self._context
         if self._finished:
             return {}
         self._finished = True
-        post.stand_down()
+        context.stop_load()
         self._training.close()
         if self._host:
             self._host.close()
-        post.writer.note("end", exit_code=0)
-        post.janitor.sweep()
-        deadline = time.monotonic() + (_HASTE_SECONDS if in_haste else post.setup.timeout_seconds)
+        context.writer.note("end", exit_code=0)
+        context.cleanup.sweep()
+        deadline = time.monotonic() + (_CLEANUP_AFTER_FAILURE_SECONDS if in_haste else context.setup.timeout_seconds)
         try:
-            while not post.janitor.has_swept(0.2):
-                post.leader.send({})
+            while not context.cleanup.has_swept(0.2):
+                context.leader.send({})
                 if time.monotonic() > deadline:
                     return {
                         "left": (
@@ -156,17 +162,17 @@ class Member:
             return {"left": f"{self._loads.folder} could not be removed: {error}"}
         return {}
 
-    def _sample_now_and_then(self) -> None:
-        if self._post.trial and time.monotonic() - self._sampled >= _SAMPLE_SECONDS:
+    def _sample_if_due(self) -> None:
+        if self._context.trial and time.monotonic() - self._sampled >= _SAMPLE_SECONDS:
             self._sample()
 
     def _sample(self) -> None:
         self._sampled = time.monotonic()
         if self._host:
             self._host.sample()
-            self._post.writer.add("ticks", time.monotonic_ns())
+            self._context.writer.add("ticks", time.monotonic_ns())
 
     def _records(self) -> dict[str, str]:
-        """Held back during a trial, whose network they would disturb."""
-        files = {} if self._post.trial else self._post.writer.take()
+        """The new records for the leader. They are held back during a trial, because they would add traffic."""
+        files = {} if self._context.trial else self._context.writer.take()
         return {name: base64.b64encode(b"".join(pieces)).decode() for name, pieces in files.items()}

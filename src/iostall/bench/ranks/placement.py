@@ -31,7 +31,7 @@ class Placement:
     address: str = "127.0.0.1"
     port: int = 0
     launched: bool = False  # else this process starts all ranks
-    store_key: str | None = None  # torchrun's own store has the port, and passes on another
+    store_key: str | None = None  # set if torchrun's store occupies the port; the key there holds another port
 
     @property
     def listen_address(self) -> str:
@@ -44,7 +44,8 @@ def find_placement(environment: Mapping[str, str], local_ranks: int | None, defa
     names = next((pair for pair in _VARIABLES if all(name in environment for name in pair)), None)
     if names is None:
         return Placement(0, local_ranks or default_ranks)
-    rank, ranks = (_whole_number(environment, name) for name in names)
+    rank = _whole_number(environment, names[0])
+    ranks = _whole_number(environment, names[1])
     if rank >= ranks:
         raise IostallError(f"{names[0]} is {rank}, which is not below {names[1]}, {ranks}")
     if ranks == 1:
@@ -57,11 +58,9 @@ def find_placement(environment: Mapping[str, str], local_ranks: int | None, defa
     if "MASTER_PORT" in environment or "SLURM_JOB_ID" not in environment:
         port = _whole_number(environment, "MASTER_PORT", "29500")
     else:
-        port = (
-            20000
-            + (_whole_number(environment, "SLURM_JOB_ID") * 16 + _whole_number(environment, "SLURM_STEP_ID", "0"))
-            % 9000
-        )
+        job_id = _whole_number(environment, "SLURM_JOB_ID")
+        step_id = _whole_number(environment, "SLURM_STEP_ID", "0")
+        port = 20000 + (job_id * 16 + step_id) % 9000
     if not 0 < port < 65536:
         raise IostallError(f"MASTER_PORT is {port}, which is not a port")
     shares_store = environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
@@ -70,7 +69,7 @@ def find_placement(environment: Mapping[str, str], local_ranks: int | None, defa
 
 
 def count_nodes(environment: Mapping[str, str], placement: Placement) -> int:
-    """As the launcher states it, or one for each rank. A real run counts the nodes that join."""
+    """The launcher's count of nodes, or else one for each rank. A real run counts the nodes that join."""
     if not placement.launched:
         return 1
     for name in ("GROUP_WORLD_SIZE", "SLURM_STEP_NUM_NODES"):
@@ -80,18 +79,18 @@ def count_nodes(environment: Mapping[str, str], placement: Placement) -> int:
 
 
 def first_host(node_list: str) -> str:
-    """Of a Slurm host list such as ``rack[1-2]-gpu[08-15,20],login``."""
+    """The first host of a Slurm host list such as ``rack[1-2]-gpu[08-15,20],login``."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).partition(",")[0]
 
 
 def listen(address: str, port: int) -> socket.socket:
-    both = not address and socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if both else socket.AF_INET
-    return socket.create_server((address, port), family=family, dualstack_ipv6=both, backlog=4096)
+    dual_stack = not address and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if dual_stack else socket.AF_INET
+    return socket.create_server((address, port), family=family, dualstack_ipv6=dual_stack, backlog=4096)
 
 
 def open_door(placement: Placement, timeout_seconds: float) -> socket.socket:
-    """Rank 0's listener."""
+    """Open the socket on which rank 0 accepts the other ranks."""
     try:
         listener = listen(placement.listen_address, 0 if placement.store_key else placement.port)
     except OSError as error:

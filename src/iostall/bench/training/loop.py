@@ -24,12 +24,13 @@ from iostall.trace import ring
 
 _RING_EVENTS = 65536
 _MATRIX_SIDE = 4096
-_NEVER = datetime.timedelta(days=1)  # the rank that started this process keeps the time
+_NEVER = datetime.timedelta(days=1)  # the rank that started this process enforces the timeouts
 
 
 class Loop:
     def __init__(self, channel: Channel, compute_seconds: float, collectives: list[str]) -> None:
-        self._channel, self._names = channel, collectives
+        self._channel = channel
+        self._names = collectives
         self._stretch_seconds = compute_seconds / len(collectives)
         self._on_gpu = torch.cuda.is_available() and dist.is_nccl_available()
         self._device = torch.device("cpu")
@@ -44,7 +45,8 @@ class Loop:
 
     def time_collectives(self, size_bytes: int) -> Message:
         """One step's calls, with the pauses that let a shaped link recover."""
-        calls, totals = self._calls(size_bytes), []
+        calls = self._calls(size_bytes)
+        totals = []
         for _ in range(4):
             seconds = 0.0
             for call, _, _ in calls:
@@ -57,18 +59,21 @@ class Loop:
         return {"seconds": statistics.median(totals[1:])}
 
     def train(self, size_bytes: int) -> Message:
-        """From new buffers, until the next message. The wish to stop rides in a collective, so all stop together."""
-        calls, tid = self._calls(size_bytes), os.getpid()
+        """Train on new buffers until the next message. A collective carries the stop flag, so ranks stop together."""
+        calls = self._calls(size_bytes)
+        tid = os.getpid()
         events = ring.Ring(os.environ[ring.SOCKET_VARIABLE], _RING_EVENTS, {"pid": tid, "worker_of": None})
         events.note("rank", rank=dist.get_rank(), world_size=dist.get_world_size(), backend=str(dist.get_backend()))
         if self._on_gpu:
             events.note("gpu", device=str(self._device))
         for label, name in enumerate(self._names, 1):
             events.note("label", label=label, name=name)
-        told, steps, last_ns = False, 0, monotonic_ns()
+        is_stopping = False
+        steps = 0
+        last_ns = monotonic_ns()
         while True:
-            if not told and (self._channel.receive() or not self._channel.is_open):
-                told = True
+            if not is_stopping and (self._channel.receive() or not self._channel.is_open):
+                is_stopping = True
                 calls[0][1].fill_(1)
             for label, (call, _, output) in enumerate(calls, 1):
                 self._compute()
@@ -79,13 +84,13 @@ class Loop:
                     Kind.COLLECTIVE, tid, start_ns, monotonic_ns() - start_ns, 0, label, 0, self._rounded(size_bytes)
                 )
                 if label == 1 and output[0].item():
-                    while not told and self._channel.is_open:
-                        told = bool(self._channel.receive(None))
+                    while not is_stopping and self._channel.is_open:
+                        is_stopping = bool(self._channel.receive(None))
                     return {}
-            steps, now_ns = steps + 1, monotonic_ns()
-            events.emit(
-                Kind.STEP, tid, last_ns, now_ns - last_ns, Flag.MANUAL | (Flag.FIRST if steps == 1 else 0), 0, steps
-            )
+            steps += 1
+            now_ns = monotonic_ns()
+            flags = Flag.MANUAL | Flag.FIRST if steps == 1 else Flag.MANUAL
+            events.emit(Kind.STEP, tid, last_ns, now_ns - last_ns, flags, 0, steps)
             last_ns = now_ns
 
     def _rounded(self, size_bytes: int) -> int:
@@ -94,7 +99,7 @@ class Loop:
         return max(1, size_bytes // unit) * unit
 
     def _calls(self, size_bytes: int) -> list[tuple[Callable[[], object], Any, Any]]:
-        """Each with its input and its output."""
+        """The collectives of one step, each with its input and output tensors."""
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
         whole = torch.zeros(self._rounded(size_bytes) // 4, device=self._device)
@@ -130,7 +135,8 @@ class Loop:
 
 
 def main(descriptor: int) -> None:
-    channel, loop = Channel(socket.socket(fileno=descriptor)), None
+    channel = Channel(socket.socket(fileno=descriptor))
+    loop = None
     while channel.is_open:
         for message in channel.receive(None):
             order = message.pop("order")

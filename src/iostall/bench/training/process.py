@@ -14,14 +14,15 @@ from iostall.system.children import CannotStartError
 from iostall.system.procfs import read_optional
 
 _GRACE_SECONDS = 5.0
-_MOST_LINES, _LONGEST_LINE = 500, 500
+_MAX_LINES = 500
+_LONGEST_LINE = 500
 
 
 class TrainingProcess:
     def __init__(
-        self, post: RankContext, command: list[str], environment: dict[str, str], descriptors: tuple[int, ...] = ()
+        self, context: RankContext, command: list[str], environment: dict[str, str], descriptors: tuple[int, ...] = ()
     ) -> None:
-        self._post = post
+        self._context = context
         self._redactor = OutputRedactor(command, os.environ)
         try:
             self._process = subprocess.Popen(
@@ -39,9 +40,9 @@ class TrainingProcess:
         self._output = self._process.stdout.fileno()
         os.set_blocking(self._output, False)
         self._unfinished = b""
-        self._lines: deque[bytes] = deque(maxlen=_MOST_LINES)
+        self._lines: deque[bytes] = deque(maxlen=_MAX_LINES)
         self._groups = {self._process.pid}
-        post.janitor.will_end(list(self._groups))
+        context.cleanup.will_end(list(self._groups))
 
     def ending(self) -> str | None:
         """How it ended, if it has. Call it often, since a full pipe would stall the training."""
@@ -54,23 +55,23 @@ class TrainingProcess:
         if code is None:
             return None
         last = f"; its last line: {self._text(self._lines[-1])}" if self._lines else ""
-        return (f"ended with exit code {code}" if code >= 0 else f"was killed by signal {-code}") + last
+        if code < 0:
+            return f"was killed by signal {-code}{last}"
+        return f"ended with exit code {code}{last}"
 
     def find_groups(self) -> None:
         """A launcher such as torchrun puts its workers in groups of their own."""
-        pending, groups = [self._process.pid], {self._process.pid}
+        pending = [self._process.pid]
+        groups = {self._process.pid}
         while pending:
             pid = pending.pop()
             with contextlib.suppress(OSError):
                 groups.add(os.getpgid(pid))
-                pending += [
-                    int(word)
-                    for path in Path(f"/proc/{pid}/task").glob("*/children")
-                    for word in read_optional(path).split()
-                ]
+                for path in Path(f"/proc/{pid}/task").glob("*/children"):
+                    pending += [int(word) for word in read_optional(path).split()]
         if self._process.returncode is None:
             self._groups = groups
-            self._post.janitor.will_end(list(groups))
+            self._context.cleanup.will_end(list(groups))
 
     def end(self) -> None:
         self.find_groups()
@@ -80,11 +81,11 @@ class TrainingProcess:
                     os.killpg(group, number)
             deadline = time.monotonic() + _GRACE_SECONDS
             while not self.ending() and time.monotonic() < deadline:
-                self._post.leader.send({})
+                self._context.leader.send({})
                 time.sleep(0.05)
-        self._post.janitor.will_end([])
+        self._context.cleanup.will_end([])
         for line in filter(None, (*self._lines, self._unfinished)):
-            self._post.writer.note("log", text=self._text(line), output=True)
+            self._context.writer.note("log", text=self._text(line), output=True)
 
     def _text(self, line: bytes) -> str:
         return self._redactor.redact(line.decode(errors="replace").rstrip())
