@@ -57,7 +57,7 @@ def _benchmark(parts: list[Part]) -> Recorded:
     return Recorded(own)
 
 
-def passed_over(benchmark: Recorded, directories: list[Path]) -> str | None:
+def earlier_attempts_notice(benchmark: Recorded, directories: list[Path]) -> str | None:
     """A notice for the user, if more than this benchmark was recorded there."""
     run = benchmark.parts[0].manifest["bench"]
     if all("imported" in manifest or manifest.get("bench") == run for manifest in manifests(directories)):

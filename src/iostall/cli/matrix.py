@@ -69,7 +69,7 @@ def matrix(
     """
     started = time.monotonic()
     from iostall.bench.config import build_config
-    from iostall.bench.matrix.rehearsal import rehearse
+    from iostall.bench.matrix.dry_run import plan_dry_run
     from iostall.bench.matrix.run import POLICY_FILE, Request, run_matrix
     from iostall.bench.ranks.context import Setup
     from iostall.bench.ranks.placement import count_nodes, find_placement
@@ -101,7 +101,7 @@ def matrix(
     )
     if dry_run:
         if not placement.rank:
-            print_result(rehearse(setup, request, count_nodes(os.environ, placement)), show_rehearsal, json)
+            print_result(plan_dry_run(setup, request, count_nodes(os.environ, placement)), show_rehearsal, json)
         return
     with leading(setup, output, html) as crew:
         result, stop = run_matrix(crew, request, started, progress_since(started))

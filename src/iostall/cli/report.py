@@ -35,7 +35,7 @@ def report(
 ) -> None:
     """Diagnose a recording, finished or still growing. Of `matrix` and `probe`, show the result again."""
     from iostall.bench.as_scope import benchmark_as_scope
-    from iostall.bench.recorded import find_benchmark, passed_over
+    from iostall.bench.recorded import earlier_attempts_notice, find_benchmark
     from iostall.diagnose.diagnosis import diagnose
     from iostall.diagnose.scope import scope_of
     from iostall.render.output_file import page_file, trace_file
@@ -47,7 +47,7 @@ def report(
         raise IostallError(f"--html and --trace both name {html}")
     page, events = checked(page_file, html), checked(trace_file, trace)
     if (attempt, since, until) == (None, None, None) and (benchmark := find_benchmark(directories)):
-        if notice := passed_over(benchmark, directories):
+        if notice := earlier_attempts_notice(benchmark, directories):
             say(notice)
         if events:
             write(events, trace_text(benchmark_as_scope(benchmark, directories)))

@@ -70,7 +70,7 @@ def run_trial(trial: Trial, log: Path) -> Ending:
 
 def _run(trial: Trial, scratch: Path, log: Path) -> None:
     os.setpgid(0, 0)  # Ctrl-C must not reach the job, whose handler might save
-    children.let_go_of((0,))
+    children.redirect_to_null((0,))
     log.touch(0o600)  # a job may print its secrets
     with open(log, "ab") as file:
         for stream in (1, 2):

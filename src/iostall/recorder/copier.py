@@ -33,7 +33,7 @@ class Copier:
 
         def work() -> None:
             self._channel.close()
-            children.let_go_of((0, 1, 2))
+            children.redirect_to_null((0, 1, 2))
             children.close_all_but(recording, child_channel.fileno())
             _copy(spool, output, recording, child_channel)
 

@@ -100,7 +100,7 @@ def _start_recorder(
                 os.write(pid_writer, b"%d" % -error.number)
                 return
             os.write(pid_writer, b"%d" % job)
-            children.let_go_of((0, 1))
+            children.redirect_to_null((0, 1))
             recorder.record(job, supervisor)
         except Exception as error:
             reason = str(error) if isinstance(error, OSError) else repr(error)

@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from iostall.bench.matrix.rehearsal import Rehearsal
+from iostall.bench.matrix.dry_run import DryRun
 from iostall.bench.matrix.result import FAIL, INCONCLUSIVE, PASS, Matrix, Phase
 from iostall.render.checks import checks_with, congestion, describe_check, describe_cluster, describe_storage
 from iostall.render.terminal import Rows, labelled, maybe, plain_table, show_rows, text
@@ -40,7 +40,7 @@ def show_matrix(console: Console, matrix: Matrix, *, everything: bool = False) -
         show_rows(console, notes)
 
 
-def show_rehearsal(console: Console, plan: Rehearsal) -> None:
+def show_rehearsal(console: Console, plan: DryRun) -> None:
     free = "its free space is unknown" if plan.free_bytes is None else f"{format_size(plan.free_bytes)} free"
     space = [f"{format_size(plan.needed_bytes)} for the sizes that are set"] if plan.needed_bytes else []
     space += [f"a {name} sized on the spot, at most a tenth of the free space" for name in plan.sized_on_the_spot]

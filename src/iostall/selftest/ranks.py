@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from iostall.bench.ranks.placement import Placement, open_door, reach_leader, tune
+from iostall.bench.ranks.placement import Placement, configure_connection, connect_to_leader, listen_for_ranks
 from iostall.system.channel import Channel, StoppedError, readable
 from iostall.units import format_duration, format_ranges
 
@@ -21,11 +21,13 @@ class Ranks:
         self.count = placement.ranks
         self._channels: dict[int, Channel] = {}  # rank 0 has one to each other rank, and they have one to it
         if self.rank:
-            self._channels[0] = Channel(tune(reach_leader(placement, _JOIN_SECONDS), _JOIN_SECONDS))
+            self._channels[0] = Channel(
+                configure_connection(connect_to_leader(placement, _JOIN_SECONDS), _JOIN_SECONDS)
+            )
             self._channels[0].send({"selftest_rank": self.rank})
             self._receive(0, time.monotonic() + 2 * _JOIN_SECONDS)
         elif self.count > 1:
-            with open_door(placement, _JOIN_SECONDS) as listener:
+            with listen_for_ranks(placement, _JOIN_SECONDS) as listener:
                 self._admit(listener)
             self._send_to_all(None)
 
@@ -55,7 +57,7 @@ class Ranks:
             if time.monotonic() > deadline:
                 raise StoppedError(f"rank {format_ranges(missing)} did not join in {format_duration(_JOIN_SECONDS)}")
             if listener.fileno() in readable([listener, *unnamed], 0.5):
-                unnamed.append(Channel(tune(listener.accept()[0], _JOIN_SECONDS)))
+                unnamed.append(Channel(configure_connection(listener.accept()[0], _JOIN_SECONDS)))
             for channel in list(unnamed):
                 if messages := channel.receive():
                     unnamed.remove(channel)

@@ -32,7 +32,7 @@ class ChildTask:
                 die_with_parent()
                 if os.getppid() != parent:
                     return
-            children.let_go_of((0, 1, 2))
+            children.redirect_to_null((0, 1, 2))
             children.close_all_but(theirs.fileno())
             channel = Channel(theirs)
             try:

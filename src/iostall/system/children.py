@@ -86,7 +86,7 @@ def undo_locale_coercion() -> None:
             os.environ.pop("LC_CTYPE", None)
 
 
-def let_go_of(streams: Iterable[int]) -> None:
+def redirect_to_null(streams: Iterable[int]) -> None:
     """Point the streams at /dev/null. A helper that held the job's pipes open would keep their readers waiting."""
     null = os.open(os.devnull, os.O_RDWR)
     for stream in streams:

@@ -59,4 +59,4 @@ def write_fully(descriptor: int, data: memoryview, position: int) -> None:
         if not written:
             raise OSError(errno.EIO, "a write made no progress")
         data = data[written:]
-        position = position + written
+        position += written

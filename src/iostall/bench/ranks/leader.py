@@ -20,7 +20,7 @@ from pathlib import Path
 from iostall.bench.ranks.context import HEARTBEAT_SECONDS, Interrupts, Setup
 from iostall.bench.ranks.joining import Rank, assign_nodes, check_hello
 from iostall.bench.ranks.member import Member, describe_rank
-from iostall.bench.ranks.placement import open_door, tune
+from iostall.bench.ranks.placement import configure_connection, listen_for_ranks
 from iostall.errors import IostallError
 from iostall.recorder.copier import Copier
 from iostall.recorder.spool import Spool
@@ -172,13 +172,13 @@ class RankGroup:
         with contextlib.ExitStack() as stack:
             listener = None
             if placement.launched:
-                listener = stack.enter_context(open_door(placement, self.setup.start_timeout_seconds))
+                listener = stack.enter_context(listen_for_ranks(placement, self.setup.start_timeout_seconds))
             self._check_signals = Interrupts().check
             while len(self.ranks) < placement.ranks:
                 self._check_signals()
                 ready = readable([*joining, listener] if listener else joining, 0.1)
                 if listener and listener.fileno() in ready:
-                    joining.append(Channel(tune(listener.accept()[0], self.setup.timeout_seconds)))
+                    joining.append(Channel(configure_connection(listener.accept()[0], self.setup.timeout_seconds)))
                 for channel in [channel for channel in joining if channel.fileno() in ready]:
                     messages = channel.receive()
                     if messages or not channel.is_open:
@@ -200,7 +200,7 @@ class RankGroup:
             return {}
 
         channel = ChildTask("iostall-rank", serve, outlives_parent=True).channel
-        tune(channel.connection, self.setup.timeout_seconds)
+        configure_connection(channel.connection, self.setup.timeout_seconds)
         return channel
 
     def _admit(self, channel: Channel, hello: Message) -> None:

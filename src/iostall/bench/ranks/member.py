@@ -12,7 +12,7 @@ from iostall import __version__
 from iostall.bench.load.loads import Loads
 from iostall.bench.probe.orders import ProbeOrders
 from iostall.bench.ranks.context import Interrupts, OrderSupersededError, RankContext, Setup
-from iostall.bench.ranks.placement import listen, reach_leader, tune
+from iostall.bench.ranks.placement import configure_connection, connect_to_leader, listen
 from iostall.bench.training.driver import Training
 from iostall.collect.host.sampler import HostSampler, host_sources
 from iostall.errors import IostallError
@@ -28,7 +28,9 @@ _CLEANUP_AFTER_FAILURE_SECONDS = 5.0  # the storage may hang, and the rank has a
 
 def follow(setup: Setup) -> int:
     """Serve as a rank that a launcher has started. Returns the leader's exit code."""
-    connection = tune(reach_leader(setup.placement, setup.start_timeout_seconds), setup.timeout_seconds)
+    connection = configure_connection(
+        connect_to_leader(setup.placement, setup.start_timeout_seconds), setup.timeout_seconds
+    )
     code = Member(setup, Channel(connection), setup.placement.rank, Interrupts().check).serve()
     if code is None:
         raise StoppedError(f"rank {setup.placement.rank} has lost rank 0, and has stopped its load")

@@ -89,7 +89,7 @@ def listen(address: str, port: int) -> socket.socket:
     return socket.create_server((address, port), family=family, dualstack_ipv6=dual_stack, backlog=4096)
 
 
-def open_door(placement: Placement, timeout_seconds: float) -> socket.socket:
+def listen_for_ranks(placement: Placement, timeout_seconds: float) -> socket.socket:
     """Open the socket on which rank 0 accepts the other ranks."""
     try:
         listener = listen(placement.listen_address, 0 if placement.store_key else placement.port)
@@ -103,7 +103,7 @@ def open_door(placement: Placement, timeout_seconds: float) -> socket.socket:
     return listener
 
 
-def reach_leader(placement: Placement, timeout_seconds: float) -> socket.socket:
+def connect_to_leader(placement: Placement, timeout_seconds: float) -> socket.socket:
     deadline = time.monotonic() + timeout_seconds
     port = _port_from_store(placement, timeout_seconds) if placement.store_key else placement.port
     while True:
@@ -118,7 +118,7 @@ def reach_leader(placement: Placement, timeout_seconds: float) -> socket.socket:
             time.sleep(0.2)
 
 
-def tune(connection: socket.socket, timeout_seconds: float) -> socket.socket:
+def configure_connection(connection: socket.socket, timeout_seconds: float) -> socket.socket:
     connection.settimeout(timeout_seconds)
     with contextlib.suppress(OSError):  # a local pair has no such option
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -20,7 +20,7 @@ _STORAGE_VISIT_TRIALS = 0.6
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class DryRun:
     path: str
     mount: str
     fstype: str
@@ -34,7 +34,7 @@ class Rehearsal:
     config: dict[str, Any]
 
 
-def rehearse(setup: Setup, request: Request, nodes: int) -> Rehearsal:
+def plan_dry_run(setup: Setup, request: Request, nodes: int) -> DryRun:
     config = request.sized_by_policy()
     found = call_in_child(partial(scratch.inspect, setup.directory), setup.directory, setup.timeout_seconds)
     topology = describe_topology(Path("/proc"), Path("/sys"), found["path"])
@@ -51,7 +51,7 @@ def rehearse(setup: Setup, request: Request, nodes: int) -> Rehearsal:
         "checkpoint": traffic.writes and not per_node(config, nodes).checkpoint.bytes_per_node,
     }
     visits = sum(_VISIT_TRIALS if PHASES[name].is_mixed else _STORAGE_VISIT_TRIALS for name in names)
-    return Rehearsal(
+    return DryRun(
         path=found["path"],
         mount=topology["mount"],
         fstype=topology["fstype"],
