@@ -56,14 +56,15 @@ class Curve:
     def covering(cls, start: Floats, end: Floats) -> "Curve":
         """Seconds in which at least one of some intervals, which may overlap, was running."""
         order = np.argsort(start)
-        start, end = start[order], np.maximum.accumulate(end[order])
+        start = start[order]
+        end = np.maximum.accumulate(end[order])
         start = np.maximum(start, np.concatenate([start[:1], end[:-1]]))
         totals = running_total(end - start)
         return cls(np.column_stack([start, end]).ravel(), np.column_stack([totals[:-1], totals[1:]]).ravel())
 
     @classmethod
     def spread(cls, intervals: Intervals, amounts: Floats) -> "Curve":
-        """An amount in each of some ordered intervals."""
+        """Spread each amount evenly over its interval. The intervals must be in order."""
         totals = running_total(amounts)
         times = np.maximum.accumulate(np.column_stack([intervals.start, intervals.end]).ravel())
         return cls(times, np.column_stack([totals[:-1], totals[1:]]).ravel())
@@ -75,6 +76,7 @@ class Curve:
         return cls(times, summed((np.interp(times, curve.times, curve.totals) for curve in curves), len(times)))
 
     def within(self, intervals: Intervals) -> Floats:
+        """The amount that accumulates in each interval."""
         if not len(self.times):
             return np.zeros(len(intervals))
         return np.interp(intervals.end, self.times, self.totals) - np.interp(intervals.start, self.times, self.totals)

@@ -7,7 +7,9 @@ import numpy as np
 
 from iostall.analysis.arrays import Indices
 
-_MOST_ROUNDS, _FEWEST_ROUNDS, _BUDGET_STEPS = 1000, 100, 20_000_000
+_MOST_ROUNDS = 1000
+_FEWEST_ROUNDS = 100
+_BUDGET_STEPS = 20_000_000
 
 
 def rounds_for(steps: int) -> int:
@@ -20,10 +22,11 @@ def resamples(steps: int, rounds: int, seed: int) -> Iterator[Indices]:
     return (_blocks(generator, steps) for _ in range(rounds))
 
 
-@functools.lru_cache(maxsize=16)  # each figure of a phase asks for the same ones
+@functools.lru_cache(maxsize=16)  # every figure of a phase uses the same resamples
 def grouped_resamples(sizes: tuple[int, ...], rounds: int, seed: int) -> list[Indices]:
-    """Of groups laid end to end: first whole groups are drawn, then blocks in each. So drift between them counts."""
-    generator, starts = np.random.default_rng(seed), np.cumsum([0, *sizes])
+    """Resample concatenated groups: draw whole groups, then blocks in each, so that drift between groups counts."""
+    generator = np.random.default_rng(seed)
+    starts = np.cumsum([0, *sizes])
     draws = (generator.integers(len(sizes), size=len(sizes)) for _ in range(rounds))
     return [np.concatenate([starts[group] + _blocks(generator, sizes[group]) for group in groups]) for groups in draws]
 

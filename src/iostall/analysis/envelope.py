@@ -40,10 +40,10 @@ class Envelope:
         starts = np.minimum.accumulate(intervals.start[::-1])[::-1]
         first = np.searchsorted(intervals.end, grid.bins.start, side="right")
         beyond = np.searchsorted(starts, grid.bins.end, side="left")
-        bounds, padded = np.column_stack([first, beyond]).ravel(), np.append(values, np.nan)
-        low, high = (
-            np.where(first < beyond, pick.reduceat(padded, bounds)[::2], np.nan) for pick in (np.fmin, np.fmax)
-        )
+        bounds = np.column_stack([first, beyond]).ravel()
+        padded = np.append(values, np.nan)
+        low = np.where(first < beyond, np.fmin.reduceat(padded, bounds)[::2], np.nan)
+        high = np.where(first < beyond, np.fmax.reduceat(padded, bounds)[::2], np.nan)
         return cls(grid, low, high)
 
     def merged(self, other: "Envelope | None") -> "Envelope":
@@ -59,6 +59,7 @@ class Envelope:
 
     @cached_property
     def peak(self) -> Peak:
-        """Of one that is not empty."""
-        index, bins = int(np.nanargmax(self.high)), self.grid.bins
+        """The highest value and its time. The envelope must not be empty."""
+        index = int(np.nanargmax(self.high))
+        bins = self.grid.bins
         return Peak(float(self.high[index]), float(bins.start[index] + bins.end[index]) / 2)

@@ -22,8 +22,10 @@ def find_period(lost: Floats, step_seconds: Floats) -> Period | None:
     """From the seconds lost in each step. Neighbouring slow steps are one stall."""
     if not len(lost):
         return None
-    bar = max(3 * np.median(lost), min(np.median(step_seconds) / 2, _STALL_SECONDS), 0.2 * np.quantile(lost, 0.999))
-    onsets = np.flatnonzero(np.diff((lost > bar).astype(np.int8), prepend=0) == 1)
+    threshold = max(
+        3 * np.median(lost), min(np.median(step_seconds) / 2, _STALL_SECONDS), 0.2 * np.quantile(lost, 0.999)
+    )
+    onsets = np.flatnonzero(np.diff((lost > threshold).astype(np.int8), prepend=0) == 1)
     if len(onsets) < _FEWEST_STALLS:
         return None
     gaps = {"steps": np.diff(onsets), "seconds": np.diff(running_total(step_seconds)[onsets])}

@@ -25,7 +25,7 @@ class HungRequest:
     state: int
     start: float
     end: float
-    ended: bool  # which it also has if its process was killed
+    ended: bool  # also true if its process was killed
 
 
 def slow_requests(part: Part, owner: int, origin: float, mount: str) -> SlowRequests:
@@ -42,7 +42,7 @@ def slow_requests(part: Part, owner: int, origin: float, mount: str) -> SlowRequ
 
 
 def hung_requests(part: Part, owner: int, origin: float) -> list[HungRequest]:
-    """One that has not ended lasts until the recording does."""
+    """A request that has not ended lasts until the recording does."""
     mounts = part.by_id("mount")
     latest = {(record["tid"], record["since_ns"]): record for record in part.owned("hung", owner)}
     return [

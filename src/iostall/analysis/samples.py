@@ -25,10 +25,13 @@ class Samples:
         rows = part.rows("threads", owner, schema.THREADS)
         self._points = {number: mount["point"] for number, mount in part.by_id("mount").items()}
         self._peers = {number: peer["address"] for number, peer in part.by_id("peer").items()}
-        self.state, self.activity, self.tid = (rows[name].copy() for name in ("state", "activity", "tid"))
+        self.state = rows["state"].copy()
+        self.activity = rows["activity"].copy()
+        self.tid = rows["tid"].copy()
         self.helper: Mask = rows["helper"] != 0
         self.on_storage: Mask = self.in_state(*STORAGE_STATES)
-        self._target, self._rows = rows["target"].astype(np.int64), rows
+        self._target = rows["target"].astype(np.int64)
+        self._rows = rows
         self.seconds: Floats = np.fmin(np.fmax(rows["seconds"].astype(np.float64), 0), 1e6)
         # Rows of one window are neighbours, and windows are in order.
         first = np.diff(rows["time_ns"], prepend=0) != 0
@@ -53,7 +56,8 @@ class Samples:
         return np.asarray(((self.windows.end > start) & (self.windows.start < end))[self._window])
 
     def mounts(self) -> list[str]:
-        return sorted({self._points[t] for t in np.unique(self._target[self.on_storage]) if t in self._points})
+        targets = np.unique(self._target[self.on_storage])
+        return sorted({self._points[target] for target in targets if target in self._points})
 
     def curve(self, chosen: Mask) -> Curve:
         """Thread-seconds of the chosen rows."""
@@ -76,7 +80,7 @@ class Samples:
     def request_bytes(self, chosen: Mask) -> float | None:
         """The median size asked for, by time spent waiting. A probe for the end of a file asks for one byte."""
         sizes = self._rows["request_bytes"][chosen].astype(np.float64)
-        seconds = self.seconds[chosen] * (sizes > 1)
+        seconds = np.where(sizes > 1, self.seconds[chosen], 0.0)
         if not seconds.any():
             return None
         order = np.argsort(sizes)
@@ -112,7 +116,7 @@ class Samples:
         return parts
 
     def _delegated(self, activities: tuple[int, ...]) -> dict[Blocker, Floats]:
-        """Time on a lock or a pipe goes to what the helpers were doing meanwhile: pool threads, or children."""
+        """Attribute time on a lock or a pipe to what the helpers (pool threads or children) did meanwhile."""
         active = np.isin(self.activity, activities)
         seconds = self._split(active & ~self.helper & (self.state != State.RUNNING))
         helpers = active & self.helper
@@ -122,7 +126,8 @@ class Samples:
         for group in (helpers & (self.state != State.SOCKET), helpers & (self.state == State.SOCKET)):
             waiting = [blocker for blocker in (Blocker(State.LOCK), Blocker(State.PIPE)) if blocker in seconds]
             if waiting and group.any():
-                waited, busy = (np.sum([seconds[blocker] for blocker in waiting], axis=0), self.per_window(group))
+                waited = np.sum([seconds[blocker] for blocker in waiting], axis=0)
+                busy = self.per_window(group)
                 moved = np.minimum(waited, busy)
                 for blocker in waiting:
                     seconds[blocker] = seconds[blocker] * (1 - share(moved, waited))

@@ -10,13 +10,14 @@ from iostall.recording.schema import Flag
 
 
 class Spans:
-    """In the order of their ends. ``device`` holds the GPU's own durations, where there are any."""
+    """Events in the order of their ends. ``device`` holds the GPU's own durations, where there are any."""
 
     def __init__(self, rows: Rows, part: Part, origin: float, device: Rows | None = None) -> None:
         ends = rows["time_ns"] + rows["duration_ns"]
         if (np.diff(ends) < 0).any():
             rows = rows.take(np.argsort(ends, kind="stable"))
-        self.rows, self._device = rows, device
+        self.rows = rows
+        self._device = device
         self.start: Floats = part.seconds_since(origin, rows["time_ns"])
         self.seconds: Floats = rows["duration_ns"] / 1e9
         self.end: Floats = self.start + self.seconds
@@ -30,12 +31,12 @@ class Spans:
 
     @cached_property
     def coverage(self) -> Curve:
-        """Seconds in which at least one of them was running."""
+        """Seconds in which at least one of the events was running."""
         return Curve.covering(self.start, self.end)
 
     @cached_property
     def on_device(self) -> Floats:
-        """How long each took on the GPU's stream, or NaN."""
+        """How long each event took on the GPU's stream, or NaN."""
         if self._device is None or not len(self._device):
             return np.full(len(self), np.nan)
         device = self._device.take(np.argsort(self._device["time_ns"]))
@@ -44,14 +45,14 @@ class Spans:
 
     @cached_property
     def cost(self) -> Floats:
-        """What each cost the training: the GPU's time where that is known, else the host's."""
+        """What each event cost the training: the GPU's time where that is known, else the host's."""
         if self._device is None or not len(self._device):
             return self.seconds
         return np.where(np.isnan(self.on_device), self.seconds, self.on_device)
 
     @cached_property
     def cpu(self) -> Floats:
-        """Garbage collection included."""
+        """Each event's CPU time, garbage collection included."""
         return self._part_of_duration("cpu_ns")
 
     @cached_property

@@ -18,13 +18,17 @@ class StepBreakdown:
     """Every array has one entry for each of ``timeline.steps``."""
 
     def __init__(self, timeline: Timeline, rank: int) -> None:
-        self.timeline, self.rank = timeline, rank
+        self.timeline = timeline
+        self.rank = rank
         self.steps: Intervals = timeline.steps
         self.losses = Losses()
-        steps, waits = timeline.step_spans, timeline.waits
-        in_waits, in_checkpoints = timeline.per_step(waits), timeline.per_step(timeline.checkpoints)
+        steps = timeline.step_spans
+        waits = timeline.waits
+        in_waits = timeline.per_step(waits)
+        in_checkpoints = timeline.per_step(timeline.checkpoints)
         # With CUDA the host runs ahead, so steps are measured on the GPU wherever they were timed there.
-        self.seconds = np.where(np.isnan(gpu := timeline.step_values(steps.on_device, np.nan)), self.steps.seconds, gpu)
+        on_gpu = timeline.step_values(steps.on_device, np.nan)
+        self.seconds = np.where(np.isnan(on_gpu), self.steps.seconds, on_gpu)
         self.wait = in_waits(waits.cost)
         self.host_wait = self.wait if timeline.prefetches_in_thread else in_waits(waits.seconds)
         is_batch = waits.is_batch & (waits.rows["kind"] == Kind.WAIT)
@@ -58,12 +62,17 @@ class StepBreakdown:
         self._add_pauses(np.maximum(outside("blocked") - self.collective, 0), on_storage)
         self._add_transfers()
 
-    def lost(self, *whys: WaitKind, mount: str | None = None) -> Floats:
-        chosen = (s for reason, s in self.losses.items() if reason.why in whys and mount in (None, reason.mount))
+    def lost(self, *kinds: WaitKind, mount: str | None = None) -> Floats:
+        """The seconds that each step lost to some kinds of wait: on one mount, if that is given."""
+        chosen = (
+            seconds for reason, seconds in self.losses.items() if reason.kind in kinds and mount in (None, reason.mount)
+        )
         return summed(chosen, len(self.steps))
 
     def _split_checkpoints(self) -> Losses:
-        spans, collectives, parts = self.timeline.checkpoints, self.timeline.collectives, Losses()
+        spans = self.timeline.checkpoints
+        collectives = self.timeline.collectives
+        parts = Losses()
         if not len(spans):
             return parts
         # Waiting for other ranks inside DCP is their writing, not this rank's.
@@ -72,20 +81,19 @@ class StepBreakdown:
         parts.add(Reason(WaitKind.SERIALIZE), (spans.cpu + spans.run_queue) * scale)
         blocked = (spans.blocked - for_peers) * scale
         for blocker, seconds in self.timeline.samples.apportion((Kind.CHECKPOINT,), blocked, spans.intervals).items():
-            writing = blocker.mount or blocker.state == State.SOCKET
-            why = (
-                WaitKind.CHECKPOINT_WRITE
-                if writing
-                else WaitKind.SERIALIZE
-                if blocker.state == State.RUNNING
-                else WaitKind.UNSEEN
-            )
-            parts.add(Reason(why, blocker.mount), seconds)
+            if blocker.mount or blocker.state == State.SOCKET:
+                kind = WaitKind.CHECKPOINT_WRITE
+            elif blocker.state == State.RUNNING:
+                kind = WaitKind.SERIALIZE
+            else:
+                kind = WaitKind.UNSEEN
+            parts.add(Reason(kind, blocker.mount), seconds)
         return parts
 
     def _add_untimed_storage(self) -> Curve:
         """The loop itself may block on storage: an fsync after torch.save, a lazily mapped batch, a log."""
-        timeline, samples = self.timeline, self.timeline.samples
+        timeline = self.timeline
+        samples = self.timeline.samples
         chosen = timeline.in_own_code & samples.on_storage
         if chosen.any():
             around = self.steps.widened(_WINDOW_SECONDS)
@@ -118,9 +126,8 @@ class StepBreakdown:
         samples = self.timeline.samples
         joining = self.timeline.joining.within(self.steps)
         in_background = samples.helper | ((samples.activity == Kind.CHECKPOINT) & (samples.tid != self.timeline.tid))
-        helpers = {
-            b: curve.within(self.steps) for b, curve in samples.by_blocker(in_background & samples.on_storage).items()
-        }
+        curves = samples.by_blocker(in_background & samples.on_storage)
+        helpers = {blocker: curve.within(self.steps) for blocker, curve in curves.items()}
         busy = summed(helpers.values(), len(pause))
         explained = (joining > pause / 3) & (busy > pause / 3)
         for blocker, seconds in helpers.items():
@@ -130,8 +137,9 @@ class StepBreakdown:
         self.losses.add(Reason(WaitKind.PAUSE), pause * ~explained)
 
     def _add_transfers(self) -> None:
-        """Copies are timed in some steps, which stand for the rest."""
-        if len(transfers := self.timeline.transfers):
+        """Copies to the GPU are timed only in some steps. Their mean is applied to every step."""
+        transfers = self.timeline.transfers
+        if len(transfers):
             watched = len(self.timeline.own(Kind.TRANSFER_WATCH))
             each = ratio(transfers.seconds.sum(), watched)
             self.losses.add(Reason(WaitKind.TRANSFER), np.minimum(each, self.seconds) * self.timeline.is_step)

@@ -24,25 +24,28 @@ class Timeline:
     """
 
     def __init__(self, part: Part, owner: int, origin: float) -> None:
-        self.part, self.owner, self.origin = part, owner, origin
+        self.part = part
+        self.owner = owner
+        self.origin = origin
         rows = part.rows("events", owner, schema.EVENTS)
         sound = (rows["duration_ns"] >= 0) & (rows["duration_ns"] < 10**17)
         self._rows = rows if sound.all() else rows[sound]
-        self._kind, self._tid = self._rows["kind"].copy(), self._rows["tid"].copy()
+        self._kind = self._rows["kind"].copy()
+        self._tid = self._rows["tid"].copy()
         self._on_device: Mask = self._rows["flags"] & Flag.DEVICE != 0
         self.hung = hung_requests(part, owner, origin)
 
         marks = (self._kind == Kind.STEP) & ~self._on_device
         manual = marks & (self._rows["flags"] & Flag.MANUAL != 0)
-        self.counted_by = "iostall.step" if manual.any() else "optimizer" if marks.any() else "batches"
-        if not marks.any():
-            marks = (
-                (self._kind == Kind.WAIT)
-                & ~self._on_device
-                & (self._rows["flags"] & (Flag.EXHAUSTED | Flag.FAILED) == 0)
-            )
-        elif manual.any():
+        if manual.any():
+            self.counted_by = "iostall.step"
             marks = manual
+        elif marks.any():
+            self.counted_by = "optimizer"
+        else:
+            self.counted_by = "batches"
+            is_batch = self._rows["flags"] & (Flag.EXHAUSTED | Flag.FAILED) == 0
+            marks = (self._kind == Kind.WAIT) & ~self._on_device & is_batch
         tids, counts = np.unique(self._tid[marks], return_counts=True)
         self.tid = int(tids[counts.argmax()]) if len(tids) else 0  # the training thread
         self.step_spans = self._spans(marks & (self._tid == self.tid), Kind.STEP)
@@ -60,7 +63,7 @@ class Timeline:
 
     @cached_property
     def waits(self) -> Spans:
-        """For batches, and for the starts of epochs."""
+        """The waits for batches, and for the starts of epochs."""
         if not self.prefetches_in_thread:
             return self.own(Kind.WAIT, Kind.LOADER_START)
         # A prefetching thread's waits cost only what the loop then spent on its queue, and only if it never rested.
@@ -92,8 +95,8 @@ class Timeline:
         return self._spans((self._kind == Kind.FETCH) & ~self._on_device)
 
     @cached_property
-    def debuts(self) -> Indices:
-        """Which of the fetches were each the first of their process."""
+    def first_fetches(self) -> Indices:
+        """The index of each process's first fetch."""
         pids = self.fetches.rows["pid"]
         return np.sort(np.unique(pids, return_index=True)[1])
 
@@ -116,7 +119,8 @@ class Timeline:
     @cached_property
     def main_loader(self) -> Record:
         """The settings of the loader that was waited for longest."""
-        seconds = np.bincount(self.waits.label, self.waits.seconds * (self.waits.end > self.steps.start[0]), 1)
+        after_startup = np.where(self.waits.end > self.steps.start[0], self.waits.seconds, 0.0)
+        seconds = np.bincount(self.waits.label, after_startup, 1)
         return self.loaders.get(int(seconds.argmax()), {})
 
     @property
@@ -124,7 +128,8 @@ class Timeline:
         return Intervals(self.steps.start[:1], self.steps.end[-1:])
 
     def label_name(self, label: int) -> str:
-        return next((r["name"] for r in self.part.owned("label", self.owner) if r["label"] == label), "other")
+        records = self.part.owned("label", self.owner)
+        return next((record["name"] for record in records if record["label"] == label), "other")
 
     def own(self, *kinds: int) -> Spans:
         """The training thread's events of some kinds."""
@@ -145,22 +150,27 @@ class Timeline:
         """The first step needs only one worker. Waiting for the others to come up is still start-up."""
         workers = self.loaders.get(int(self.waits.label[0]), {}).get("num_workers") if len(self.waits) else 0
         if workers and len(self.fetches):
-            ready = self.fetches.start[self.debuts[:workers]].max()
+            ready = self.fetches.start[self.first_fetches[:workers]].max()
             warm = (self.steps.start >= ready) | (np.arange(len(self.steps)) >= min(workers, len(self.steps) // 2))
             if not warm.all():
                 self.keep(warm)
 
     def add_ending(self) -> None:
-        last, samples = self.steps.end[-1], self.samples
+        """Append the interval after the last step, if a hang, a save or a long wait stalled the job then."""
+        last = self.steps.end[-1]
+        samples = self.samples
         own = (samples.tid == self.tid) & ~samples.helper
         self._close_open_spans(own)
-        start, ends = last, [request.end for request in self.hung if request.end > last]
-        saves, waits = self.checkpoints, self.waits
+        start = last
+        ends = [request.end for request in self.hung if request.end > last]
+        saves = self.checkpoints
+        waits = self.waits
         # A job's only checkpoint is its result. One of a series is a stall like the others.
         if (saves.end > last).any() and ((saves.end > self.steps.start[0]) & (saves.end <= last)).any():
             syncing = own & samples.in_state(*WRITING) & samples.during(saves.end[-1], np.inf)
             ends.append(saves.end[-1] + samples.seconds[syncing & (samples.activity == Kind.NONE)].sum())
-        if (long := (waits.end > last) & (waits.seconds > _LONG_ENDING_SECONDS)).any():
+        long = (waits.end > last) & (waits.seconds > _LONG_ENDING_SECONDS)
+        if long.any():
             if not ends:  # Trainer saves its result before the last evaluation
                 start = saves.end[saves.end < waits.start[long][0]].max(initial=last)
             ends.append(waits.end[-1])
@@ -172,7 +182,9 @@ class Timeline:
     def keep(self, chosen: Mask) -> None:
         """Narrow to some steps."""
         self._chosen = self._chosen[chosen[: len(self._chosen)]]
-        self.steps, self.numbers, self.is_step = (self.steps.where(chosen), self.numbers[chosen], self.is_step[chosen])
+        self.steps = self.steps.where(chosen)
+        self.numbers = self.numbers[chosen]
+        self.is_step = self.is_step[chosen]
 
     def _close_open_spans(self, own: Mask) -> None:
         """An event is written when it ends. One that never did is known from the samples alone."""
@@ -187,7 +199,9 @@ class Timeline:
             if seconds > 1.5 * _LONG_ENDING_SECONDS:
                 row = np.zeros(1, self._rows.dtype)
                 row["time_ns"] = (end - seconds - self.part.seconds_since(self.origin, 0)) * 1e9
-                row["duration_ns"], row["kind"], row["flags"] = seconds * 1e9, kind, Flag.FAILED
+                row["duration_ns"] = seconds * 1e9
+                row["kind"] = kind
+                row["flags"] = Flag.FAILED
                 spans = getattr(self, name)
                 row["label"] = spans.rows["label"][-1] if len(spans) else 0
                 setattr(
@@ -199,7 +213,8 @@ class Timeline:
         numbers = self.step_spans.rows["count"].astype(np.intp)
         dropped = sum(record["events"] for record in self.part.owned("dropped", self.owner))
         if self.count > 1 and (np.diff(numbers) > 0).all() and numbers[-1] <= self.count + dropped:
-            self.count, self.numbers = int(numbers[-1]), numbers[1:]
+            self.count = int(numbers[-1])
+            self.numbers = numbers[1:]
             self.steps = Intervals(self.step_spans.start[1:], self.step_spans.end[1:])
 
     def _spans(self, chosen: Mask, *kinds: int) -> Spans:

@@ -27,11 +27,11 @@ class WaitKind(Enum):
     GC = auto()
     TRANSFER = auto()
     UNSEEN = auto()  # blocked in a loader or a checkpoint, on something that the sampler did not see
-    PAUSE = auto()  # the loop stood still outside of both
+    PAUSE = auto()  # the loop was blocked outside the loader and checkpoints
 
 
 class Reason(NamedTuple):
-    why: WaitKind
+    kind: WaitKind
     mount: str | None = None
 
 

@@ -20,15 +20,16 @@ class _Match:
 
     first: Indices
     last: Indices  # one beyond
-    fetched: Mask  # it waited for them
-    fresh: Mask  # one of them was a new worker's first
-    startup: Floats  # seconds until that one began
+    fetched: Mask  # whether the wait was for those fetches
+    fresh: Mask  # whether one of those fetches was a new worker's first
+    startup: Floats  # seconds until that first fetch began
     covered: Floats  # seconds from then until the last one ended
 
 
 def split_waits(timeline: Timeline) -> Losses:
     """The cost of each of ``timeline.waits``, by reason."""
-    waits, parts = timeline.waits, Losses()
+    waits = timeline.waits
+    parts = Losses()
     has_workers, restarts = _loader_settings(timeline)
     starting = restarts & (waits.rows["kind"] == Kind.LOADER_START)
     at_edge = starting | (restarts & waits.flagged(Flag.FIRST | Flag.EXHAUSTED) & ~waits.flagged(Flag.FAILED))
@@ -36,11 +37,14 @@ def split_waits(timeline: Timeline) -> Losses:
         rest, unexplained = _split_by_fetches(timeline, parts, has_workers, restarts, starting, at_edge)
     else:
         parts.add(Reason(WaitKind.STARTUP), waits.seconds * at_edge)
-        rest, unexplained, has_workers = waits.seconds * ~at_edge, ~at_edge, np.zeros(len(waits), bool)
+        rest = waits.seconds * ~at_edge
+        unexplained = ~at_edge
+        has_workers = np.zeros(len(waits), bool)
 
     gc = np.minimum(waits.gc, rest)
     scale = share(rest - gc, waits.seconds - np.minimum(waits.gc, waits.cpu))
-    run_queue, blocked = waits.run_queue * scale, waits.blocked * scale * unexplained
+    run_queue = waits.run_queue * scale
+    blocked = waits.blocked * scale * unexplained
     parts.add(Reason(WaitKind.GC), gc)
     parts.add(Reason(WaitKind.LOADER_RUN_QUEUE), run_queue)
     parts.add(Reason(WaitKind.LOADER_CPU), np.maximum(rest - gc - run_queue - blocked, 0))
@@ -60,10 +64,12 @@ def _split_by_fetches(
     timeline: Timeline, parts: Losses, has_workers: Mask, restarts: Mask, starting: Mask, at_edge: Mask
 ) -> tuple[Floats, Mask]:
     """Adds to ``parts``. Returns what is left of each wait, and for which of them no fetch accounts."""
-    waits, match = timeline.waits, _match_fetches(timeline, has_workers, restarts, starting)
+    waits = timeline.waits
+    match = _match_fetches(timeline, has_workers, restarts, starting)
     rest = np.maximum(waits.seconds - match.covered - match.startup, 0)
     stopping = at_edge & ~match.fresh
-    startup, rest = match.startup + rest * stopping, rest * ~stopping
+    startup = match.startup + rest * stopping
+    rest = rest * ~stopping
     rest, held_up, handover = _take_handover(timeline, parts, match, has_workers, rest)
 
     last = np.where(match.fetched, match.last, match.first) + (held_up > 0)
@@ -78,14 +84,16 @@ def _split_by_fetches(
 
 
 def _match_fetches(timeline: Timeline, has_workers: Mask, restarts: Mask, starting: Mask) -> _Match:
-    waits, fetches = timeline.waits, timeline.fetches
-    first, last = np.searchsorted(fetches.end, waits.start), np.searchsorted(fetches.end, waits.end, "right")
+    waits = timeline.waits
+    fetches = timeline.fetches
+    first = np.searchsorted(fetches.end, waits.start)
+    last = np.searchsorted(fetches.end, waits.end, "right")
     fetched = (last > first) & ~starting
 
     # Workers come up one by one, and the time until a new one's first fetch is its start.
-    debut = timeline.debuts[np.maximum(np.searchsorted(timeline.debuts, last) - 1, 0)]
-    fresh = restarts & fetched & (first <= debut) & (debut < last)
-    startup = np.where(fresh, np.maximum(fetches.start[debut] - waits.start, 0), 0)
+    first_fetch = timeline.first_fetches[np.maximum(np.searchsorted(timeline.first_fetches, last) - 1, 0)]
+    fresh = restarts & fetched & (first <= first_fetch) & (first_fetch < last)
+    startup = np.where(fresh, np.maximum(fetches.start[first_fetch] - waits.start, 0), 0)
 
     # Taking a ready batch sends a worker its next task. If that is done before the wait ends, nobody waited for it.
     prompted = fetches.start[np.minimum(first, len(fetches) - 1)] > waits.start + waits.seconds / 4
@@ -103,7 +111,9 @@ def _take_handover(
 
     Adds to ``parts``. Returns what is still left, what the next fetch held up, and which waits had a handover.
     """
-    waits, fetches, samples = timeline.waits, timeline.fetches, timeline.samples
+    waits = timeline.waits
+    fetches = timeline.fetches
+    samples = timeline.samples
     following = np.minimum(match.last, len(fetches) - 1)
     under_way = (match.last < len(fetches)) & (fetches.start[following] < waits.end)
     handover = has_workers & (match.fetched | under_way | (waits.seconds < _LONGEST_HANDOVER_SECONDS))
@@ -124,7 +134,8 @@ def _take_handover(
 
 def _by_fetches(timeline: Timeline, first: Indices, last: Indices, covered: Floats) -> Losses:
     """Of the fetches that ended during a wait, the longest is the likeliest to have held it up."""
-    fetches, parts = timeline.fetches, Losses()
+    fetches = timeline.fetches
+    parts = Losses()
 
     def during_wait(amounts: Floats) -> Floats:
         totals = running_total(amounts * fetches.seconds)
@@ -132,7 +143,8 @@ def _by_fetches(timeline: Timeline, first: Indices, last: Indices, covered: Floa
         return difference
 
     weight = during_wait(fetches.seconds)
-    scale, gc = share(covered, weight), np.minimum(fetches.gc, fetches.cpu)
+    scale = share(covered, weight)
+    gc = np.minimum(fetches.gc, fetches.cpu)
     parts.add(Reason(WaitKind.GC), during_wait(gc) * scale)
     # The whole fetch counts, not just its end: reading and then decoding would otherwise look like decoding.
     end = timeline.waits.start + covered
@@ -141,11 +153,15 @@ def _by_fetches(timeline: Timeline, first: Indices, last: Indices, covered: Floa
     blockers = timeline.samples.apportion((Kind.FETCH,), blocked, Intervals(end - length, end))
     # A read that goes to the device also costs CPU time in the kernel, and that is no decoding.
     issuing = np.minimum(np.minimum(fetches.cpu - gc, fetches.blocked), fetches.column("count") * _ISSUE_SECONDS)
-    markup, cpu = share(during_wait(issuing) * scale, blocked), during_wait(fetches.cpu - gc) * scale
+    markup = share(during_wait(issuing) * scale, blocked)
+    cpu = during_wait(fetches.cpu - gc) * scale
     for blocker, seconds in blockers.items():
-        extra = seconds * markup * (blocker.state == State.READ)
-        parts.add(reason_for(blocker), seconds + extra)
-        cpu = np.maximum(cpu - extra, 0)
+        if blocker.state == State.READ:
+            extra = seconds * markup
+            parts.add(reason_for(blocker), seconds + extra)
+            cpu = np.maximum(cpu - extra, 0)
+        else:
+            parts.add(reason_for(blocker), seconds)
     parts.add(Reason(WaitKind.LOADER_CPU), cpu)
     parts.add(Reason(WaitKind.LOADER_RUN_QUEUE), during_wait(fetches.run_queue) * scale)
     return parts

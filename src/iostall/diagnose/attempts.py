@@ -16,7 +16,7 @@ def with_other_attempts(report: Report, others: Sequence[OtherAttempt]) -> Repor
 
 
 def qualified(verdict: Verdict, others: Sequence[OtherAttempt]) -> Verdict:
-    """A verdict without a loss names the worst attempt that had one. It names no host or path of that attempt."""
+    """Make a verdict without a loss mention the worst attempt that had one, but none of its hosts or paths."""
     troubled = [other for other in others if _has_loss(other.verdict)]
     if _has_loss(verdict) or not troubled:
         return verdict

@@ -20,11 +20,11 @@ class Portion:
 
 
 def time_spent(series: Series) -> list[Portion]:
-    """They add up to the time of the steps: first what is not lost, then the causes, the costliest first."""
+    """Portions that add up to the steps' time: first what is not lost, then the causes, the costliest first."""
     total = float(series.seconds.sum())
     causes: dict[str, float] = {}
-    for account in series.accounts:
-        causes[account.cause.code] = causes.get(account.cause.code, 0.0) + float(account.seconds.sum())
+    for job_loss in series.job_losses:
+        causes[job_loss.cause.code] = causes.get(job_loss.cause.code, 0.0) + float(job_loss.seconds.sum())
     lost = {cause: causes[cause] for cause in sorted(causes, key=lambda cause: -causes[cause])}
     lost = {cause: seconds for cause, seconds in lost.items() if seconds >= _SMALLEST_SHARE * total}
     lost["small losses"] = sum(seconds for cause, seconds in causes.items() if cause not in lost)

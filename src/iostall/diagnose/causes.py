@@ -8,7 +8,7 @@ from iostall.analysis.arrays import Floats
 
 class Cause(Enum):
     HEALTHY = ("healthy", False, "the job is not held up")
-    BANDWIDTH = ("storage.bandwidth", True, "the storage or its link delivers no more")
+    BANDWIDTH = ("storage.bandwidth", True, "the storage or its link is at its bandwidth limit")
     LATENCY = ("storage.latency", True, "storage requests take too long")
     METADATA = ("storage.metadata", True, "opening and listing files takes too long")
     CONCURRENCY = ("storage.concurrency", True, "too few requests are in flight")
@@ -29,12 +29,14 @@ class Cause(Enum):
     UNKNOWN = ("unknown", None, "the evidence does not say why")
 
     def __init__(self, code: str, storage: bool | None, meaning: str) -> None:
-        self.code, self.storage, self.meaning = code, storage, meaning
+        self.code = code
+        self.storage = storage
+        self.meaning = meaning
 
 
 @dataclass(frozen=True)
 class RankLoss:
-    """What a rule returns: the seconds in each of a rank's steps that one cause took, and why it thinks so."""
+    """What a rule returns: the seconds in each of a rank's steps that one cause took, with evidence and a remedy."""
 
     cause: Cause
     seconds: Floats

@@ -1,4 +1,4 @@
-"""Joins ranks by step. Each is folded in and let go, so memory does not grow with their number."""
+"""Joins ranks by step. Each rank is added to running totals and released, so memory does not grow with their number."""
 
 from dataclasses import dataclass, field
 
@@ -14,7 +14,8 @@ from iostall.recording.schema import Kind
 from iostall.units import format_duration, format_ranges, plural
 
 _STRAGGLING = 0.1  # beyond the other ranks' compute time
-_SPIKE_FACTOR, _SPIKE_SECONDS = 5, 0.1
+_SPIKE_FACTOR = 5
+_SPIKE_SECONDS = 0.1
 
 
 @dataclass
@@ -42,7 +43,7 @@ class Series:
     lost: Floats
     collective: Floats  # its steady part
     handover: Floats
-    accounts: list[JobLoss]
+    job_losses: list[JobLoss]
 
 
 class _ByStep(dict[object, Floats]):
@@ -51,7 +52,8 @@ class _ByStep(dict[object, Floats]):
     length = 0
 
     def fold(self, key: object, operation: np.ufunc, numbers: Indices, values: Floats | Mask | float) -> None:
-        array = self[key] = self.padded(key, numbers)
+        array = self.padded(key, numbers)
+        self[key] = array
         index = slice(numbers[0], numbers[-1] + 1) if numbers[-1] - numbers[0] + 1 == len(numbers) else numbers
         array[index] = operation(array[index], values)
 
@@ -71,7 +73,7 @@ class Cohort:
         self.ranks: list[RankSummary] = []
         self.world_size = 0
         self._steps = _ByStep()
-        self._accounts: dict[tuple[Cause, str | None], JobLoss] = {}
+        self._job_losses: dict[tuple[Cause, str | None], JobLoss] = {}
         self._worst: dict[tuple[Cause, str | None], float] = {}
         self._sharing: list[fabric.Sharing] = []
         self._per_step: dict[int, tuple[float, float, float]] = {}  # by rank: compute, collective, CPU
@@ -81,41 +83,43 @@ class Cohort:
     def synchronous(self) -> bool:
         return self._synchronous and len(self.ranks) > 1
 
-    def add(self, ledger: StepBreakdown, charges: list[RankLoss], sharing: fabric.Sharing | None) -> None:
-        timeline, numbers, steps = ledger.timeline, ledger.timeline.numbers, self._steps
+    def add(self, breakdown: StepBreakdown, losses: list[RankLoss], sharing: fabric.Sharing | None) -> None:
+        timeline = breakdown.timeline
+        numbers = timeline.numbers
+        steps = self._steps
         unseen = steps.padded("ranks", numbers)[numbers] == 0
-        lost = summed((charge.seconds for charge in charges), len(numbers))
-        self._synchronous |= bool(ledger.collective.any())
+        lost = summed((loss.seconds for loss in losses), len(numbers))
+        self._synchronous |= bool(breakdown.collective.any())
         for key, operation, values in (
             ("ranks", np.add, 1.0),
-            ("start", np.add, ledger.steps.start * unseen),
-            ("end", np.add, ledger.steps.end * unseen),
-            ("seconds", np.add, ledger.seconds),
-            ("items", np.add, ledger.items),
-            ("handover", np.add, ledger.lost(WaitKind.HANDOVER)),
-            ("held", np.add, lost + ledger.collective),
+            ("start", np.add, breakdown.steps.start * unseen),
+            ("end", np.add, breakdown.steps.end * unseen),
+            ("seconds", np.add, breakdown.seconds),
+            ("items", np.add, breakdown.items),
+            ("handover", np.add, breakdown.lost(WaitKind.HANDOVER)),
+            ("held", np.add, lost + breakdown.collective),
             ("is_step", np.maximum, timeline.is_step),
-            ("wait", np.maximum, ledger.wait),
-            ("batches", np.maximum, ledger.batches),
+            ("wait", np.maximum, breakdown.wait),
+            ("batches", np.maximum, breakdown.batches),
             ("lost", np.maximum, lost),
-            ("collective", np.minimum, ledger.collective),
+            ("collective", np.minimum, breakdown.collective),
         ):
             steps.fold(key, operation, numbers, values)
-        for charge in charges:
-            self._book(ledger, charge)
+        for loss in losses:
+            self._add_loss(breakdown, loss)
         if sharing:
             steps.fold("shared", np.maximum, numbers, sharing.shared)
             steps.fold("disturbed", np.maximum, numbers, ~sharing.quiet)
             self._sharing.append(sharing)
         real = timeline.is_step
-        compute = ledger.seconds - lost - ledger.collective
+        compute = breakdown.seconds - lost - breakdown.collective
         count = max(1, int(real.sum()))
-        self._per_step[ledger.rank] = (
+        self._per_step[breakdown.rank] = (
             compute[real].sum() / count,
-            ledger.collective[real].sum() / count,
-            ledger.compute_cpu.sum() / count,
+            breakdown.collective[real].sum() / count,
+            breakdown.compute_cpu.sum() / count,
         )
-        self.ranks.append(_summary(ledger, float(lost.sum()), float(compute.sum())))
+        self.ranks.append(_summary(breakdown, float(lost.sum()), float(compute.sum())))
 
     def settle(self) -> Series:
         """What the job as a whole lost. In lockstep, one rank's stall is everybody's."""
@@ -124,49 +128,56 @@ class Cohort:
         def column(key: object) -> Floats:
             return self._steps.padded(key)[seen]
 
-        ranks, is_step = column("ranks"), column("is_step") > 0
-        seconds, collective = column("seconds") / ranks, column("collective")
-        accounts = list(self._accounts.values())
-        for account in accounts:
-            key = (account.cause, account.mount)
-            account.seconds = column((key, "most")) if self.synchronous else column((key, "sum")) / ranks
-        own = summed((account.seconds for account in accounts), len(seconds))
+        ranks = column("ranks")
+        is_step = column("is_step") > 0
+        seconds = column("seconds") / ranks
+        collective = column("collective")
+        job_losses = list(self._job_losses.values())
+        for job_loss in job_losses:
+            key = (job_loss.cause, job_loss.mount)
+            job_loss.seconds = column((key, "most")) if self.synchronous else column((key, "sum")) / ranks
+        own = summed((job_loss.seconds for job_loss in job_losses), len(seconds))
         limit = seconds
         if self.synchronous:
             # Ranks that stall at once cost the longest stall. Those that take turns between barriers add up.
             limit = np.maximum(column("lost"), column("held") / ranks - collective)
-        for account in accounts:
-            account.seconds = account.seconds * np.minimum(share(limit, own), 1)
+        for job_loss in job_losses:
+            job_loss.seconds = job_loss.seconds * np.minimum(share(limit, own), 1)
         if self._synchronous:
             slowed = self._fabric(collective, column("shared") > 0, column("disturbed") == 0, is_step)
             slowed = slowed or self._slow_collectives(collective, seconds, column("batches"))
-            accounts += filter(None, [slowed, self._straggler(is_step)])
+            job_losses += filter(None, [slowed, self._straggler(is_step)])
             collective = collective - (slowed.seconds if slowed else 0)
-        lost = summed((account.seconds for account in accounts), len(seconds))
-        steps, handover = Intervals(column("start"), column("end")), column("handover") / ranks
-        return Series(steps, seconds, is_step, column("wait"), column("items"), lost, collective, handover, accounts)
+        lost = summed((job_loss.seconds for job_loss in job_losses), len(seconds))
+        steps = Intervals(column("start"), column("end"))
+        handover = column("handover") / ranks
+        return Series(steps, seconds, is_step, column("wait"), column("items"), lost, collective, handover, job_losses)
 
-    def _book(self, ledger: StepBreakdown, charge: RankLoss) -> None:
-        key, total = (charge.cause, charge.mount), float(charge.seconds.sum())
-        account = self._accounts.setdefault(key, JobLoss(charge.cause, charge.mount, np.empty(0), [], ""))
+    def _add_loss(self, breakdown: StepBreakdown, loss: RankLoss) -> None:
+        key = (loss.cause, loss.mount)
+        total = float(loss.seconds.sum())
+        job_loss = self._job_losses.setdefault(key, JobLoss(loss.cause, loss.mount, np.empty(0), [], ""))
         if total > self._worst.get(key, -1):
-            self._worst[key], account.evidence, account.remedy = total, charge.evidence, charge.remedy
-        account.by_rank[ledger.rank] = account.by_rank.get(ledger.rank, 0) + total
-        self._steps.fold((key, "most"), np.maximum, ledger.timeline.numbers, charge.seconds)
-        self._steps.fold((key, "sum"), np.add, ledger.timeline.numbers, charge.seconds)
+            self._worst[key] = total
+            job_loss.evidence = loss.evidence
+            job_loss.remedy = loss.remedy
+        job_loss.by_rank[breakdown.rank] = job_loss.by_rank.get(breakdown.rank, 0) + total
+        self._steps.fold((key, "most"), np.maximum, breakdown.timeline.numbers, loss.seconds)
+        self._steps.fold((key, "sum"), np.add, breakdown.timeline.numbers, loss.seconds)
 
     def _fabric(self, collective: Floats, shared: Mask, quiet: Mask, is_step: Mask) -> JobLoss | None:
         if not (shared & is_step).any() or len(self.ranks) < self.world_size:  # an unseen rank may just be late
             return None
-        unhindered = max(
-            (s.unhindered_seconds for s in self._sharing if s.unhindered_seconds is not None), default=None
-        )
+        estimates = [node.unhindered_seconds for node in self._sharing if node.unhindered_seconds is not None]
+        unhindered = max(estimates, default=None)
         found = fabric.slowdown(collective, shared & is_step, quiet & is_step, unhindered)
         if found is None:
             return None
-        sharing = sorted(self._sharing, key=lambda sharing: -sharing.shared.sum())
-        evidence, hosts = [found[1], sharing[0].evidence], [one.host for one in sharing]
-        return JobLoss(Cause.FABRIC_CONTENTION, sharing[0].mount, found[0], evidence, fabric.REMEDY, hosts=hosts)
+        seconds, comparison = found
+        sharing = sorted(self._sharing, key=lambda node: -node.shared.sum())
+        evidence = [comparison, sharing[0].evidence]
+        hosts = [node.host for node in sharing]
+        return JobLoss(Cause.FABRIC_CONTENTION, sharing[0].mount, seconds, evidence, fabric.REMEDY, hosts=hosts)
 
     def _slow_collectives(self, collective: Floats, seconds: Floats, batches: Floats) -> JobLoss | None:
         usual = float(np.median(collective))
@@ -179,13 +190,13 @@ class Cohort:
             f"usual {format_duration(usual)}"
         )
         remedy = (
-            "Record every rank, since a missing one may be the late one. If none is, have the network's "
+            "Record every rank, since an unrecorded rank may be the late one. If no rank is late, have the network's "
             "counters checked."
         )
         return JobLoss(Cause.UNKNOWN, None, (collective - usual) * slow, [evidence], remedy)
 
     def _straggler(self, is_step: Mask) -> JobLoss | None:
-        """One that computes for longer, and that the others are seen to wait for."""
+        """Find a rank that computes for longer than the others, and that they are seen to wait for."""
         if not self.synchronous:
             return None
         ranks = sorted(self._per_step, key=lambda rank: -self._per_step[rank][0])
@@ -194,11 +205,13 @@ class Cohort:
         excess = float(min(compute - usual, usual_collective - collective))
         if excess <= _STRAGGLING * usual:
             return None
-        slow = {rank: self._per_step[rank][0] - usual for rank in ranks if self._per_step[rank][0] - usual > excess / 2}
+        beyond_usual = {rank: self._per_step[rank][0] - usual for rank in ranks}
+        slow = {rank: seconds for rank, seconds in beyond_usual.items() if seconds > excess / 2}
         evidence = [
             f"rank {format_ranges(list(slow))} computes for {format_duration(compute)} a step and the others for "
             f"{format_duration(usual)}, so they wait {format_duration(usual_collective)} in collectives",
-            f"its loop used {format_duration(cpu)} of CPU time a step, and theirs {format_duration(usual_cpu)}",
+            f"the slowest rank's loop used {format_duration(cpu)} of CPU time a step, and the other ranks' loops "
+            f"{format_duration(usual_cpu)}",
         ]
         remedy = (
             "Move work that only this rank does (logging, evaluation) out of the loop, and balance its batches. If the "
@@ -208,18 +221,19 @@ class Cohort:
         return JobLoss(Cause.STRAGGLER, None, np.where(is_step, excess, 0.0), evidence, remedy, slow, hosts)
 
 
-def _summary(ledger: StepBreakdown, lost: float, compute: float) -> RankSummary:
-    timeline = ledger.timeline
-    named, flushes = timeline.own(Kind.SPAN), timeline.anywhere(Kind.FLUSH)
+def _summary(breakdown: StepBreakdown, lost: float, compute: float) -> RankSummary:
+    timeline = breakdown.timeline
+    named = timeline.own(Kind.SPAN)
+    flushes = timeline.anywhere(Kind.FLUSH)
     by_label = np.bincount(named.label, named.seconds * timeline.per_step(named).inside)
     on_gpu = not np.isnan(timeline.waits.on_device).all()
     return RankSummary(
-        rank=ledger.rank,
+        rank=breakdown.rank,
         host=timeline.part.host,
         steps=timeline.count,
-        wait_seconds=float(ledger.host_wait.sum()),
-        gpu_idle_seconds=float(ledger.wait.sum()) if on_gpu else None,
-        collective_seconds=float(ledger.collective.sum()),
+        wait_seconds=float(breakdown.host_wait.sum()),
+        gpu_idle_seconds=float(breakdown.wait.sum()) if on_gpu else None,
+        collective_seconds=float(breakdown.collective.sum()),
         compute_seconds=max(compute, 0.0),
         lost_seconds=lost,
         checkpoints=len(timeline.checkpoints),

@@ -53,23 +53,25 @@ class Comparison:
 
 
 def _step_seconds(series: Series, chosen: Indices, quantile: float) -> float:
-    """Without a stall after the last step, as in the report."""
+    """A quantile of the step time. As in the report, a stall after the last step is left out."""
     return float(np.quantile(series.seconds[chosen[series.is_step[chosen]]], quantile))
 
 
+# Each takes a series and the indices of the steps to measure.
 _METRICS: dict[str, Callable[[Series, Indices], float]] = {
-    "samples_per_second": lambda s, i: ratio(s.items[i].sum(), s.seconds[i].sum()),
-    "steps_per_second": lambda s, i: ratio(s.is_step[i].sum(), s.seconds[i].sum()),
-    "step_p50_seconds": lambda s, i: _step_seconds(s, i, 0.5),
-    "step_p95_seconds": lambda s, i: _step_seconds(s, i, 0.95),
-    "wait_p95_seconds": lambda s, i: float(np.quantile(s.wait[i], 0.95)),
-    "lost_fraction": lambda s, i: ratio(s.lost[i].sum(), s.seconds[i].sum()),
+    "samples_per_second": lambda series, steps: ratio(series.items[steps].sum(), series.seconds[steps].sum()),
+    "steps_per_second": lambda series, steps: ratio(series.is_step[steps].sum(), series.seconds[steps].sum()),
+    "step_p50_seconds": lambda series, steps: _step_seconds(series, steps, 0.5),
+    "step_p95_seconds": lambda series, steps: _step_seconds(series, steps, 0.95),
+    "wait_p95_seconds": lambda series, steps: float(np.quantile(series.wait[steps], 0.95)),
+    "lost_fraction": lambda series, steps: ratio(series.lost[steps].sum(), series.seconds[steps].sum()),
 }
 
 
 def compare(before: tuple[str, Diagnosis], after: tuple[str, Diagnosis]) -> Comparison:
-    """Each is a name and a diagnosis."""
-    series, sides = [], []
+    """Each argument is a recording's name and a diagnosis."""
+    series = []
+    sides = []
     for name, diagnosis in (before, after):
         report = diagnosis.report
         if diagnosis.series is None or report.steps.count < _FEWEST_STEPS:
@@ -78,12 +80,12 @@ def compare(before: tuple[str, Diagnosis], after: tuple[str, Diagnosis]) -> Comp
             )
         series.append(diagnosis.series)
         sides.append(Side(name, len(report.ranks), report.steps.count, report.verdict, report.other_attempts))
-    names = [name for name in _METRICS if name != "samples_per_second" or all(one.items.any() for one in series)]
-    rounds = rounds_for(max(len(one.seconds) for one in series))
-    estimates = [_estimate(one, names, rounds, seed) for seed, one in enumerate(series)]
+    names = [name for name in _METRICS if name != "samples_per_second" or all(run.items.any() for run in series)]
+    rounds = rounds_for(max(len(run.seconds) for run in series))
+    estimates = [_estimate(run, names, rounds, seed) for seed, run in enumerate(series)]
     metrics = {name: ratio_of(estimates[0][:, column], estimates[1][:, column]) for column, name in enumerate(names)}
     if sides[0].ranks != sides[1].ranks and names[0] == "samples_per_second":
-        per_rank = (one[:, 0] / side.ranks for one, side in zip(estimates, sides, strict=True))
+        per_rank = (run[:, 0] / side.ranks for run, side in zip(estimates, sides, strict=True))
         metrics["samples_per_second_per_rank"] = ratio_of(*per_rank)
     return Comparison(outcome_of(metrics[names[0]]), names[0], sides[0], sides[1], metrics, _causes(*series))
 
@@ -106,7 +108,7 @@ def _estimate(series: Series, names: list[str], rounds: int, seed: int) -> np.nd
 
 
 def ratio_of(before: np.ndarray, after: np.ndarray) -> Change:
-    """Each holds a figure as measured, and then its resamples."""
+    """Each array holds a figure as measured, and then its resamples."""
     if not before.all():
         return Change(float(before[0]), float(after[0]), ratio(after[0], before[0]) if before[0] else None, None, None)
     ratios = after / before
@@ -117,9 +119,8 @@ def ratio_of(before: np.ndarray, after: np.ndarray) -> Change:
 def _causes(before: Series, after: Series) -> list[CauseChange]:
     fractions: dict[str, list[float]] = {}
     for index, series in enumerate((before, after)):
-        for account in series.accounts:
-            fractions.setdefault(account.cause.code, [0.0, 0.0])[index] += ratio(
-                account.seconds.sum(), series.seconds.sum()
-            )
+        for job_loss in series.job_losses:
+            pair = fractions.setdefault(job_loss.cause.code, [0.0, 0.0])
+            pair[index] += ratio(job_loss.seconds.sum(), series.seconds.sum())
     changes = [CauseChange(cause, *pair) for cause, pair in fractions.items() if max(pair) >= 0.03]
     return sorted(changes, key=lambda change: -abs(change.after_fraction - change.before_fraction))

@@ -17,6 +17,7 @@ from iostall.diagnose.cohort import JobLoss, Series
 from iostall.diagnose.evidence import Evidence
 from iostall.diagnose.imports import Imports
 from iostall.diagnose.joining import concatenate, merge_ranks
+from iostall.diagnose.ranks import lowest_rank
 from iostall.diagnose.report import Finding, OtherAttempt, RankSummary, Report, Run, Steps, Verdict, Waits
 from iostall.diagnose.survey import Survey
 from iostall.diagnose.symptoms.catalogue import symptoms_of
@@ -50,17 +51,17 @@ class Diagnosis:
 
 @dataclass(frozen=True)
 class _Losses:
-    """By the traced steps, or else by what threads were seen to do, or else by a profiler's steps."""
+    """The job's lost time: from the traced steps, or else from thread samples, or else from a profiler's steps."""
 
     series: Series | None
     findings: list[Finding]
-    accounts: list[tuple[JobLoss, Curve]]  # each with when its time was lost
+    job_losses: list[tuple[JobLoss, Curve]]  # each with when its time was lost
 
 
 def diagnose(
     directories: Iterable[Path], attempt: int | None = None, since: Moment = None, until: Moment = None
 ) -> Diagnosis:
-    """Of the attempt that is named, counted from 1. Or else of the latest, with the verdicts of the others."""
+    """Diagnose ``attempt``, counted from 1. By default, diagnose the latest and add the verdicts of the others."""
     directories = list(directories)
     parts, problems = open_parts(directories)
     attempts = group_attempts(parts)
@@ -83,7 +84,7 @@ def diagnose_choice(choice: Choice) -> Diagnosis:
 
 
 def earlier_attempts(attempts: list[Attempt], directories: list[Path], imported: Sequence[Part]) -> list[OtherAttempt]:
-    """All but the latest, each diagnosed whole."""
+    """Diagnose each attempt but the latest, over its whole length."""
     others = []
     for number, attempt in enumerate(attempts[:-1], 1):
         try:
@@ -114,11 +115,16 @@ def diagnose_attempt(
 ) -> Diagnosis:
     parts = attempts[number - 1].parts
     run = _run(parts, number, len(attempts)) if parts else _run_of_imports(imported)
-    origin, period = run.started_unix_seconds, _period(run, since, until)
-    span = min([origin, *(p.extent[0] for p in parts)]), max([origin + run.wall_seconds, *(p.extent[1] for p in parts)])
+    origin = run.started_unix_seconds
+    period = _period(run, since, until)
+    span_start = min([origin, *(part.extent[0] for part in parts)])
+    span_end = max([origin + run.wall_seconds, *(part.extent[1] for part in parts)])
+    span = (span_start, span_end)
     hosts = {part.host for part in parts}
-    imports, evidence = Imports(imported, origin, span, hosts), Evidence(name_hosts=len(hosts) != 1)
-    start, end = max(period[0], span[0] - origin), min(period[1], span[1] - origin)
+    imports = Imports(imported, origin, span, hosts)
+    evidence = Evidence(name_hosts=len(hosts) != 1)
+    start = max(period[0], span[0] - origin)
+    end = min(period[1], span[1] - origin)
     for signals in imports.elsewhere.values():
         evidence.add_elsewhere(symptoms_of(Signals(signals).between(start, end)))
     evidence.add_elsewhere(job_symptoms(imports.marks, run.slurm_job_id, start, end))
@@ -129,7 +135,11 @@ def diagnose_attempt(
     world_size = max((cohort.world_size for cohort in survey.cohorts.values()), default=0)
     profile = None if series or survey.stepless else profiled.profiled_series(imports.marks, *period)
     losses = _losses(series, profile, survey, evidence, ranks)
-    missing = [profiled.LIMITS] if profile else [] if series else [gaps.of_no_steps(parts)]
+    missing = []
+    if profile:
+        missing.append(profiled.LIMITS)
+    elif not series:
+        missing.append(gaps.of_no_steps(parts))
     if absent := sorted(set(range(world_size)) - {rank.rank for rank in ranks}):
         missing.append(
             f"rank {format_ranges(absent)} of {world_size} has no steps in the recording, so waiting for it is "
@@ -143,9 +153,11 @@ def diagnose_attempt(
     offsets = [host.clock_offset_seconds for host in survey.hosts if host.clock_offset_seconds is not None]
     run = replace(run, gpus=survey.gpus, clock_skew_seconds=max(offsets) - min(offsets) if len(offsets) > 1 else None)
     if series and len(survey.hosts) > 1 and len(offsets) < len(survey.hosts):
-        missing.append("the hosts' clocks could not all be aligned, which takes steps joined by collectives")
+        missing.append("the hosts' clocks could not all be aligned: that needs steps that are joined by collectives")
     lost = {
-        finding.cause: Curve.sum_of(curve for account, curve in losses.accounts if account.cause.code == finding.cause)
+        finding.cause: Curve.sum_of(
+            curve for job_loss, curve in losses.job_losses if job_loss.cause.code == finding.cause
+        )
         for finding in findings
     }
     report = Report(
@@ -166,7 +178,7 @@ def diagnose_attempt(
 
 
 def _run(parts: list[Part], number: int, attempts: int) -> Run:
-    first = min(parts, key=lambda part: (min((r["rank"] for r in part.records("rank")), default=0), part.extent[0]))
+    first = min(parts, key=lambda part: (lowest_rank(part), part.extent[0]))
     if not any(part.records("table") for part in parts):
         raise RecordingError(f"{first.path} is empty: its journal is missing or torn, or the recorder never started")
     codes = [record.get("exit_code") for part in parts for record in part.records("end")]
@@ -186,17 +198,23 @@ def _run(parts: list[Part], number: int, attempts: int) -> Run:
 
 def _run_of_imports(imported: Sequence[Part]) -> Run:
     extents = [part.extent for part in imported if part.extent[1] > part.extent[0]] or [imported[0].extent]
-    start, end = min(start for start, _ in extents), max(end for _, end in extents)
+    start = min(start for start, _ in extents)
+    end = max(end for _, end in extents)
     return Run([], None, 1, 1, True, None, start, end - start, 0, None)
 
 
 def seconds_after(origin: float, moment: Moment, default: float) -> float:
-    return default if moment is None else moment.timestamp() - origin if isinstance(moment, datetime) else moment
+    if moment is None:
+        return default
+    if isinstance(moment, datetime):
+        return moment.timestamp() - origin
+    return moment
 
 
 def _period(run: Run, since: Moment, until: Moment) -> tuple[float, float]:
     origin = run.started_unix_seconds
-    start, end = seconds_after(origin, since, -math.inf), seconds_after(origin, until, math.inf)
+    start = seconds_after(origin, since, -math.inf)
+    end = seconds_after(origin, until, math.inf)
     if start >= end or start > run.wall_seconds or end < 0:
         began = datetime.fromtimestamp(origin).astimezone().isoformat(timespec="seconds")
         raise IostallError(
@@ -214,15 +232,16 @@ def _losses(
     ranks: list[RankSummary],
 ) -> _Losses:
     if profile:
-        series, curves = profile[0], [profile[1]]
+        series, waiting = profile
+        curves = [waiting]
     elif series:
-        curves = [Curve.spread(series.steps, account.seconds) for account in series.accounts]
+        curves = [Curve.spread(series.steps, job_loss.seconds) for job_loss in series.job_losses]
     else:
-        held = [replace(one, account=evidence.explain(one.account, one.lost)) for one in survey.stepless]
-        return _Losses(None, stepless_findings(held), [(one.account, one.lost) for one in held])
-    accounts = [(evidence.explain(one, curve), curve) for one, curve in zip(series.accounts, curves, strict=True)]
-    series = replace(series, accounts=[account for account, _ in accounts])
-    return _Losses(series, step_findings(series, ranks), accounts)
+        stepless = [replace(loss, job_loss=evidence.explain(loss.job_loss, loss.lost)) for loss in survey.stepless]
+        return _Losses(None, stepless_findings(stepless), [(loss.job_loss, loss.lost) for loss in stepless])
+    job_losses = [(evidence.explain(loss, curve), curve) for loss, curve in zip(series.job_losses, curves, strict=True)]
+    series = replace(series, job_losses=[job_loss for job_loss, _ in job_losses])
+    return _Losses(series, step_findings(series, ranks), job_losses)
 
 
 def _judge(losses: _Losses, survey: Survey, run: Run, ranks: int, missing: list[str]) -> tuple[Verdict, list[Finding]]:
@@ -240,7 +259,10 @@ def _steps(series: Series | None, ranks: list[RankSummary], survey: Survey) -> S
     if series is None:
         return Steps(survey.most_steps)
     seconds = series.seconds[series.is_step]
-    p50, p95 = np.quantile(seconds, [0.5, 0.95]).tolist() if len(seconds) else (None, None)
+    p50 = None
+    p95 = None
+    if len(seconds):
+        p50, p95 = np.quantile(seconds, [0.5, 0.95]).tolist()
     if not ranks:
         return Steps(len(seconds), "profiler", p50, p95, float(seconds.sum()))
     slowest = max(ranks, key=lambda rank: ratio(rank.compute_seconds + rank.lost_seconds, rank.steps))

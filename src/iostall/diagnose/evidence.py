@@ -1,4 +1,4 @@
-"""Holds what the counters showed against the stalls. What coincides joins a finding, and the rest becomes notes."""
+"""Compares the counters' symptoms with the stalls. Those that coincide join a finding, and the rest become notes."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -17,26 +17,30 @@ _DECISIVE = 0.5  # of the lost time
 _OF_THE_HOSTS = 0.4  # of what all hosts lost; one odd host does not explain the others' stalls
 _MINOR_HOST = 1 / 3  # of the worst host's loss
 _MOST_LINES = 4
-_NOTICED_SHARE, _NOTICED_SECONDS, _SHORTEST_SECONDS = 0.1, 30, 3
+_NOTICED_SHARE = 0.1
+_NOTICED_SECONDS = 30
+_SHORTEST_SECONDS = 3
 _PACE = "Flush checkpoints at a limited rate, as iostall.Checkpointer does; they then reach shared storage later."
 
 
 @dataclass(frozen=True)
-class _Clue:
+class _Candidate:
+    """A symptom that coincides with a stall, and so may explain it."""
+
     symptom: Symptom
     overlap: Overlap
-    lost_seconds: float  # in the stall that it was held against
+    lost_seconds: float  # in that stall
     on_route: bool | None
     link_full: bool | None
 
     @property
     def is_strong(self) -> bool:
-        telling = self.overlap.rises or not self.symptom.check.needs_calm
-        return telling and self.overlap.during * self.overlap.observed >= _DECISIVE
+        is_significant = self.overlap.rises or not self.symptom.check.needs_calm
+        return is_significant and self.overlap.during * self.overlap.observed >= _DECISIVE
 
     def overrules(self, cause: Cause) -> bool:
         check = self.symptom.check
-        # A full link delays, queues and drops by itself. In a save, that it is not full must have been seen.
+        # A full link delays, queues and drops by itself. To overrule a save, the link must be seen to have room.
         has_room = self.link_full is False if cause is Cause.CHECKPOINT_WRITE else not self.link_full
         return bool(check.cause and cause in check.overrules and self.on_route and has_room and self.is_strong)
 
@@ -50,18 +54,18 @@ class Evidence:
         self._elsewhere: list[Symptom] = []
         self._most_saves = 0
         self._with_saves: set[Symptom] = set()
-        self._clues: dict[Key, list[_Clue]] = defaultdict(list)
+        self._candidates: dict[Key, list[_Candidate]] = defaultdict(list)
         self._worst: dict[Key, Stall] = {}
         self._lost_seconds: dict[Key, float] = defaultdict(float)
-        self._told: dict[str, list[Symptom]] = defaultdict(list)  # by the line of evidence that stands for them
+        self._symptoms_by_line: dict[str, list[Symptom]] = defaultdict(list)  # by the line of evidence for them
 
     @property
     def wants_stalls(self) -> bool:
-        """Whether even a host without symptoms has anything to hold its stalls against."""
+        """Whether even a host without symptoms must report its stalls, because there are symptoms elsewhere."""
         return bool(self._elsewhere)
 
     def add_elsewhere(self, symptoms: Iterable[Symptom]) -> None:
-        """Of switches, servers and other jobs."""
+        """Add the symptoms of switches, servers and other jobs."""
         self._elsewhere += symptoms
 
     def add_host(self, symptoms: list[Symptom], stalls: dict[Key, Stall], saving: Curve) -> None:
@@ -71,38 +75,44 @@ class Evidence:
             self._most_saves = len(saving.times)
             self._with_saves.update(_rising_with(saving, self._elsewhere))
         for key, stall in stalls.items():
-            self._clues[key] += _clues(symptoms, stall, local=True)
-            self._worst[key] = max(self._worst.get(key, stall), stall, key=lambda one: one.seconds)
+            self._candidates[key] += _candidates(symptoms, stall, local=True)
+            self._worst[key] = max(self._worst.get(key, stall), stall, key=lambda other: other.seconds)
 
     def add_loss(self, key: Key, seconds: float) -> None:
         self._lost_seconds[key] += seconds
 
-    def explain(self, account: JobLoss, lost: Curve) -> JobLoss:
-        """``lost`` is when the job as a whole lost the account's time."""
-        clues = self._gather(account, lost)
-        by_check: dict[str, list[_Clue]] = defaultdict(list)
-        for clue in sorted(clues, key=_weight, reverse=True):
-            by_check[clue.symptom.check.code].append(clue)
+    def explain(self, job_loss: JobLoss, lost: Curve) -> JobLoss:
+        """Add the coinciding symptoms to a loss, which may change its cause. ``lost`` says when the time was lost."""
+        candidates = self._gather(job_loss, lost)
+        by_check: dict[str, list[_Candidate]] = defaultdict(list)
+        for candidate in sorted(candidates, key=_weight, reverse=True):
+            by_check[candidate.symptom.check.code].append(candidate)
         groups = list(by_check.values())[:_MOST_LINES]
         if not groups:
-            return account
-        decisive = next((group for group in groups if self._decides(group, account)), None)
+            return job_loss
+        decisive = next((group for group in groups if self._decides(group, job_loss)), None)
         groups.sort(key=lambda group: group is not decisive)
-        lines = [self._tell(group) for group in groups]
+        lines = [self._evidence_line(group) for group in groups]
         top = groups[0][0]
         remedy = self._remedy(top.symptom)
-        if decisive and (cause := top.symptom.check.cause):
-            return replace(account, cause=cause, evidence=[lines[0], *account.evidence, *lines[1:]], remedy=remedy)
-        if top.is_strong and remedy != account.remedy:
-            account = replace(account, remedy=f"{remedy} {account.remedy}")
-        return replace(account, evidence=[*account.evidence[:1], *lines, *account.evidence[1:]])
+        cause = top.symptom.check.cause
+        if decisive and cause:
+            return replace(job_loss, cause=cause, evidence=[lines[0], *job_loss.evidence, *lines[1:]], remedy=remedy)
+        if top.is_strong and remedy != job_loss.remedy:
+            job_loss = replace(job_loss, remedy=f"{remedy} {job_loss.remedy}")
+        return replace(job_loss, evidence=[*job_loss.evidence[:1], *lines, *job_loss.evidence[1:]])
 
     def notes(self, findings: list[Finding], lost: Curve) -> list[Note]:
-        """One for each check, of the symptoms that no finding tells of. ``lost`` is of those findings."""
-        told = {symptom for finding in findings for line in finding.evidence for symptom in self._told.get(line, ())}
+        """One note for each check whose symptoms no finding reports. ``lost`` is the time that the findings lost."""
+        reported = {
+            symptom
+            for finding in findings
+            for line in finding.evidence
+            for symptom in self._symptoms_by_line.get(line, ())
+        }
         by_check: dict[str, list[Symptom]] = defaultdict(list)
         for symptom in sorted((*self._symptoms, *self._elsewhere), key=lambda symptom: -symptom.seconds):
-            if symptom not in told and _is_noticeable(symptom):
+            if symptom not in reported and _is_noticeable(symptom):
                 by_check[symptom.check.code].append(symptom)
         notes = []
         for code, (worst, *others) in by_check.items():
@@ -113,57 +123,70 @@ class Evidence:
             notes.append(Note(code, hosts, text, self._remedy(worst)))
         return notes
 
-    def _gather(self, account: JobLoss, lost: Curve) -> list[_Clue]:
-        key = (account.cause, account.mount)
-        if key in self._lost_seconds and (account.by_rank or account.hosts):
-            if (stall := self._worst.get(key)) is None:  # too brief to have been placed
+    def _gather(self, job_loss: JobLoss, lost: Curve) -> list[_Candidate]:
+        key = (job_loss.cause, job_loss.mount)
+        if key in self._lost_seconds and (job_loss.by_rank or job_loss.hosts):
+            stall = self._worst.get(key)
+            if stall is None:  # too brief to have been placed
                 return []
-            clues = [clue for clue in self._clues[key] if clue.lost_seconds >= _MINOR_HOST * stall.seconds]
+            candidates = [
+                candidate
+                for candidate in self._candidates[key]
+                if candidate.lost_seconds >= _MINOR_HOST * stall.seconds
+            ]
         else:  # no single rank's loss, such as a straggler's or a slow collective's
-            stall = Stall(account.cause, lost)
-            local = [symptom for symptom in self._symptoms if symptom.host in account.hosts or not account.hosts]
-            clues = _clues(local, stall, local=True)
-        return clues + _clues(self._elsewhere, stall, local=False)
+            stall = Stall(job_loss.cause, lost)
+            local = [symptom for symptom in self._symptoms if symptom.host in job_loss.hosts or not job_loss.hosts]
+            candidates = _candidates(local, stall, local=True)
+        return candidates + _candidates(self._elsewhere, stall, local=False)
 
-    def _decides(self, group: list[_Clue], account: JobLoss) -> bool:
-        if not group[0].overrules(account.cause):
+    def _decides(self, group: list[_Candidate], job_loss: JobLoss) -> bool:
+        if not group[0].overrules(job_loss.cause):
             return False
-        if account.cause is Cause.STRAGGLER:  # if the quick ranks' GPUs are throttled too, that is not what slows it
-            return sum(one.check is group[0].symptom.check for one in self._symptoms) <= len(account.by_rank)
-        by_host = {clue.symptom.host: clue.lost_seconds for clue in group if clue.overrules(account.cause)}
+        if job_loss.cause is Cause.STRAGGLER:  # if the quick ranks' GPUs are throttled too, that is not what slows it
+            return sum(symptom.check is group[0].symptom.check for symptom in self._symptoms) <= len(job_loss.by_rank)
+        by_host = {
+            candidate.symptom.host: candidate.lost_seconds for candidate in group if candidate.overrules(job_loss.cause)
+        }
         is_shared = group[0].symptom in self._elsewhere
-        return is_shared or sum(by_host.values()) >= _OF_THE_HOSTS * self._lost_seconds[account.cause, account.mount]
+        return is_shared or sum(by_host.values()) >= _OF_THE_HOSTS * self._lost_seconds[job_loss.cause, job_loss.mount]
 
-    def _tell(self, group: list[_Clue]) -> str:
-        clue = group[0]
-        others = len({(one.symptom.host, one.symptom.name) for one in group}) - 1
-        line = f"{self._describe(clue.symptom)}{_more(others)}; {_coincidence(clue.overlap)}"
-        if clue.on_route is None and clue.symptom.where is not Where.JOB:
+    def _evidence_line(self, group: list[_Candidate]) -> str:
+        candidate = group[0]
+        others = len({(other.symptom.host, other.symptom.name) for other in group}) - 1
+        line = f"{self._describe(candidate.symptom)}{_more(others)}; {_coincidence(candidate.overlap)}"
+        if candidate.on_route is None and candidate.symptom.where is not Where.JOB:
             line += "; nothing shows whether the job's data passes there"
-        self._told[line] += [one.symptom for one in group]
+        self._symptoms_by_line[line] += [other.symptom for other in group]
         return line
 
     def _describe(self, symptom: Symptom) -> str:
-        named = symptom.host and (self._name_hosts or symptom in self._elsewhere)
-        saves = ", rising with the job's checkpoints" * (symptom in self._with_saves)
-        return f"on {symptom.host}, {symptom.text}{saves}" if named else symptom.text + saves
+        text = symptom.text
+        if symptom.host and (self._name_hosts or symptom in self._elsewhere):
+            text = f"on {symptom.host}, {text}"
+        if symptom in self._with_saves:
+            text += ", rising with the job's checkpoints"
+        return text
 
     def _remedy(self, symptom: Symptom) -> str:
         return f"{_PACE} {symptom.check.remedy}" if symptom in self._with_saves else symptom.check.remedy
 
 
-def _clues(symptoms: list[Symptom], stall: Stall, *, local: bool) -> list[_Clue]:
-    """What may not be on the path at all must rise with the stalls. On the path, being there throughout is enough."""
-    clues = []
+def _candidates(symptoms: list[Symptom], stall: Stall, *, local: bool) -> list[_Candidate]:
+    """A symptom must rise with the stalls. If it is known to be on the mount's path, it may also last throughout."""
+    candidates = []
     for symptom in symptoms:
         if not _can_explain(symptom, stall.cause):
             continue
-        if (on_route := _is_on_route(symptom, stall, local)) is False:
+        on_route = _is_on_route(symptom, stall, local)
+        if on_route is False:
             continue
         found = overlap(symptom.intervals, symptom.bad, stall.lost, momentary=symptom.check.momentary)
         if found.rises or (found.throughout and on_route):
-            clues.append(_Clue(symptom, found, stall.seconds, on_route, stall.route.full if stall.route else None))
-    return clues
+            candidates.append(
+                _Candidate(symptom, found, stall.seconds, on_route, stall.route.full if stall.route else None)
+            )
+    return candidates
 
 
 def _is_on_route(symptom: Symptom, stall: Stall, local: bool) -> bool | None:
@@ -182,10 +205,17 @@ def _can_explain(symptom: Symptom, cause: Cause) -> bool:
     return cause in symptom.check.explains and (not about_the_other_kind or cause in (Cause.CONTENTION, Cause.HUNG))
 
 
-def _weight(clue: _Clue) -> tuple[bool, bool, bool, bool, float]:
-    found, check = clue.overlap, clue.symptom.check
-    lift = (found.during - (found.otherwise or 0)) * found.observed * clue.lost_seconds
-    return clue.is_strong, bool(clue.on_route), check.names_culprit, check.cause is Cause.CONTENTION, round(lift, 3)
+def _weight(candidate: _Candidate) -> tuple[bool, bool, bool, bool, float]:
+    found = candidate.overlap
+    check = candidate.symptom.check
+    lift = (found.during - (found.otherwise or 0)) * found.observed * candidate.lost_seconds
+    return (
+        candidate.is_strong,
+        bool(candidate.on_route),
+        check.names_culprit,
+        check.cause is Cause.CONTENTION,
+        round(lift, 3),
+    )
 
 
 def _rising_with(saving: Curve, symptoms: list[Symptom]) -> list[Symptom]:
@@ -211,4 +241,6 @@ def _coincidence(found: Overlap) -> str:
         text += ", with no calm time to compare"
     else:
         text += f" and {format_share(found.otherwise)} of the rest"
-    return text + f" (only {format_share(found.observed)} of the stalled time was observed)" * (found.observed < 0.8)
+    if found.observed < 0.8:
+        text += f" (only {format_share(found.observed)} of the stalled time was observed)"
+    return text

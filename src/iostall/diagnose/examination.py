@@ -1,4 +1,4 @@
-"""Brings one node's counters and its ranks' losses to the evidence."""
+"""Finds one node's symptoms and stalls, and adds them to the job's evidence."""
 
 from collections import defaultdict
 
@@ -16,24 +16,27 @@ from iostall.diagnose.symptoms.catalogue import symptoms_of
 from iostall.recording.schema import Kind
 from iostall.signals.signal import Signals
 
-_WORTH_A_LOOK = 0.005  # of the rank's time
+_NEGLIGIBLE_FRACTION = 0.005  # of the rank's time
 _SLICES = 2000
 
 
 class Examination:
-    """Placing losses in time is dear, so it is put off until there is a symptom to hold them against."""
+    """Placing losses in time is expensive, so it is done only if there is a symptom to compare them with."""
 
     def __init__(self, node: Node, signals: Signals, evidence: Evidence) -> None:
-        self._node, self._signals, self._evidence = node, signals, evidence
+        self._node = node
+        self._signals = signals
+        self._evidence = evidence
         self._by_step: dict[Key, list[tuple[Timeline, Floats]]] = defaultdict(list)
         self._stepless: dict[Key, Curve] = {}
 
-    def add_rank(self, timeline: Timeline, charges: list[RankLoss]) -> None:
-        for charge in charges:
-            key, seconds = (charge.cause, charge.mount), float(charge.seconds.sum())
+    def add_rank(self, timeline: Timeline, losses: list[RankLoss]) -> None:
+        for loss in losses:
+            key = (loss.cause, loss.mount)
+            seconds = float(loss.seconds.sum())
             self._evidence.add_loss(key, seconds)
-            if seconds > _WORTH_A_LOOK * timeline.steps.seconds.sum():
-                self._by_step[key].append((timeline, charge.seconds))
+            if seconds > _NEGLIGIBLE_FRACTION * timeline.steps.seconds.sum():
+                self._by_step[key].append((timeline, loss.seconds))
 
     def add_stepless(self, key: Key, lost: Curve) -> None:
         self._evidence.add_loss(key, float(lost.totals[-1]))
@@ -48,12 +51,15 @@ class Examination:
             key: Curve.sum_of(placed(*rank) for rank in ranks) for key, ranks in self._by_step.items()
         }
         edges = np.linspace(start, end, 2 + min(_SLICES, int(4 * (end - start))))
-        slices, stalls = Intervals(edges[:-1], edges[1:]), {}
+        slices = Intervals(edges[:-1], edges[1:])
+        stalls = {}
         for (cause, mount), curve in lost.items():
             route = None
             if mount in self._node.mounts:
-                stalled, writing = stalled_steps(slices, curve.within(slices)), cause is Cause.CHECKPOINT_WRITE
+                stalled = stalled_steps(slices, curve.within(slices))
+                writing = cause is Cause.CHECKPOINT_WRITE
                 route = find_route(self._node, signals, mount, stalled, writing=writing)
             stalls[cause, mount] = Stall(cause, curve, route)
-        saving = Curve.sum_of(t.anywhere(kind).coverage for t in timelines for kind in (Kind.CHECKPOINT, Kind.FLUSH))
+        kinds = (Kind.CHECKPOINT, Kind.FLUSH)
+        saving = Curve.sum_of(timeline.anywhere(kind).coverage for timeline in timelines for kind in kinds)
         self._evidence.add_host(symptoms, stalls, saving)

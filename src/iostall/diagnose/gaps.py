@@ -1,4 +1,4 @@
-"""What a recording could not see. A verdict is only as good as this list is short."""
+"""What a recording could not see. The report lists these gaps, since each one weakens its verdict."""
 
 from collections import defaultdict
 
@@ -25,11 +25,9 @@ def of_parts(parts: list[Part], *, on_storage: bool) -> list[str]:
     hosts: dict[str, set[str]] = defaultdict(set)
     for part in parts:
         gaps = [record["text"] for record in part.records("limit") if on_storage or not record.get("storage_only")]
-        gaps += [
-            f"{r['name']} counters are {r['status']}: {r.get('reason')}"
-            for r in part.records("source")
-            if r["status"] != "collected" and (on_storage or not r.get("needs_root"))
-        ]
+        for source in part.records("source"):
+            if source["status"] != "collected" and (on_storage or not source.get("needs_root")):
+                gaps.append(f"{source['name']} counters are {source['status']}: {source.get('reason')}")
         gaps += [f"{damage}; the rest was read" for damage in sorted(part.damage)]
         if not part.finished:
             gaps.append("the recording has no end: it is still growing, or was cut off")
@@ -60,11 +58,13 @@ def of_no_steps(parts: list[Part]) -> str:
 def of_counters(
     findings: list[Finding], mounts: list[MountSummary], names: dict[str, set[str]], *, has_gpus: bool
 ) -> list[str]:
-    """Only those that could have changed the verdict. ``names`` are of the signals of each host."""
+    """The missing counters that could have changed the verdict. ``names`` has each host's signal names."""
     if not findings or not findings[0].hosts:
         return []
-    top, host = findings[0], findings[0].hosts[0]
-    seen, gaps = names.get(host, set()), []
+    top = findings[0]
+    host = findings[0].hosts[0]
+    seen = names.get(host, set())
+    gaps = []
     for mount in (mount for mount in mounts if mount.host == host and mount.mount in top.mounts[:1]):
         for fstype, needed, what in _CLIENT_COUNTERS:
             if mount.fstype.startswith(fstype) and needed not in seen:
@@ -79,22 +79,19 @@ def of_counters(
     return gaps
 
 
-def of_rank(ledger: StepBreakdown) -> list[str]:
-    timeline, gaps = ledger.timeline, []
+def of_rank(breakdown: StepBreakdown) -> list[str]:
+    timeline = breakdown.timeline
+    gaps = []
     if timeline.counted_by == "batches":
         gaps.append("no optimizer step or iostall.step() was seen, so each batch counts as a step")
     if timeline.step_spans.flagged(Flag.NO_RUN_QUEUE).any():
         gaps.append("this kernel keeps no schedstat, so waiting for a CPU cannot be told from being blocked")
-    if not ledger.batches.any():
-        hidden = (
-            timeline.joining.total(timeline.whole)
-            > _HIDDEN_SHARE * ledger.steps.seconds.sum() + ledger.collective.sum()
-        )
-        gaps.append(
-            HIDDEN_LOADER
-            if hidden
-            else "no loader wait was seen in the training thread; iostall.iterate() times any loader"
-        )
+    if not breakdown.batches.any():
+        explained = _HIDDEN_SHARE * breakdown.steps.seconds.sum() + breakdown.collective.sum()
+        if timeline.joining.total(timeline.whole) > explained:
+            gaps.append(HIDDEN_LOADER)
+        else:
+            gaps.append("no loader wait was seen in the training thread; iostall.iterate() times any loader")
     return gaps
 
 

@@ -1,4 +1,4 @@
-"""Sorts imported files by host, and says which of them cannot speak about the job."""
+"""Sorts imported files by host, and says which of them cannot be compared with the job."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -33,12 +33,14 @@ class Imports:
         self._find = cache(lambda name: find_host(name, hosts))
         self._has_hosts = bool(hosts)
         for part in parts:
-            signals, marks = signals_of([part], origin), marks_of([part], origin)
+            signals = signals_of([part], origin)
+            marks = marks_of([part], origin)
             self.missing += [f"{part.imported_from}: {damage}; the rest was read" for damage in sorted(part.damage)]
             if not signals and not marks:
                 self.notes += _notes_on_means(part)
                 self.missing.append(
-                    f"{part.imported_from} has no times, so it cannot be held against stalls; import --start gives them"
+                    f"{part.imported_from} has no times, so it cannot be compared with the stalls; "
+                    "give import --start to set them"
                 )
             elif part.extent[0] > span[1] or part.extent[1] < span[0]:
                 self.missing.append(_missed(part, span))
@@ -49,27 +51,31 @@ class Imports:
 
     def _sort(self, part: Part, signals: list[Signal]) -> None:
         for signal in signals:
-            if signal.labels.get("role") != "switch" and (host := self._find(signal.host)):
+            is_switch = signal.labels.get("role") == "switch"
+            host = None if is_switch else self._find(signal.host)
+            if host:
                 self.of_host[host].append(replace(signal, host=host))
             else:
                 self.elsewhere[signal.host].append(signal)
         if disks := unjudged_disks(Signals(signals)):
             self.missing.append(
-                f"{part.imported_from} does not say whether {', '.join(disks[:3])} is flash, for which its await was "
-                "long; if so, give import --label medium=flash"
+                f"{part.imported_from} does not say whether {', '.join(disks[:3])} is flash, and its await is too long "
+                "for flash; if it is flash, give import --label medium=flash"
             )
-        is_a_clients = any(signal.name.startswith(_OF_A_CLIENT) or not signal.host for signal in signals)
-        if self._has_hosts and is_a_clients and not any(self._find(signal.host) for signal in signals):
+        is_from_a_client = any(signal.name.startswith(_OF_A_CLIENT) or not signal.host for signal in signals)
+        if self._has_hosts and is_from_a_client and not any(self._find(signal.host) for signal in signals):
             self.missing.append(
-                f"{part.imported_from} names none of the job's hosts; if it is one's, give import --host"
+                f"{part.imported_from} names none of the job's hosts; if it comes from one of them, give import --host"
             )
 
 
 def _notes_on_means(part: Part) -> list[Note]:
-    """Of a file without times only each series' mean is kept. The rules see it as one reading."""
-    once, by_host = Intervals(np.zeros(1), np.ones(1)), defaultdict(list)
+    """A file without times keeps only the mean of each series. The rules see that mean as a single reading."""
+    once = Intervals(np.zeros(1), np.ones(1))
+    by_host = defaultdict(list)
     for series in part.records("series"):
-        if series["name"] in SIGNALS and isinstance(mean := series.get("mean"), (int, float)):
+        mean = series.get("mean")
+        if series["name"] in SIGNALS and isinstance(mean, (int, float)):
             values = np.array([mean], np.float64)
             by_host[series.get("kind") == "average", series["host"]].append(
                 Signal(series["name"], series["host"], series["labels"], once, values, "")
@@ -77,8 +83,10 @@ def _notes_on_means(part: Part) -> list[Note]:
     notes: dict[str, Note] = {}
     for (since_boot, host), signals in sorted(by_host.items()):
         for symptom in symptoms_of(Signals(signals)):
-            if (check := symptom.check).worth_a_note:
-                evidence = f"{symptom.text}, on average{' since boot' * since_boot} in {part.imported_from}"
+            check = symptom.check
+            if check.worth_a_note:
+                period = "on average since boot" if since_boot else "on average"
+                evidence = f"{symptom.text}, {period} in {part.imported_from}"
                 notes.setdefault(check.code, Note(check.code, [host] if host else [], evidence, check.remedy))
     return list(notes.values())
 

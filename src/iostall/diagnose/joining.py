@@ -13,15 +13,17 @@ def concatenate(cohorts: list[Series]) -> Series | None:
     """Cohorts follow each other in time."""
     if len(cohorts) < 2:
         return next(iter(cohorts), None)
-    accounts, before, total = [], 0, sum(len(series.seconds) for series in cohorts)
+    job_losses = []
+    before = 0
+    total = sum(len(series.seconds) for series in cohorts)
     for series in cohorts:
         padding = (before, total - before - len(series.seconds))
-        accounts += [replace(account, seconds=np.pad(account.seconds, padding)) for account in series.accounts]
+        job_losses += [replace(job_loss, seconds=np.pad(job_loss.seconds, padding)) for job_loss in series.job_losses]
         before += len(series.seconds)
     names = ("seconds", "is_step", "wait", "items", "lost", "collective", "handover")
     columns = {name: np.concatenate([getattr(series, name) for series in cohorts]) for name in names}
     steps = Intervals(*np.hstack([(series.steps.start, series.steps.end) for series in cohorts]))
-    return Series(steps, **columns, accounts=accounts)
+    return Series(steps, **columns, job_losses=job_losses)
 
 
 def merge_ranks(summaries: list[RankSummary]) -> list[RankSummary]:
@@ -42,7 +44,7 @@ def merge_ranks(summaries: list[RankSummary]) -> list[RankSummary]:
                 name: earlier.span_seconds.get(name, 0) + summary.span_seconds.get(name, 0)
                 for name in earlier.span_seconds | summary.span_seconds
             }
-            idle = [one.gpu_idle_seconds for one in (earlier, summary) if one.gpu_idle_seconds is not None]
+            idle = [part.gpu_idle_seconds for part in (earlier, summary) if part.gpu_idle_seconds is not None]
             sums = {name: getattr(earlier, name) + getattr(summary, name) for name in names}
             summary = replace(summary, span_seconds=spans, gpu_idle_seconds=sum(idle) if idle else None, **sums)
         merged[summary.rank] = summary

@@ -13,9 +13,16 @@ from iostall.diagnose.signal_lanes import BLOCKED_THREADS, Lane, Line, SignalLan
 from iostall.recording.schema import Kind
 from iostall.signals.signal import Signal
 
-JOB_BINS, SIGNAL_BINS, HEAT_BINS, HEAT_ROWS = 16384, 4096, 2048, 512
-STEP, WAIT, COLLECTIVES, OWN_WORK = "Step", "Loader wait", "Collectives", "Own work"
-_CHECKPOINT, _FLUSH = "Checkpoint", "Flush"
+JOB_BINS = 16384
+SIGNAL_BINS = 4096
+HEAT_BINS = 2048
+HEAT_ROWS = 512
+STEP = "Step"
+WAIT = "Loader wait"
+COLLECTIVES = "Collectives"
+OWN_WORK = "Own work"
+_CHECKPOINT = "Checkpoint"
+_FLUSH = "Flush"
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,9 +48,9 @@ class Lanes:
 
 
 def build_lanes(scope: Scope) -> Lanes:
-    job_grid, signal_grid, heat_grid = (
-        Grid(scope.start_seconds, scope.end_seconds, count) for count in (JOB_BINS, SIGNAL_BINS, HEAT_BINS)
-    )
+    job_grid = Grid(scope.start_seconds, scope.end_seconds, JOB_BINS)
+    signal_grid = Grid(scope.start_seconds, scope.end_seconds, SIGNAL_BINS)
+    heat_grid = Grid(scope.start_seconds, scope.end_seconds, HEAT_BINS)
     job: dict[str, Envelope] = {}
     by_rank: dict[str, dict[int, Envelope]] = {WAIT: {}, OWN_WORK: {}}
     signals = SignalLanes(signal_grid, several_hosts=len({part.host for part in scope.parts}) > 1)
@@ -91,12 +98,12 @@ def _durations(process: Process, scope: Scope) -> Iterator[tuple[str, Intervals,
 
 
 def _by_step(timeline: Timeline) -> dict[str, Floats]:
-    """On the GPU's clock, wherever they were timed there."""
+    """Each step's durations, by lane title. They are on the GPU's clock wherever they were timed there."""
     on_gpu = timeline.step_values(timeline.step_spans.on_device, np.nan)
     step = np.where(np.isnan(on_gpu), timeline.steps.seconds, on_gpu)
-    wait, collectives, saves = (
-        timeline.per_step(spans)(spans.cost) for spans in (timeline.waits, timeline.collectives, timeline.checkpoints)
-    )
+    wait = timeline.per_step(timeline.waits)(timeline.waits.cost)
+    collectives = timeline.per_step(timeline.collectives)(timeline.collectives.cost)
+    saves = timeline.per_step(timeline.checkpoints)(timeline.checkpoints.cost)
     return {
         STEP: step,
         WAIT: wait,
@@ -106,7 +113,8 @@ def _by_step(timeline: Timeline) -> dict[str, Floats]:
 
 
 def _blocked_threads(process: Process) -> Iterator[Signal]:
-    samples, host = process.timeline.samples, process.timeline.part.host
+    samples = process.timeline.samples
+    host = process.timeline.part.host
     for mount in samples.mounts():
         threads = share(samples.per_window(samples.on_mount(mount) & samples.on_storage), samples.windows.seconds)
         yield Signal(BLOCKED_THREADS, host, {"process": process.name, "mount": mount}, samples.windows, threads, "")

@@ -9,12 +9,13 @@ _NVME = re.compile(r"^(nvme\d+)(?:c\d+)?(n\d+)?(p\d+)?$")
 _PARTITIONED = re.compile(r"^((?:sd|vd|xvd)[a-z]+)(\d+)?$")
 
 
-def same_host(one: str, other: str) -> bool:
+def same_host(first: str, other: str) -> bool:
     """A short name matches a qualified one, but two domains or two addresses must be equal."""
-    one, other = _bare(one), _bare(other)
-    if one == other or _ADDRESS.search(one) or _ADDRESS.search(other):
-        return one == other
-    return one.startswith(other + ".") or other.startswith(one + ".")
+    first = _bare(first)
+    other = _bare(other)
+    if first == other or _ADDRESS.search(first) or _ADDRESS.search(other):
+        return first == other
+    return first.startswith(other + ".") or other.startswith(first + ".")
 
 
 def find_host(name: str, hosts: Collection[str]) -> str | None:
@@ -24,9 +25,9 @@ def find_host(name: str, hosts: Collection[str]) -> str | None:
     return found[0] if len(found) == 1 else None
 
 
-def same_disk(one: str, other: str) -> bool:
-    """Whether one is the other or a part of it: a controller holds namespaces, and a disk partitions."""
-    return all(ours == theirs for ours, theirs in zip(_levels(one), _levels(other), strict=False))
+def same_disk(first: str, other: str) -> bool:
+    """Whether one device is the other or a part of it: a controller holds namespaces, and a disk partitions."""
+    return all(ours == theirs for ours, theirs in zip(_levels(first), _levels(other), strict=False))
 
 
 def _bare(host: str) -> str:

@@ -30,8 +30,9 @@ class Node:
     """With one `iostall run` for each task, a node has several parts. They share its counters."""
 
     def __init__(self, parts: list[Part], origin: float) -> None:
-        self.parts, self.host = parts, parts[0].host
-        self.samples: list[Samples] = []  # of all its processes; filled in by whoever loads them
+        self.parts = parts
+        self.host = parts[0].host
+        self.samples: list[Samples] = []  # of all the node's processes; the survey fills this in
         self._counters = {part: HostCounters(part, origin) for part in parts}
         self._sums: dict[object, Curve] = {}
         self._main = max(parts, key=lambda part: part.extent[1] - part.extent[0])
@@ -74,32 +75,33 @@ class Node:
     def links(self) -> list[Entity]:
         return [link for link in self.counters.entities("interfaces") if not link.about.get("member")]
 
-    def storage_link(self, intervals: Intervals, way: str) -> LinkLoad | None:
+    def storage_link(self, intervals: Intervals, direction: str) -> LinkLoad | None:
         """Collectives send as much as they receive, so the most lopsided interface is the storage's."""
-        other = "tx" if way == "rx" else "rx"
+        other = "tx" if direction == "rx" else "rx"
         excess = {
-            link: link.total(f"{way}_bytes", intervals) - link.total(f"{other}_bytes", intervals) for link in self.links
+            link: link.total(f"{direction}_bytes", intervals) - link.total(f"{other}_bytes", intervals)
+            for link in self.links
         }
         link = max(excess, key=excess.__getitem__, default=None)
         if link is None or excess[link] <= 0:
             link = max(
                 (link for link in self.links if link.name != "lo"),
-                key=lambda link: link.total(f"{way}_bytes", intervals),
+                key=lambda link: link.total(f"{direction}_bytes", intervals),
                 default=None,
             )
-        if (
-            link is None
-            or ratio(link.total(f"{way}_bytes", intervals), intervals.seconds.sum()) < CARRIER_BYTES_PER_SECOND
-        ):
+        if link is None:
+            return None
+        rate = ratio(link.total(f"{direction}_bytes", intervals), intervals.seconds.sum())
+        if rate < CARRIER_BYTES_PER_SECOND:
             return None  # RDMA, or a file system that needs no network
-        rate = ratio(link.total(f"{way}_bytes", intervals), intervals.seconds.sum())
         return LinkLoad(link, rate, link.about.get("bytes_per_second"))
 
     def by_ranks(self, column: str, intervals: Intervals) -> Floats:
         """A counter of the traced processes and of everything that they started."""
         if column not in self._sums:
             processes = (entity for counters in self._counters.values() for entity in counters.entities("processes"))
-            self._sums[column] = Curve.sum_of(p.curve(column) for p in processes if p.about.get("group") == "rank")
+            ranks = (process for process in processes if process.about.get("group") == "rank")
+            self._sums[column] = Curve.sum_of(process.curve(column) for process in ranks)
         return self._sums[column].within(intervals)
 
     def blocked_on(self, point: str, *, saving: bool = False) -> Curve:
@@ -115,9 +117,9 @@ class Node:
         return self._sums[point, saving]
 
     @cached_property
-    def bystanders(self) -> list[Entity]:
-        """Busy processes that are no rank. A sibling task's ranks and workers look like such, and are left out."""
-        processes = [e for e in self.counters.entities("processes") if e.about.get("group") != "rank"]
+    def other_processes(self) -> list[Entity]:
+        """Busy processes outside the job. A sibling task's ranks and workers look like those, and are left out."""
+        processes = [process for process in self.counters.entities("processes") if process.about.get("group") != "rank"]
         processes = [process for process in processes if process.name != "iostall-fill"]  # it reads for the job
         names = {process.get("name") for part in self.parts for process in part.records("process")} | {"pt_data_worker"}
         ranks = {process["pid"] for part in self.parts for process in part.records("process")}
@@ -128,13 +130,13 @@ class Node:
         ]
 
     def users_of(self, point: str) -> list[Entity]:
-        """Bystanders that have held files on a mount open."""
+        """The processes outside the job that have held files on a mount open."""
         mounts = self._main.by_id("mount")
         device = self.mounts[point]["device"]
         pids = {
             use["pid"] for use in self._main.records("uses") if mounts.get(use["target"], {}).get("device") == device
         }
-        return [process for process in self.bystanders if process.about.get("pid") in pids]
+        return [process for process in self.other_processes if process.about.get("pid") in pids]
 
     @cached_property
     def cpus(self) -> int | None:
@@ -149,8 +151,9 @@ class Node:
 
 
 def busiest(processes: list[Entity], columns: tuple[str, ...], intervals: Intervals) -> str:
-    """Such as ``: rsync (pid 95), ...``, to end a sentence with. A parent inherits its children's counters."""
+    """Name the busiest processes, to end a sentence: ``: rsync (pid 95), ...``. Parents inherit children's counts."""
     amounts = {process: sum(process.total(column, intervals) for column in columns) for process in processes}
     top = sorted(amounts, key=lambda process: -amounts[process])[:2]
-    names = [f"{p.name} (pid {p.about.get('pid')})" for p in top if amounts[p] > amounts[top[0]] / 4]
+    top = [process for process in top if amounts[process] > amounts[top[0]] / 4]
+    names = [f"{process.name} (pid {process.about.get('pid')})" for process in top]
     return f": {', '.join(names)}, finished children included" if names else ""

@@ -9,7 +9,7 @@ from iostall.signals.signal import Mark, Signal
 
 
 def signals_of(parts: Iterable[Part], origin: float) -> list[Signal]:
-    """The parts of one node sampled the same counters, so the longest speaks for them."""
+    """The parts of one node sampled the same counters, so only the longest part is read."""
     parts = list(parts)
     by_length = sorted((part for part in parts if not part.imported), key=lambda part: part.extent[1] - part.extent[0])
     longest = {part.manifest["node"]: part for part in by_length}
@@ -23,6 +23,6 @@ def signals_of(parts: Iterable[Part], origin: float) -> list[Signal]:
 
 
 def marks_of(parts: Iterable[Part], origin: float) -> list[Mark]:
-    """In the order of their starts."""
+    """The imported marks, in the order of their starts."""
     marks = (mark for part in parts if part.imported for mark in imported_marks(part, origin))
     return sorted(marks, key=lambda mark: mark.start_seconds)

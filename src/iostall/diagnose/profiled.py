@@ -18,7 +18,7 @@ _REMEDY = "Run the job under `iostall run`, or use `iostall watch --pid`, to tel
 
 
 def profiled_series(marks: list[Mark], start: float, end: float) -> tuple[Series, Curve] | None:
-    """Of the process that waited most, with the times of its waits."""
+    """The steps of the process that waited most, and the times of its waits."""
     by_process: dict[tuple[str, str | None], list[Mark]] = defaultdict(list)
     for mark in marks:
         if mark.kind == "span" and start <= mark.end_seconds <= end:
@@ -28,19 +28,32 @@ def profiled_series(marks: list[Mark], start: float, end: float) -> tuple[Series
 
 
 def _series(host: str, spans: list[Mark]) -> tuple[Series, Curve] | None:
-    steps, waits = _intervals(spans, "ProfilerStep"), _intervals(spans, "DataLoader")
+    steps = _intervals(spans, "ProfilerStep")
+    waits = _intervals(spans, "DataLoader")
     if not len(steps):
         steps = Intervals(waits.start[:-1], waits.start[1:])
     if not len(waits) or len(steps) < 2:
         return None
     waiting = Curve.covering(waits.start, waits.end)
-    wait, none = waiting.within(steps), np.zeros(len(steps))
+    wait = waiting.within(steps)
+    zeros = np.zeros(len(steps))
     evidence = (
         f"in the profiler's {plural(len(steps), 'step')} the loop waited for its DataLoader for "
         f"{format_share(ratio(wait.sum(), steps.seconds.sum()))} of the time"
     )
-    account = JobLoss(Cause.UNKNOWN, None, wait, [evidence], _REMEDY, hosts=[host] if host else [])
-    return Series(steps, steps.seconds, none == 0, wait, none, wait, none, none, [account]), waiting
+    job_loss = JobLoss(Cause.UNKNOWN, None, wait, [evidence], _REMEDY, hosts=[host] if host else [])
+    series = Series(
+        steps=steps,
+        seconds=steps.seconds,
+        is_step=np.ones(len(steps), bool),
+        wait=wait,
+        items=zeros,
+        lost=wait,
+        collective=zeros,
+        handover=zeros,
+        job_losses=[job_loss],
+    )
+    return series, waiting
 
 
 def _intervals(spans: list[Mark], prefix: str) -> Intervals:

@@ -6,10 +6,14 @@ from iostall.analysis.timeline import FEWEST_STEPS, Timeline
 from iostall.recording.reader import Part
 
 
+def lowest_rank(part: Part) -> int:
+    return int(min((record["rank"] for record in part.records("rank")), default=0))
+
+
 def by_node(parts: list[Part]) -> list[list[Part]]:
-    """In the order of their ranks. An import stands alone."""
+    """Group parts by node, in the order of their ranks. Each imported file is a group of its own."""
     nodes = defaultdict(list)
-    for part in sorted(parts, key=lambda part: min((r["rank"] for r in part.records("rank")), default=0)):
+    for part in sorted(parts, key=lowest_rank):
         nodes[part.path if part.imported else part.manifest["node"]].append(part)
     return list(nodes.values())
 
@@ -21,9 +25,11 @@ def trainers_among(timelines: list[Timeline]) -> list[Timeline]:
 
 
 def stated_rank(timeline: Timeline) -> int | None:
-    """The process group's word comes after the environment's, and overrules it."""
+    """The rank that the process recorded last: the process group's rank overrules the environment's."""
     records = timeline.part.owned("rank", timeline.owner)
-    return int(records[-1]["rank"]) if records else 0 if timeline.owner else None
+    if records:
+        return int(records[-1]["rank"])
+    return 0 if timeline.owner else None
 
 
 class Placement:
@@ -34,7 +40,8 @@ class Placement:
 
     def place(self, timeline: Timeline) -> tuple[int, int]:
         """A process's rank and cohort."""
-        start, end = timeline.steps.start[0], timeline.steps.end[-1]
+        start = timeline.steps.start[0]
+        end = timeline.steps.end[-1]
         rank = stated_rank(timeline) or 0
         while any(start < other_end and other_start < end for other_start, other_end in self._occupied[rank]):
             rank += 1

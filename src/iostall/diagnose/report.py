@@ -55,7 +55,7 @@ class Steps:
 
 @dataclass(frozen=True)
 class Waits:
-    """For the loader, in each step, on the rank that waited longest."""
+    """The wait for the loader in each step, on the rank that waited longest."""
 
     p50_seconds: float
     p95_seconds: float
@@ -167,12 +167,12 @@ class OtherAttempt:
     slurm_job_id: str | None
     started_unix_seconds: float
     verdict: Verdict
-    report_command: str  # that shows it
+    report_command: str  # the command that shows this attempt
 
 
 @dataclass(frozen=True)
 class Staging:
-    """Over the whole attempt, start-up included."""
+    """What the cache did over the whole attempt, start-up included."""
 
     sources: list[str]
     hit_fraction: float | None  # of the bytes that the job read through the cache, peers' included

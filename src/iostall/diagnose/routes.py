@@ -29,7 +29,7 @@ class Route:
     full: bool | None
 
     def carries(self, symptom: Symptom) -> bool | None:
-        """None if it may, but nothing shows it: a recording does not know the fabric's wiring."""
+        """Whether the symptom lies on this route. None means unknown: a recording lacks the fabric's wiring."""
         server, _, export = self.source.rpartition(":/")
         if symptom.host != self.host or symptom.where is Where.TARGET:
             if not self.networked:
@@ -49,28 +49,36 @@ class Route:
 
 
 def find_route(node: Node, signals: Signals, mount: str, stalled: Intervals, *, writing: bool) -> Route:
-    record, entity = node.mounts[mount], node.disk(mount)
-    disk = entity.name if entity else record["source"] if record["source"].startswith("/dev/") else None
+    record = node.mounts[mount]
+    entity = node.disk(mount)
+    disk = None
+    if entity:
+        disk = entity.name
+    elif record["source"].startswith("/dev/"):
+        disk = record["source"]
     networked = record["remote"] or (disk is not None and is_over_fabric(disk, signals))
     links = _storage_links(signals, stalled, writing) if networked else {}
     full = path_state(node, mount, stalled, writing=writing).full if record["remote"] else None
     if links and not full:
         busiest = max(links, key=links.__getitem__)
-        full = links[busiest] >= FULL_LINK_FRACTION * speed if (speed := speed_of(busiest, signals)) else full
-    members = {s.labels.get("interface", "") for s in signals.named(*_TRAFFIC) if s.labels.get("bond") in links}
+        if speed := speed_of(busiest, signals):
+            full = links[busiest] >= FULL_LINK_FRACTION * speed
+    bonded = [signal for signal in signals.named(*_TRAFFIC) if signal.labels.get("bond") in links]
+    members = {signal.labels.get("interface", "") for signal in bonded}
     return Route(
         node.host, mount, record["fstype"], record["source"], networked, disk, frozenset({*links, *members}), full
     )
 
 
 def _storage_links(signals: Signals, stalled: Intervals, writing: bool) -> dict[str, float]:
-    """With their rates. Collectives send as much as they receive, so the lopsided links are the storage's."""
+    """The storage's links and their rates. Collectives send as much as they receive, so these are the lopsided ones."""
     rates: dict[tuple[str, str | None], float] = {}
     for signal in signals.named(*_TRAFFIC, priority=None):
         key = (signal.labels.get("interface", ""), signal.labels.get("direction"))
         moved = float(np.nansum(total_over([signal], stalled) * stalled.seconds))
         rates[key] = max(rates.get(key, 0), ratio(moved, stalled.seconds.sum()))
-    way, back = ("tx", "rx") if writing else ("rx", "tx")
-    excess = {name: rates.get((name, way), 0) - rates.get((name, back), 0) for name, _ in rates}
+    direction = "tx" if writing else "rx"
+    back = "rx" if writing else "tx"
+    excess = {name: rates.get((name, direction), 0) - rates.get((name, back), 0) for name, _ in rates}
     least = max(CARRIER_BYTES_PER_SECOND, CARRIER_FRACTION * max(excess.values(), default=0))
-    return {name: rates[name, way] for name in excess if excess[name] >= least}
+    return {name: rates[name, direction] for name in excess if excess[name] >= least}

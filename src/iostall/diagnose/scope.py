@@ -22,7 +22,7 @@ _SHORTEST_SECONDS = 0.001
 @dataclass(frozen=True)
 class Process:
     timeline: Timeline
-    rank: int | None  # of one that took steps
+    rank: int | None  # None for a process that took no steps
 
     @property
     def name(self) -> str:
@@ -46,9 +46,11 @@ class Scope:
 
     @property
     def marks(self) -> list[Mark]:
-        """Those that reach into the period, in the order of their starts."""
+        """The marks that reach into the period, in the order of their starts."""
         marks = (
-            m for m in self.all_marks if m.end_seconds >= self.start_seconds and m.start_seconds <= self.end_seconds
+            mark
+            for mark in self.all_marks
+            if mark.end_seconds >= self.start_seconds and mark.start_seconds <= self.end_seconds
         )
         return sorted(marks, key=lambda mark: mark.start_seconds)
 
@@ -81,9 +83,10 @@ class Scope:
 
 def scope_of(diagnosis: Diagnosis, since: Moment = None, until: Moment = None) -> Scope:
     """From the job's start to its end, or without a job over all that was imported."""
-    report, origin = diagnosis.report, diagnosis.origin
+    report = diagnosis.report
+    origin = diagnosis.origin
     offsets = {host.host: host.clock_offset_seconds or 0.0 for host in report.hosts}
-    sampled = [np.subtract(p.extent, offsets.get(p.host, 0.0)) for p in diagnosis.parts if not p.imported]
+    sampled = [np.subtract(part.extent, offsets.get(part.host, 0.0)) for part in diagnosis.parts if not part.imported]
     extents = np.array(sampled) - origin if sampled else np.array([0, report.run.wall_seconds])
     start = max(float(extents.min()), seconds_after(origin, since, -np.inf))
     end = max(min(float(extents.max()), seconds_after(origin, until, np.inf)), start + _SHORTEST_SECONDS)
@@ -93,7 +96,8 @@ def scope_of(diagnosis: Diagnosis, since: Moment = None, until: Moment = None) -
         )
         for hang in report.hung
     ]
-    if diagnosis.series and (startup := report.steps.startup_seconds):
+    startup = report.steps.startup_seconds
+    if diagnosis.series and startup:
         marks.append(Mark("start-up", f"{format_duration(startup)}, not counted as lost", "", 0.0, startup))
     marks += marks_of(diagnosis.parts, origin)
     return Scope(diagnosis.parts, origin, start, end, offsets, marks, diagnosis.lost, (since, until) != (None, None))

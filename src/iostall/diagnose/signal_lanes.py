@@ -7,8 +7,10 @@ from iostall.analysis.envelope import Envelope, Grid
 from iostall.signals.signal import Signal
 
 BLOCKED_THREADS = "blocked_threads"
-IMPORTED, OTHER = "Imported", "Other counters"
-MOST_LINES, MOST_LANES = 4, 40
+IMPORTED = "Imported"
+OTHER = "Other counters"
+MOST_LINES = 4
+MOST_LANES = 40
 _UNITS = ("bytes_per_second", "per_second", "seconds", "fraction", "bytes")
 _UNNAMED_LABELS = ("medium", "transport", "role", "bond")  # they describe a thing, and do not tell it from others
 
@@ -63,7 +65,7 @@ class Lane:
     title: str
     unit: str  # as the names of signals end, or empty for a plain number
     lines: list[Line]
-    of_events: bool = False  # between which nothing happened, so they are bars and not a line with gaps
+    of_events: bool = False  # separate events, which are drawn as bars and not as a line with gaps
 
 
 @dataclass
@@ -90,7 +92,8 @@ class _Pool:
 
 class SignalLanes:
     def __init__(self, grid: Grid, *, several_hosts: bool) -> None:
-        self._grid, self._several_hosts = grid, several_hosts
+        self._grid = grid
+        self._several_hosts = several_hosts
         self._pools: dict[tuple[str, str], _Pool] = {}
         self._zero: set[str] = set()
         self._left_out: set[str] = set()
@@ -107,16 +110,19 @@ class SignalLanes:
             if sum(group == place[0] for group, _ in self._pools) >= MOST_LANES:
                 self._left_out.add(signal.name)
                 return
-        words = [signal.host] * (self._several_hosts or imported)
+        words = [signal.host] if self._several_hosts or imported else []
         words += [_label(key, value) for key, value in signal.labels.items() if key not in _UNNAMED_LABELS]
-        words += [word, f"({os.path.basename(signal.source)})" * imported]
+        words.append(word)
+        if imported:
+            words.append(f"({os.path.basename(signal.source)})")
         unit = next((unit for unit in _UNITS if signal.name.endswith(f"_{unit}")), "")
         self._pools.setdefault(place, _Pool(unit)).add(" ".join(filter(None, words)), envelope)
 
     def settle(self) -> tuple[list[Lane], list[str], list[str]]:
         """The lanes, the titles of those that were zero throughout, and of those for which there is no room."""
         places = [*_LANES, *sorted(place for place in self._pools if place not in _LANES)]
-        lanes = [Lane(*place, pool.unit, pool.lines()) for place in places if (pool := self._pools.get(place))]
+        pools = {place: self._pools[place] for place in places if place in self._pools}
+        lanes = [Lane(*place, pool.unit, pool.lines()) for place, pool in pools.items()]
         moving = [lane for lane in lanes if not all(line.envelope.is_zero for line in lane.lines)]
         titles = {lane.title for lane in moving} | self._left_out
         zero = [lane.title for lane in lanes if lane.title not in titles] + sorted(self._zero - titles)

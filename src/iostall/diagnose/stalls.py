@@ -1,4 +1,4 @@
-"""When time was lost, as finely as the trace tells it, for the counters to be held against."""
+"""When time was lost, as finely as the trace tells it, for comparison with the counters."""
 
 from dataclasses import dataclass
 
@@ -26,7 +26,7 @@ class Stall:
 
 
 def placed(timeline: Timeline, seconds: Floats) -> Curve:
-    """Each step's loss, put where the loop waited for a batch or a save. Steps can be longer than a counter's."""
+    """Each step's loss, put where the loop waited for a batch or a save. A step can span many counter readings."""
     steps = timeline.steps
     held = Curve.sum_of((timeline.waits.coverage, timeline.checkpoints.coverage))
     edges = np.unique(np.concatenate([steps.start, steps.end, np.clip(held.times, steps.start[0], steps.end[-1])]))
@@ -36,4 +36,4 @@ def placed(timeline: Timeline, seconds: Floats) -> Curve:
     waiting = np.minimum(seconds, held_in_step)
     amounts = held.within(pieces) * share(waiting, held_in_step)[step]
     amounts += pieces.seconds * share(seconds - waiting, steps.seconds)[step]
-    return Curve.spread(pieces, amounts * (pieces.start >= steps.start[step]))
+    return Curve.spread(pieces, np.where(pieces.start >= steps.start[step], amounts, 0.0))

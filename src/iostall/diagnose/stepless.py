@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from iostall.analysis.arrays import Curve, Floats, Intervals, ratio, summed
+from iostall.analysis.arrays import Curve, Floats, Intervals, ratio
 from iostall.diagnose.causes import Cause
 from iostall.diagnose.cohort import JobLoss
 from iostall.diagnose.node import TICKS_PER_SECOND, Node
@@ -15,63 +15,74 @@ from iostall.signals.counters import Entity
 from iostall.signals.thresholds import FULL_CPU_FRACTION
 from iostall.units import figure, format_duration, format_share, format_size, plural
 
-_BLOCKED_SHARE, _BLOCKED_SECONDS = 0.2, 1.0
+_BLOCKED_SHARE = 0.2
+_BLOCKED_SECONDS = 1.0
 _SLICE_SECONDS = 0.25
-_FLAT_OUT = 0.6  # of the workers' time; a loader with more slack than that keeps up
+_SATURATED_FRACTION = 0.6  # of the workers' time; a loader with more slack than that keeps up
 _OF_THE_HOST = 0.25
 _READER = 0.1  # of the bytes that the busiest process read
-_WORKER_NAME, _OWN_PREFIX = "pt_data_worker", "iostall-"
+_WORKER_NAME = "pt_data_worker"
+_OWN_PREFIX = "iostall-"
 
 
 @dataclass(frozen=True)
-class Held:
-    """An account by slices of time, since there are no steps."""
+class SteplessLoss:
+    """A loss that is counted in slices of time, since there are no steps."""
 
-    account: JobLoss
+    job_loss: JobLoss
     slices: Intervals
 
     @property
     def lost(self) -> Curve:
-        return Curve.spread(self.slices, self.account.seconds)
+        return Curve.spread(self.slices, self.job_loss.seconds)
 
     @property
     def fraction(self) -> float:
-        return ratio(self.account.seconds.sum(), self.slices.seconds.sum())
+        return ratio(self.job_loss.seconds.sum(), self.slices.seconds.sum())
 
 
 class Stepless:
     def __init__(self, node: Node, period: Intervals) -> None:
         edges = np.linspace(period.start[0], period.end[-1], 2 + min(100_000, int(period.seconds[0] / _SLICE_SECONDS)))
-        self._node, self._period, self._slices = node, period, Intervals(edges[:-1], edges[1:])
-        processes = [e for e in node.counters.entities("processes") if e.about.get("group") in ("job", "rank")]
+        self._node = node
+        self._period = period
+        self._slices = Intervals(edges[:-1], edges[1:])
+        processes = [
+            process for process in node.counters.entities("processes") if process.about.get("group") in ("job", "rank")
+        ]
         workers = [process for process in processes if process.name == _WORKER_NAME]
-        # Of a whole node's processes, those that read most need have nothing to do with each other.
+        # When a whole node is watched, the processes that read most may belong to different jobs.
         is_one_job = all(part.manifest["command"] != ["iostall", "watch"] for part in node.parts)
-        readers = workers or self._reading_most([p for p in processes if is_one_job and not _is_own(p)])
-        count = len(self._slices)
-        # A process counts for one core at most: its other threads compute, and a parent inherits its children's time.
-        busy = (
-            np.minimum(p.within("cpu_ticks", self._slices) / TICKS_PER_SECOND, self._slices.seconds) for p in readers
-        )
-        self._cpu = summed(busy, count)
-        alive = summed((Curve.covering(p.times[:1], p.times[-1:]).within(self._slices) for p in readers), count)
+        readers = workers
+        if not workers and is_one_job:
+            readers = self._reading_most([process for process in processes if not _is_own(process)])
+        slices = self._slices
+        self._cpu = np.zeros(len(slices))
+        alive = np.zeros(len(slices))
+        for process in readers:
+            # A process counts for one core at most: its other threads compute, and it inherits its children's time.
+            self._cpu += np.minimum(process.within("cpu_ticks", slices) / TICKS_PER_SECOND, slices.seconds)
+            alive += Curve.covering(process.times[:1], process.times[-1:]).within(slices)
         self._at_once = ratio(alive.sum(), period.seconds[0])
         self._has_workers = bool(workers) or self._at_once > 1.5
         self.cores = ratio(self._cpu.sum(), period.seconds[0])
 
-    def held(self, mounts: list[MountSummary]) -> list[Held]:
-        """Workers are always blocked some of the time. That holds nobody up if they mostly compute or rest."""
+    def losses(self, mounts: list[MountSummary]) -> list[SteplessLoss]:
+        """Workers are always blocked some of the time. That does not stall the job if they mostly compute or rest."""
         blocked = {mount.mount: self._node.blocked_on(mount.mount).within(self._slices) for mount in mounts}
         threads = ratio(sum(seconds.sum() for seconds in blocked.values()), self._period.seconds[0])
         if threads >= self.cores * (1 if self._has_workers else 0.5):
             each = max(1.0, self._at_once) if self._has_workers else 1
-            accounts = [self._on_mount(mount, blocked[mount.mount] / each) for mount in mounts]
+            job_losses = [self._on_mount(mount, blocked[mount.mount] / each) for mount in mounts]
         else:
-            accounts = [self._on_cpu(threads)]
-        return [Held(account, self._slices) for account in accounts if account]
+            job_losses = [self._on_cpu(threads)]
+        return [SteplessLoss(job_loss, self._slices) for job_loss in job_losses if job_loss]
 
     def _reading_most(self, processes: list[Entity]) -> list[Entity]:
-        read = {p: max(p.total("rchar", self._period), p.total("read_bytes", self._period)) for p in processes}
+        read = {
+            process: max(process.total("rchar", self._period), process.total("read_bytes", self._period))
+            for process in processes
+        }
         return [process for process in processes if read[process] > _READER * max(read.values())]
 
     def _on_mount(self, mount: MountSummary, blocked: Floats) -> JobLoss | None:
@@ -105,19 +116,22 @@ class Stepless:
         """Workers that never rest are what the loop waits for. Queueing for a CPU is not seen, but a full host is."""
         if not self._has_workers:
             return None
-        cpus, each = self._node.cpus or np.inf, max(1.0, self._at_once)
+        cpus = self._node.cpus or np.inf
+        each = max(1.0, self._at_once)
         host_is_full = (
             self._node.busy_cores(self._period) > FULL_CPU_FRACTION * cpus and self.cores > _OF_THE_HOST * cpus
         )
-        if self.cores + blocked_threads < _FLAT_OUT * each and not host_is_full:
+        if self.cores + blocked_threads < _SATURATED_FRACTION * each and not host_is_full:
             return None
         evidence = [
             f"{self._workers()} kept {figure(self.cores)} CPUs busy, and each was blocked on storage for "
             f"{format_share(blocked_threads / each)} of the time",
-            "the time is how long they computed; how long the loop waited for them is not seen without a trace",
+            "this is the time that the workers computed; how long the loop waited for them is not seen without a trace",
         ]
         more = (
-            "The cores are full: ask for more" if host_is_full else "Raise num_workers (each needs a core and memory)"
+            "The cores are full: ask for more cores"
+            if host_is_full
+            else "Raise num_workers (each needs a core and memory)"
         )
         remedy = f"{more}, or decode and resize ahead of time (costs disk space). Faster storage will not help."
         seconds = np.minimum(self._cpu / each, self._slices.seconds)

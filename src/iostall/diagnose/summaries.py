@@ -13,7 +13,8 @@ from iostall.signals.counters import Entity
 
 
 def host_summary(node: Node, period: Intervals, clock_offset: float | None) -> HostSummary:
-    counters, seconds = node.counters, float(period.seconds.sum())
+    counters = node.counters
+    seconds = float(period.seconds.sum())
     sent = counters.total("tcp", "out_segments", period)
     interfaces = [
         InterfaceSummary(
@@ -30,7 +31,8 @@ def host_summary(node: Node, period: Intervals, clock_offset: float | None) -> H
         clock_offset_seconds=clock_offset,
         cpu_busy_fraction=min(1.0, node.busy_cores(period) / node.cpus) if node.cpus else None,
         pressure_fractions={
-            e.name: ratio(e.total("some_us", period) / 1e6, seconds) for e in counters.entities("pressure")
+            resource.name: ratio(resource.total("some_us", period) / 1e6, seconds)
+            for resource in counters.entities("pressure")
         },
         dirty_peak_bytes=max((memory.peak("dirty_kib") * 1024 for memory in counters.entities("memory")), default=None),
         tcp_retransmit_fraction=counters.total("tcp", "retransmits", period) / sent if sent else None,
@@ -41,7 +43,8 @@ def host_summary(node: Node, period: Intervals, clock_offset: float | None) -> H
 
 def _disk_summary(disk: Entity, period: Intervals) -> DiskSummary:
     seconds = float(period.seconds.sum())
-    reads, writes = disk.total("reads", period), disk.total("writes", period)
+    reads = disk.total("reads", period)
+    writes = disk.total("writes", period)
     return DiskSummary(
         name=disk.name,
         reads_per_second=ratio(reads, seconds),
@@ -55,7 +58,7 @@ def _disk_summary(disk: Entity, period: Intervals) -> DiskSummary:
 
 
 def mount_summaries(node: Node, timelines: list[Timeline], period: Intervals) -> list[MountSummary]:
-    """Most blocked first."""
+    """The mounts that threads were blocked on, the most blocked first."""
     points = sorted({point for timeline in timelines for point in timeline.samples.mounts()})
     summaries = [_mount_summary(node, point, timelines, period.start[0], period.end[-1]) for point in points]
     return sorted(
@@ -64,7 +67,10 @@ def mount_summaries(node: Node, timelines: list[Timeline], period: Intervals) ->
 
 
 def _mount_summary(node: Node, point: str, timelines: list[Timeline], start: float, end: float) -> MountSummary:
-    by_state, reads, log_sizes, slow = np.zeros(256), 0, [], []
+    by_state = np.zeros(256)
+    reads = 0
+    log_sizes = []
+    slow = []
     for timeline in timelines:
         samples = timeline.samples
         here = samples.on_mount(point) & samples.during(start, end)
@@ -76,11 +82,8 @@ def _mount_summary(node: Node, point: str, timelines: list[Timeline], start: flo
         if size := samples.request_bytes(reading):
             log_sizes.append((np.log(size), samples.seconds[reading].sum()))
         requests = slow_requests(timeline.part, timeline.owner, timeline.origin, point)
-        slow.append(
-            requests.intervals.seconds[
-                requests.is_read & (requests.intervals.end > start) & (requests.intervals.start < end)
-            ]
-        )
+        in_period = (requests.intervals.end > start) & (requests.intervals.start < end)
+        slow.append(requests.intervals.seconds[requests.is_read & in_period])
     # Only slow reads are timed, but all are counted, which places the slow ones in the distribution.
     slowest = np.sort(np.concatenate([np.empty(0), *slow]))[::-1]
     reads = max(reads, len(slowest))
@@ -89,7 +92,8 @@ def _mount_summary(node: Node, point: str, timelines: list[Timeline], start: flo
         index = int(reads * (1 - fraction))
         return float(slowest[index]) if index < len(slowest) else None
 
-    logs, weights = zip(*log_sizes, strict=True) if log_sizes else ((), ())
+    logs = [log_size for log_size, _ in log_sizes]
+    weights = [seconds for _, seconds in log_sizes]
     return MountSummary(
         mount=point,
         host=node.host,

@@ -20,20 +20,22 @@ from iostall.diagnose.overview import signals_of
 from iostall.diagnose.ranks import Placement, by_node, stated_rank, trainers_among
 from iostall.diagnose.report import Hang, HostSummary, MountSummary
 from iostall.diagnose.rules import hangs
-from iostall.diagnose.rules.checkpoints import checkpoint_charges
-from iostall.diagnose.rules.cpu import cpu_charges
+from iostall.diagnose.rules.checkpoints import checkpoint_losses
+from iostall.diagnose.rules.cpu import cpu_losses
 from iostall.diagnose.rules.fabric import find_sharing
 from iostall.diagnose.rules.fills import take_fill_waits
-from iostall.diagnose.rules.gpu import throttle_charges
-from iostall.diagnose.rules.process import process_charges
-from iostall.diagnose.rules.storage import storage_charges
-from iostall.diagnose.stepless import Held, Stepless
+from iostall.diagnose.rules.gpu import throttle_losses
+from iostall.diagnose.rules.process import process_losses
+from iostall.diagnose.rules.storage import storage_losses
+from iostall.diagnose.stepless import Stepless, SteplessLoss
 from iostall.diagnose.summaries import host_summary, mount_summaries
 from iostall.diagnose.symptoms.gpus import throttling
 from iostall.diagnose.symptoms.symptom import Symptom
 from iostall.recording.reader import Part
 from iostall.recording.schema import STORAGE_STATES
 from iostall.signals.signal import Signals
+
+_BEYOND_EVERY_STEP = 2**62
 
 
 @dataclass(frozen=True)
@@ -53,18 +55,22 @@ class Survey:
         self.hosts: list[HostSummary] = []
         self.mounts: list[MountSummary] = []
         self.hung: list[Hang] = []
-        self.stepless: list[Held] = []
-        self.cache_uses: list[staging.Use] = []
+        self.stepless: list[SteplessLoss] = []
+        self.cache_uses: list[staging.CacheUse] = []
         self.stepless_cores = 0.0  # that the reading processes of the busiest host used
         self.signal_names: dict[str, set[str]] = defaultdict(set)  # by host
         self.gaps: dict[str, None] = {}
         self.counted_by: str | None = None
-        self.most_steps = self.gpus = 0
+        self.most_steps = 0
+        self.gpus = 0
         self.startup_seconds: float | None = None
-        self._imports, self._evidence = imports, evidence
-        self._origin, (self._since, self._until) = origin, period
+        self._imports = imports
+        self._evidence = evidence
+        self._origin = origin
+        (self._since, self._until) = period
         self._references: dict[int, _Reference] = {}
-        self._placement, groups = Placement(), by_node(parts)
+        self._placement = Placement()
+        groups = by_node(parts)
         self._several_nodes = len(groups) > 1
         with ThreadPoolExecutor(1) as reader:
             for group, following in zip(groups, [*groups[1:], []], strict=False):
@@ -81,10 +87,16 @@ class Survey:
         self.most_steps = max(self.most_steps, *(timeline.count for timeline in timelines))
         signals = Signals([*signals_of(parts, self._origin), *self._imports.of_host.get(node.host, ())])
         self.signal_names[node.host] |= {signal.name for signal in signals}
-        examination, throttled = Examination(node, signals, self._evidence), list(throttling(signals))
-        uses = {part.path: use for part in parts if (use := staging.use_of(part, timelines))}
+        examination = Examination(node, signals, self._evidence)
+        throttled = list(throttling(signals))
+        uses = {}
+        for part in parts:
+            if use := staging.use_of(part, timelines):
+                uses[part.path] = use
         self.cache_uses += uses.values()
-        offset, periods, shared_for = None, [], set()
+        offset = None
+        periods = []
+        shared_for = set()
         for timeline in trainers:
             rank, generation = self._placement.place(timeline)
             timeline.leave_out_warm_up()
@@ -92,28 +104,32 @@ class Survey:
             found_offset = self._align(timeline, generation)
             if not len(timeline.steps):
                 continue
-            ledger, cohort = StepBreakdown(timeline, rank), self.cohorts[generation]
-            charges = _charges(ledger, node, throttled, uses.get(timeline.part.path))
-            examination.add_rank(timeline, charges)
-            in_lockstep = bool(ledger.collective.any())
+            breakdown = StepBreakdown(timeline, rank)
+            cohort = self.cohorts[generation]
+            losses = _rank_losses(breakdown, node, throttled, uses.get(timeline.part.path))
+            examination.add_rank(timeline, losses)
+            in_lockstep = bool(breakdown.collective.any())
             sharing = None
             if self._several_nodes and in_lockstep and generation not in shared_for:
                 shared_for.add(generation)
-                sharing = find_sharing(ledger, node)
-            cohort.add(ledger, charges, sharing)
-            cohort.world_size = max(
-                [cohort.world_size, *(r.get("world_size", 0) for r in timeline.part.owned("rank", timeline.owner))]
-            )
-            offset = found_offset if offset is None and in_lockstep else offset
+                sharing = find_sharing(breakdown, node)
+            cohort.add(breakdown, losses, sharing)
+            for record in timeline.part.owned("rank", timeline.owner):
+                cohort.world_size = max(cohort.world_size, record.get("world_size", 0))
+            if offset is None and in_lockstep:
+                offset = found_offset
             periods.append((timeline.steps.start[0], timeline.steps.end[-1]))
-            self.gaps.update(dict.fromkeys(gaps.of_rank(ledger)))
+            self.gaps.update(dict.fromkeys(gaps.of_rank(breakdown)))
             self.counted_by = self.counted_by or timeline.counted_by
-            self.gpus += generation == 0 and bool(timeline.part.owned("gpu", timeline.owner))
+            if generation == 0 and timeline.part.owned("gpu", timeline.owner):
+                self.gpus += 1
 
-        periods = periods or [
-            (max(p.extent[0] - self._origin, self._since), min(p.extent[1] - self._origin, self._until)) for p in parts
-        ]
-        start, end = min(start for start, _ in periods), max(end for _, end in periods)
+        if not periods:
+            for part in parts:
+                first, last = part.extent
+                periods.append((max(first - self._origin, self._since), min(last - self._origin, self._until)))
+        start = min(start for start, _ in periods)
+        end = max(end for _, end in periods)
         period = Intervals(np.array([start]), np.array([max(start, end)]))
         mounts = mount_summaries(node, timelines, period)
         self.mounts += mounts
@@ -126,16 +142,21 @@ class Survey:
 
     def _survey_stepless(self, stepless: Stepless, mounts: list[MountSummary], examination: Examination) -> None:
         self.stepless_cores = max(self.stepless_cores, stepless.cores)
-        for held in stepless.held(mounts):
-            self.stepless.append(held)
-            examination.add_stepless((held.account.cause, held.account.mount), held.lost)
+        for loss in stepless.losses(mounts):
+            self.stepless.append(loss)
+            examination.add_stepless((loss.job_loss.cause, loss.job_loss.mount), loss.lost)
 
     def _align(self, timeline: Timeline, generation: int) -> float | None:
         """Narrow to the steps asked for. Returns how far this host's clock is ahead of the reference's."""
         if generation not in self._references:
             asked = timeline.numbers[(timeline.steps.end >= self._since) & (timeline.steps.end <= self._until)]
-            first, last = (int(asked[0]), int(asked[-1])) if len(asked) else (1, 0)
-            kept = (first if self._since > 0 else 0, last if np.isfinite(self._until) or not len(asked) else 2**62)
+            first = int(asked[0]) if len(asked) else 1
+            last = int(asked[-1]) if len(asked) else 0
+            if self._since <= 0:
+                first = 0
+            if len(asked) and not np.isfinite(self._until):
+                last = _BEYOND_EVERY_STEP
+            kept = (first, last)
             self._references[generation] = _Reference(
                 timeline.numbers[timeline.is_step], timeline.steps.end[timeline.is_step], kept
             )
@@ -169,13 +190,15 @@ class Survey:
         ]
 
 
-def _charges(ledger: StepBreakdown, node: Node, throttled: list[Symptom], use: staging.Use | None) -> list[RankLoss]:
-    charges = [
-        *hangs.take_hangs(ledger),
-        *take_fill_waits(ledger, node, use),
-        *storage_charges(ledger, node, use),
-        *checkpoint_charges(ledger, node),
-        *cpu_charges(ledger, node),
-        *process_charges(ledger),
+def _rank_losses(
+    breakdown: StepBreakdown, node: Node, throttled: list[Symptom], use: staging.CacheUse | None
+) -> list[RankLoss]:
+    losses = [
+        *hangs.take_hangs(breakdown),
+        *take_fill_waits(breakdown, node, use),
+        *storage_losses(breakdown, node, use),
+        *checkpoint_losses(breakdown, node),
+        *cpu_losses(breakdown, node),
+        *process_losses(breakdown),
     ]
-    return [*charges, *throttle_charges(ledger, throttled, charges)]
+    return [*losses, *throttle_losses(breakdown, throttled, losses)]

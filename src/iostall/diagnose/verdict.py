@@ -12,7 +12,7 @@ from iostall.diagnose.causes import Cause
 from iostall.diagnose.cohort import JobLoss, Series
 from iostall.diagnose.report import Finding, Hang, RankSummary, Verdict
 from iostall.diagnose.rules import hangs
-from iostall.diagnose.stepless import Held
+from iostall.diagnose.stepless import SteplessLoss
 from iostall.units import figure
 
 STALL_SECONDS = 1.0
@@ -31,11 +31,14 @@ def give_verdict(
     ranks: int,
     missing: list[str],
 ) -> tuple[Verdict, list[Finding]]:
-    lost_seconds = float(series.lost.sum()) + extra_seconds if series else findings[0].lost_seconds
-    fraction = (
-        min(1.0, ratio(lost_seconds, series.seconds.sum() + extra_seconds)) if series else findings[0].lost_fraction
-    )
-    gpu_hours = lost_seconds * ranks / 3600 if series else None
+    if series:
+        lost_seconds = float(series.lost.sum()) + extra_seconds
+        fraction = min(1.0, ratio(lost_seconds, series.seconds.sum() + extra_seconds))
+        gpu_hours = lost_seconds * ranks / 3600
+    else:
+        lost_seconds = findings[0].lost_seconds
+        fraction = findings[0].lost_fraction
+        gpu_hours = None
     hanging = bool(hung) and not hung[0].came_back
     if series and fraction < _HEALTHY and not hanging:
         stalls = series.wait > STALL_SECONDS
@@ -44,8 +47,10 @@ def give_verdict(
                 return Verdict(Cause.UNKNOWN.code, None, "the loop waits, but not for a loader that was seen"), []
             cause = Cause.HEALTHY
             return Verdict(cause.code, cause.storage, cause.meaning, None, None, fraction, lost_seconds, gpu_hours), []
-    top, cause = findings[0], _BY_CODE[findings[0].cause]
-    mount, rank = next(iter(top.mounts), None), next(iter(top.ranks), None)
+    top = findings[0]
+    cause = _BY_CODE[findings[0].cause]
+    mount = next(iter(top.mounts), None)
+    rank = next(iter(top.ranks), None)
     verdict = Verdict(cause.code, cause.storage, cause.meaning, mount, rank, fraction, lost_seconds, gpu_hours)
     if series is None and cause is Cause.LOADER_CPU:  # nothing shows how long the loop waited for busy workers
         verdict = replace(verdict, lost_fraction=None, lost_seconds=None)
@@ -55,28 +60,28 @@ def give_verdict(
 def step_findings(series: Series, ranks: list[RankSummary]) -> list[Finding]:
     host_of = {rank.rank: rank.host for rank in ranks}
     by_cause: dict[Cause, list[JobLoss]] = defaultdict(list)
-    for account in sorted(series.accounts, key=lambda account: -account.seconds.sum()):
-        by_cause[account.cause].append(account)
+    for job_loss in sorted(series.job_losses, key=lambda job_loss: -job_loss.seconds.sum()):
+        by_cause[job_loss.cause].append(job_loss)
     findings = []
-    for cause, accounts in by_cause.items():
-        seconds: Floats = np.sum([account.seconds for account in accounts], axis=0)
-        accounts = [account for account in accounts if account.seconds.sum() >= accounts[0].seconds.sum() / 10]
+    for cause, job_losses in by_cause.items():
+        seconds: Floats = np.sum([job_loss.seconds for job_loss in job_losses], axis=0)
+        job_losses = [job_loss for job_loss in job_losses if job_loss.seconds.sum() >= job_losses[0].seconds.sum() / 10]
         by_rank: dict[int, float] = defaultdict(float)
-        for account in accounts:
-            for rank, lost in account.by_rank.items():
+        for job_loss in job_losses:
+            for rank, lost in job_loss.by_rank.items():
                 by_rank[rank] += lost
-        bar = max(by_rank.values(), default=0) / 3
-        blamed = sorted((rank for rank in by_rank if by_rank[rank] >= bar), key=lambda rank: -by_rank[rank])
+        threshold = max(by_rank.values(), default=0) / 3
+        blamed = sorted((rank for rank in by_rank if by_rank[rank] >= threshold), key=lambda rank: -by_rank[rank])
         findings.append(
             Finding(
                 cause=cause.code,
                 lost_seconds=float(seconds.sum()),
                 lost_fraction=ratio(seconds.sum(), series.seconds.sum()),
                 ranks=blamed,
-                hosts=list(dict.fromkeys([*(host_of[rank] for rank in blamed), *accounts[0].hosts])),
-                mounts=list(dict.fromkeys(account.mount for account in accounts if account.mount)),
-                evidence=accounts[0].evidence,
-                remedy=accounts[0].remedy,
+                hosts=list(dict.fromkeys([*(host_of[rank] for rank in blamed), *job_losses[0].hosts])),
+                mounts=list(dict.fromkeys(job_loss.mount for job_loss in job_losses if job_loss.mount)),
+                evidence=job_losses[0].evidence,
+                remedy=job_losses[0].remedy,
                 period=find_period(seconds, series.seconds),
             )
         )
@@ -86,7 +91,7 @@ def step_findings(series: Series, ranks: list[RankSummary]) -> list[Finding]:
 def with_hang(
     findings: list[Finding], hung: list[Hang], early: list[Hang], series: Series | None, wall_seconds: float
 ) -> list[Finding]:
-    """Adds a hang that no step accounts for. One that has not come back is first, however little it has cost."""
+    """Adds a hang that no step accounts for. A hang that has not ended is listed first, however little it has cost."""
     if not hung:
         return findings
     decisive = series is None or not hung[0].came_back
@@ -109,16 +114,19 @@ def with_hang(
     return sorted(findings, key=lambda other: (not (decisive and other is finding), -other.lost_seconds))
 
 
-def stepless_findings(held: list[Held]) -> list[Finding]:
+def stepless_findings(losses: list[SteplessLoss]) -> list[Finding]:
     """The worst host stands for the job. Storage comes first, since a host that waits for it holds up the others."""
     findings: dict[Cause, Finding] = {}
-    for one in sorted(held, key=lambda one: (not one.account.cause.storage, -one.fraction)):
-        account = one.account
-        seconds = float(account.seconds.sum())
-        first = Finding(account.cause.code, seconds, one.fraction, [], [], [], account.evidence, account.remedy)
-        finding = findings.get(account.cause, first)
-        hosts, mounts = [*finding.hosts, *account.hosts], filter(None, [*finding.mounts, account.mount])
-        findings[account.cause] = replace(finding, hosts=list(dict.fromkeys(hosts)), mounts=list(dict.fromkeys(mounts)))
+    for stepless in sorted(losses, key=lambda stepless: (not stepless.job_loss.cause.storage, -stepless.fraction)):
+        job_loss = stepless.job_loss
+        seconds = float(job_loss.seconds.sum())
+        first = Finding(job_loss.cause.code, seconds, stepless.fraction, [], [], [], job_loss.evidence, job_loss.remedy)
+        finding = findings.get(job_loss.cause, first)
+        hosts = [*finding.hosts, *job_loss.hosts]
+        mounts = filter(None, [*finding.mounts, job_loss.mount])
+        findings[job_loss.cause] = replace(
+            finding, hosts=list(dict.fromkeys(hosts)), mounts=list(dict.fromkeys(mounts))
+        )
     return list(findings.values())
 
 
@@ -127,7 +135,10 @@ def without_findings(*, sampled: bool, busy_cores: float) -> Verdict:
     if not sampled:
         summary = "counters alone do not show whether a job waited"
     elif busy_cores >= _BUSY_CORES:
-        summary = f"no mount held the job for long, and it kept {figure(busy_cores)} CPUs busy; no steps tell lost time"
+        summary = (
+            f"no mount held the job for long, and it kept {figure(busy_cores)} CPUs busy; without steps, lost time "
+            "cannot be measured"
+        )
     else:
-        summary = "no mount held a thread for long; without enough steps, lost time cannot be told"
+        summary = "no mount held a thread for long; without enough steps, lost time cannot be measured"
     return Verdict(Cause.UNKNOWN.code, None, summary)

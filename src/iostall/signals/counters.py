@@ -15,7 +15,9 @@ class Entity:
     """One disk, interface, process or the like."""
 
     def __init__(self, about: Record, rows: Rows, times: Floats) -> None:
-        self.about, self._rows, self.times = about, rows, times
+        self.about = about
+        self._rows = rows
+        self.times = times
         self.name: str = about["name"]
         self._curves: dict[str, Curve] = {}
 
@@ -41,7 +43,7 @@ class Entity:
         return Intervals(self.times[:-1], self.times[1:])
 
     def has(self, column: str) -> bool:
-        """A column that this thing has no counter for is stored as zeros, and left out of its ``columns``."""
+        """A column that this entity has no counter for is stored as zeros, and left out of its ``columns``."""
         return column in (self._rows.dtype.names or ()) and column in self.about.get("columns", (column,))
 
     def levels(self, column: str) -> Floats:
@@ -57,7 +59,9 @@ class Entity:
             values = np.maximum.accumulate(values)
         steps = np.diff(values).view(np.int64)  # in integers: real counters exceed 2**53
         if self.about["table"] == "disks" and column.endswith("_ms"):
-            is_counting = np.all([np.diff(self._column(name)).view(np.int64) >= 0 for name in ("reads", "writes")], 0)
+            # A millisecond counter has wrapped, and was not reset, if the request counters kept rising.
+            request_rises = [np.diff(self._column(name)).view(np.int64) for name in ("reads", "writes")]
+            is_counting = (request_rises[0] >= 0) & (request_rises[1] >= 0)
             steps = np.where((steps < -_WRAP // 2) & is_counting, steps + _WRAP, steps)
         is_unknown = (steps < 0) | (values[1:] >= _NEGATIVE) | (values[:-1] >= _NEGATIVE)
         # A driver that reads 0 while its link is down comes back with its old count, which is no rise.
@@ -73,14 +77,16 @@ class Entity:
 
 class HostCounters:
     def __init__(self, part: Part, origin: float) -> None:
-        self._part, self._origin = part, origin
+        self._part = part
+        self._origin = origin
         self._tables: dict[str, list[Entity]] = {}
 
     def entities(self, table: str) -> list[Entity]:
         if table not in self._tables:
             rows = self._part.rows(table, columns=(("time_ns", "i8"), ("entity", "u4")))
             rows = rows.take(np.argsort(rows["entity"], kind="stable"))
-            times, ids = self._part.seconds_since(self._origin, rows["time_ns"]), rows["entity"].copy()
+            times = self._part.seconds_since(self._origin, rows["time_ns"])
+            ids = rows["entity"].copy()
             self._tables[table] = []
             for about in self._part.records("entity"):
                 if about["table"] == table:

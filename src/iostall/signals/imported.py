@@ -9,7 +9,7 @@ from iostall.signals.signal import Mark, Signal
 
 
 def imported_signals(part: Part, origin: float) -> list[Signal]:
-    """Those with times. A lone snapshot of counters has none."""
+    """The series that have timestamps. A single snapshot of counters has none."""
     rows = part.rows("levels", columns=schema.LEVELS)
     rows = rows[np.isfinite(rows["value"])]
     rows = rows[np.argsort(rows["series"], kind="stable")]

@@ -16,29 +16,33 @@ from iostall.signals.signal import Signal
 _SHORTEST_SECONDS = 0.02  # over less, one tick of a counter would look like a burst
 _FIRST_READING_SECONDS = 0.25  # for which a gauge's first reading stands
 _MIB = 1 << 20
-_WAYS = ("rx", "tx")
+_DIRECTIONS = ("rx", "tx")
 _Signals = Iterator[Signal]
 
 
-class _Thing:
+class _SignalBuilder:
     """Makes one entity's signals. A label that is None is left out."""
 
     def __init__(self, entity: Entity, host: str, labels: dict[str, object], shortest_seconds: float) -> None:
         self._shortest_seconds = shortest_seconds
-        self._entity, self._host, self._labels = entity, host, labels
-        self.about, self.has, self.rises = entity.about, entity.has, entity.rises
+        self._entity = entity
+        self._host = host
+        self._labels = labels
+        self.about = entity.about
+        self.has = entity.has
+        self.rises = entity.rises
 
-    def labelled(self, **labels: object) -> "_Thing":
-        return _Thing(self._entity, self._host, self._labels | labels, self._shortest_seconds)
+    def labelled(self, **labels: object) -> "_SignalBuilder":
+        return _SignalBuilder(self._entity, self._host, self._labels | labels, self._shortest_seconds)
 
     def rate(self, name: str, amounts: str | Floats, factor: float = 1) -> Signal:
-        """Of a counter, or of amounts in each interval."""
+        """The rate of a counter, given by its column, or of the amounts in each interval."""
         seconds = self._entity.intervals.seconds
         rises = self.rises(amounts) if isinstance(amounts, str) else amounts
         return self.ratio(name, rises * factor, np.where(seconds >= self._shortest_seconds, seconds, 0))
 
     def ratio(self, name: str, parts: Floats, wholes: Floats) -> Signal:
-        """With no whole it is a gap: a device that completes nothing is not fast."""
+        """An interval whose whole is zero is a gap: a device that completes nothing is not fast."""
         return self._signal(name, self._entity.intervals, parts / np.where(wholes > 0, wholes, np.nan))
 
     def level(self, name: str, column: str, factor: float = 1) -> Signal:
@@ -48,14 +52,16 @@ class _Thing:
         return self._signal(name, Intervals(starts, times), self._entity.levels(column) * factor)
 
     def constant(self, name: str, key: str) -> Signal:
-        times, value = self._entity.times, self.about.get(key)
+        times = self._entity.times
+        value = self.about.get(key)
         level = value if isinstance(value, (int, float)) else np.nan
         return self._signal(name, Intervals(times[:1], times[-1:]), np.array([level], np.float64))
 
     def _signal(self, name: str, intervals: Intervals, values: Floats) -> Signal:
         known = np.isfinite(values) & (intervals.seconds > 0)
         if not known.all():  # or else the signals of one entity share their intervals
-            intervals, values = intervals.where(known), values[known]
+            intervals = intervals.where(known)
+            values = values[known]
         if name.endswith("_fraction"):  # a counter's clock is not quite the sampler's
             values = np.minimum(values, 1)
         labels = {label: str(value) for label, value in self._labels.items() if value is not None}
@@ -67,11 +73,12 @@ def live_signals(part: Part, origin: float, *, shortest_seconds: float = _SHORTE
 
     A rate has a gap between readings that are less than ``shortest_seconds`` apart. Pass 0 to add up exact totals.
     """
-    counters, found = HostCounters(part, origin), defaultdict(list)
+    counters = HostCounters(part, origin)
+    found = defaultdict(list)
     bonds = {link.name: link.about.get("bond") for link in counters.entities("interfaces")}
     for table, derive in _TABLES.items():
         for entity in counters.entities(table):
-            for signal in derive(_Thing(entity, part.host, {}, shortest_seconds)):
+            for signal in derive(_SignalBuilder(entity, part.host, {}, shortest_seconds)):
                 if bond := bonds.get(signal.labels.get("interface", "")):
                     signal.labels["bond"] = str(bond)
                 if len(signal.values):
@@ -80,26 +87,29 @@ def live_signals(part: Part, origin: float, *, shortest_seconds: float = _SHORTE
 
 
 def _combined(signals: list[Signal]) -> Signal:
-    """A thing that went and came back is one signal with a gap.
+    """A device that disappeared and came back has one signal with a gap.
 
-    Two sources may count the same events, as a driver and the kernel do drops. The larger figure is taken, not the sum.
+    Two sources may count the same events, as a driver and the kernel both count drops, so the larger figure is used.
     """
     if len(signals) == 1:
         return signals[0]
-    edges = np.unique(np.concatenate([edge for one in signals for edge in (one.intervals.start, one.intervals.end)]))
-    pieces, values = Intervals(edges[:-1], edges[1:]), np.full(len(edges) - 1, np.nan)
-    for one in signals:
-        first, last = np.searchsorted(edges, [one.intervals.start[0], one.intervals.end[-1]])
+    edges = np.unique(
+        np.concatenate([edge for signal in signals for edge in (signal.intervals.start, signal.intervals.end)])
+    )
+    pieces = Intervals(edges[:-1], edges[1:])
+    values = np.full(len(edges) - 1, np.nan)
+    for signal in signals:
+        first, last = np.searchsorted(edges, [signal.intervals.start[0], signal.intervals.end[-1]])
         starts = edges[first:last]
-        at = np.searchsorted(one.intervals.start, starts, "right") - 1
+        at = np.searchsorted(signal.intervals.start, starts, "right") - 1
         values[first:last] = np.fmax(
-            values[first:last], np.where(starts < one.intervals.end[at], one.values[at], np.nan)
+            values[first:last], np.where(starts < signal.intervals.end[at], signal.values[at], np.nan)
         )
     known = np.isfinite(values)
     return replace(signals[0], intervals=pieces.where(known), values=values[known])
 
 
-def _cpu(cpu: _Thing) -> _Signals:
+def _cpu(cpu: _SignalBuilder) -> _Signals:
     ticks = {state: cpu.rises(f"{state}_ticks") for state in proc_stat.COLUMNS if cpu.has(f"{state}_ticks")}
     if ticks.keys() >= {"idle", "iowait"}:
         whole = np.sum(list(ticks.values()), axis=0)
@@ -107,34 +117,36 @@ def _cpu(cpu: _Thing) -> _Signals:
         yield cpu.ratio("cpu_iowait_fraction", ticks["iowait"], whole)
 
 
-def _pressure(pressure: _Thing) -> _Signals:
+def _pressure(pressure: _SignalBuilder) -> _Signals:
     if pressure.about["name"] == "io":
         yield pressure.rate("io_pressure_fraction", "some_us", 1e-6)
 
 
-def _memory(memory: _Thing) -> _Signals:
+def _memory(memory: _SignalBuilder) -> _Signals:
     yield memory.level("memory_dirty_bytes", "dirty_kib", 1024)
 
 
-def _tcp(tcp: _Thing) -> _Signals:
+def _tcp(tcp: _SignalBuilder) -> _Signals:
     yield tcp.rate("tcp_sent_segments_per_second", "out_segments")
     yield tcp.rate("tcp_retransmits_per_second", "retransmits")
 
 
-def _disk(disk: _Thing) -> _Signals:
+def _disk(disk: _SignalBuilder) -> _Signals:
     rotational = disk.about.get("rotational")
-    medium = None if rotational is None else "rotational" if rotational else "flash"
+    medium = None
+    if rotational is not None:
+        medium = "rotational" if rotational else "flash"
     disk = disk.labelled(device=disk.about["name"], medium=medium)
-    for way in ("read", "write"):
-        requests = disk.rises(f"{way}s")
-        yield disk.rate(f"disk_{way}s_per_second", requests)
-        yield disk.rate(f"disk_{way}_bytes_per_second", f"{way}_sectors", SECTOR_BYTES)
-        yield disk.ratio(f"disk_{way}_await_seconds", disk.rises(f"{way}_ms") / 1000, requests)
+    for direction in ("read", "write"):
+        requests = disk.rises(f"{direction}s")
+        yield disk.rate(f"disk_{direction}s_per_second", requests)
+        yield disk.rate(f"disk_{direction}_bytes_per_second", f"{direction}_sectors", SECTOR_BYTES)
+        yield disk.ratio(f"disk_{direction}_await_seconds", disk.rises(f"{direction}_ms") / 1000, requests)
     yield disk.rate("disk_queue_requests", "queue_ms", 1e-3)
     yield disk.rate("disk_busy_fraction", "busy_ms", 1e-3)
 
 
-def _nvme(disk: _Thing) -> _Signals:
+def _nvme(disk: _SignalBuilder) -> _Signals:
     about = disk.about
     disk = disk.labelled(device=about["name"], transport=about.get("transport"), queue=about.get("queue"))
     for column in ("in_flight", "capacity", "submission_backlog", "completion_backlog"):
@@ -144,30 +156,31 @@ def _nvme(disk: _Thing) -> _Signals:
     yield disk.rate("nvme_media_errors_per_second", "media_errors")
 
 
-def _interface(link: _Thing) -> _Signals:
+def _interface(link: _SignalBuilder) -> _Signals:
     link = link.labelled(interface=link.about["name"])
     yield link.constant("link_capacity_bytes_per_second", "bytes_per_second")
     yield link.constant("link_mtu_bytes", "mtu")
-    for way in _WAYS:
+    for direction in _DIRECTIONS:
         for column in ("bytes", "drops", "errors"):
-            yield link.labelled(direction=way).rate(f"link_{column}_per_second", f"{way}_{column}")
+            yield link.labelled(direction=direction).rate(f"link_{column}_per_second", f"{direction}_{column}")
 
 
-def _port(port: _Thing) -> _Thing:
-    """An RDMA port goes by its network interface, where it has one, so that its marks meet that one's pauses."""
+def _port(port: _SignalBuilder) -> _SignalBuilder:
+    """Label an RDMA port by its network interface, if it has one, so that its marks and pauses share a name."""
     about = port.about
     name = about.get("interface") or about["name"]
     return port.labelled(interface=name, direction=about.get("direction"), priority=about.get("priority"))
 
 
-def _nic(counter: _Thing) -> _Signals:
+def _nic(counter: _SignalBuilder) -> _Signals:
     if known := nic_counters.SIGNALS.get(counter.about.get("counter", "")):
         yield _port(counter).rate(known[0], "value", known[1])
 
 
-def _rdma(port: _Thing) -> _Signals:
+def _rdma(port: _SignalBuilder) -> _Signals:
     port = _port(port)
-    received, sent = (port.labelled(direction=way) for way in _WAYS)
+    received = port.labelled(direction="rx")
+    sent = port.labelled(direction="tx")
     if not port.about.get("interface"):
         yield port.constant("link_capacity_bytes_per_second", "bytes_per_second")
     yield received.rate("rdma_bytes_per_second", "rx_bytes")
@@ -180,7 +193,7 @@ def _rdma(port: _Thing) -> _Signals:
     yield received.rate("link_ecn_marks_per_second", "marked_packets")
 
 
-def _slingshot(port: _Thing) -> _Signals:
+def _slingshot(port: _SignalBuilder) -> _Signals:
     port = _port(port)
     yield port.rate("rdma_bytes_per_second", "bytes")
     yield port.rate("link_pauses_per_second", "pause_frames")
@@ -189,8 +202,9 @@ def _slingshot(port: _Thing) -> _Signals:
     yield port.labelled(direction=None).rate("rdma_retries_per_second", "retries")
 
 
-def _nfs(nfs: _Thing) -> _Signals:
-    about, calls = nfs.about, nfs.rises("operations")
+def _nfs(nfs: _SignalBuilder) -> _Signals:
+    about = nfs.about
+    calls = nfs.rises("operations")
     operation = str(about.get("operation", "")).lower() or None
     nfs = nfs.labelled(mount=about["name"], operation=operation, transport=about.get("transport"))
     yield nfs.rate("nfs_operations_per_second", calls)
@@ -200,13 +214,13 @@ def _nfs(nfs: _Thing) -> _Signals:
     yield nfs.rate("nfs_retransmits_per_second", np.maximum(nfs.rises("transmissions") - calls, 0))
 
 
-def _nfs_transport(nfs: _Thing) -> _Signals:
+def _nfs_transport(nfs: _SignalBuilder) -> _Signals:
     nfs = nfs.labelled(mount=nfs.about["name"], transport=nfs.about.get("transport"))
     yield nfs.rate("nfs_connects_per_second", "connects")
     yield nfs.ratio("nfs_backlog_requests", nfs.rises("backlog_sum"), nfs.rises("sends"))
 
 
-def _lustre(lustre: _Thing) -> _Signals:
+def _lustre(lustre: _SignalBuilder) -> _Signals:
     lustre = lustre.labelled(**{label: lustre.about.get(label) for label in ("filesystem", "target", "operation")})
     if lustre.has("calls"):
         yield lustre.rate("lustre_calls_per_second", "calls")
@@ -221,7 +235,7 @@ def _lustre(lustre: _Thing) -> _Signals:
     yield lustre.rate("lustre_evictions_per_second", "evictions")
 
 
-def _gpu(gpu: _Thing) -> _Signals:
+def _gpu(gpu: _SignalBuilder) -> _Signals:
     gpu = gpu.labelled(gpu=gpu.about["name"])
     yield gpu.level("gpu_busy_fraction", "busy_percent", 0.01)
     yield gpu.level("gpu_copy_fraction", "copy_percent", 0.01)
@@ -229,24 +243,25 @@ def _gpu(gpu: _Thing) -> _Signals:
     yield gpu.level("gpu_clock_hertz", "clock_mhz", 1e6)
     yield gpu.level("gpu_temperature_celsius", "temperature_celsius")
     yield gpu.level("gpu_power_watts", "power_milliwatts", 1e-3)
-    for way in _WAYS:
-        yield gpu.level(f"gpu_pcie_{way}_bytes_per_second", f"{way}_bytes_per_second")
+    for direction in _DIRECTIONS:
+        yield gpu.level(f"gpu_pcie_{direction}_bytes_per_second", f"{direction}_bytes_per_second")
     for reason in ("power", "thermal", "hardware"):
         yield gpu.labelled(reason=reason).level("gpu_throttled_fraction", f"throttled_{reason}")
 
 
-def _gds(gds: _Thing) -> _Signals:
+def _gds(gds: _SignalBuilder) -> _Signals:
     yield gds.labelled(direction=gds.about["name"]).rate("gds_direct_bytes_per_second", "direct_mib", _MIB)
 
 
-def _cufile(cufile: _Thing) -> _Signals:
-    """Its bytes are of both paths, so they are known to be direct only while nothing falls back."""
-    cufile, fallbacks = cufile.labelled(direction=cufile.about["name"]), cufile.rises("fallback_operations")
+def _cufile(cufile: _SignalBuilder) -> _Signals:
+    """cuFile counts direct and fallback bytes together, so they are known to be direct only without fallbacks."""
+    fallbacks = cufile.rises("fallback_operations")
+    cufile = cufile.labelled(direction=cufile.about["name"])
     yield cufile.rate("gds_fallback_operations_per_second", fallbacks)
     yield cufile.rate("gds_direct_bytes_per_second", np.where(fallbacks == 0, cufile.rises("moved_mib"), np.nan), _MIB)
 
 
-_TABLES: dict[str, Callable[[_Thing], _Signals]] = {
+_TABLES: dict[str, Callable[[_SignalBuilder], _Signals]] = {
     "cpu": _cpu,
     "pressure": _pressure,
     "memory": _memory,

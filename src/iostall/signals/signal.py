@@ -14,7 +14,7 @@ from iostall.analysis.arrays import Curve, Floats, Intervals, share
 class Signal:
     """A level over each of some ordered, disjoint intervals. What no interval covers is a gap, never a zero."""
 
-    name: str  # of recording.signal_names, or else a source's own
+    name: str  # one of names.SIGNALS, or else a source's own name
     host: str
     labels: dict[str, str]
     intervals: Intervals
@@ -22,7 +22,7 @@ class Signal:
     source: str  # a table's name, or an imported file's
 
     def over(self, intervals: Intervals) -> Floats:
-        """Its mean in each of other intervals, and NaN in those that it does not reach."""
+        """The signal's mean in each of the given intervals, and NaN in those that it does not reach."""
         own = self.intervals
         if np.array_equal(own.start, intervals.start) and np.array_equal(own.end, intervals.end):
             return self.values
@@ -58,7 +58,9 @@ class Signals:
 
     def __init__(self, signals: Iterable[Signal]) -> None:
         merged: dict[tuple[str, frozenset[tuple[str, str]]], Signal] = {}
-        for signal in sorted((one for one in signals if len(one.values)), key=lambda one: -len(one.values)):
+        for signal in sorted(
+            (signal for signal in signals if len(signal.values)), key=lambda signal: -len(signal.values)
+        ):
             key = (signal.name, frozenset(signal.labels.items()))
             merged[key] = _filled(merged[key], signal) if key in merged else signal
         self._by_name: dict[str, list[Signal]] = defaultdict(list)
@@ -91,7 +93,7 @@ def total_over(signals: Iterable[Signal], intervals: Intervals) -> Floats:
 
 
 def _filled(signal: Signal, other: Signal) -> Signal:
-    """With the other's readings in its gaps."""
+    """``signal``, with its gaps filled from ``other``."""
     new = Curve.spread(signal.intervals, signal.intervals.seconds).within(other.intervals) < 1e-6
     start, end, values = np.hstack(
         [

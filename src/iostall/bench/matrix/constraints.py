@@ -1,4 +1,4 @@
-"""Names what holds a failing phase back, and the remedy that fits it. Utilisation explains, and never judges."""
+"""Names the constraint behind each failing phase. Utilisation only explains a failure; it never causes one."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -6,6 +6,7 @@ from typing import Any
 
 from iostall.analysis.arrays import ratio
 from iostall.bench.matrix.phases import PHASES
+from iostall.bench.matrix.remedies import remedy_for
 from iostall.bench.matrix.result import FAIL, Constraint, HostFigures, LinkFigures, Phase, RampGroup
 from iostall.signals.thresholds import (
     CARRIER_BYTES_PER_SECOND,
@@ -22,57 +23,6 @@ _AT_PACE_FRACTION = 0.85  # of the policy's rate limit
 _FULL_PCIE_FRACTION = 0.7  # of a root port's raw rate; PCIe's own framing takes most of the rest
 _STORAGE_RAIL_FRACTION = 0.2  # of a node's storage traffic, which may be spread over several rails
 _ON_TRAINING = {"training_degradation", "step_p95_increase", "all_reduce_factor", "gpu_idle"}
-_CLASSES = "A separate traffic class would protect the collectives, but not the loader's tail."
-_AGAIN = " Then run the matrix again; it also shows which interface carried which traffic."
-
-REMEDIES = {
-    "link.saturated": (
-        "Add capacity (a faster link, or another rail for storage), or overlap less{pacing}. VLANs and QoS add no "
-        "bandwidth. "
-    )
-    + _CLASSES,
-    "link.hot": (
-        "Bind the storage client or the collectives to the idle interface (the mount's address or LNet settings, "
-        "NCCL_IB_HCA, NCCL_SOCKET_IFNAME), or spread them over both."
-    ),
-    "pcie.hot": (
-        "Bind the storage client or the collectives to a NIC below another PCIe root port, or move the card to a "
-        "wider slot or the traffic to another rail."
-    ),
-    "host.cpu": (
-        "This is CPU contention on the host, and no network or storage change will mend it. Give the ranks more "
-        "cores, pin storage clients and interrupts away from them, or run fewer clients."
-    ),
-    "path.loss": (
-        "Stagger the writers or limit their rate{pacing}, and ask the provider about buffers and ECN where the "
-        "writes converge (`iostall handoff`)."
-    ),
-    "path.tail": (
-        "No host link is full, so the queue is in the fabric or the storage. Pace the storage traffic{pacing}, or "
-        "ask the provider for QoS (`iostall handoff`). "
-    )
-    + _CLASSES,
-    "path.unknown": (
-        "The links' use could not be measured, so a full one is not ruled out. `iostall probe` under the launcher "
-        "measures what they carry. Add capacity if one is full, and else pace the storage traffic{pacing}."
-    ),
-    "uplink.saturated": (
-        "The nodes share a narrower link, or the storage takes no more. Add capacity there, or let fewer nodes write "
-        "at once{pacing}. VLANs and QoS add no bandwidth. `iostall handoff` packs the evidence."
-    ),
-    "storage.limit": (
-        "No full host link was seen. `iostall probe` tells too little concurrency from slow storage and from the "
-        "network; "
-        "`iostall handoff` packs the evidence for the provider."
-    ),
-    "pace.too_slow": (
-        "The policy's rate cannot move this checkpoint in time. Tune again, save less or less often, or add capacity."
-    ),
-    "training.itself": (
-        "The limit is broken with no storage load at all. `iostall run` on the job, or `iostall probe` under the "
-        "launcher, says why."
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -85,7 +35,8 @@ class _Finding:
 def interfaces_by_traffic(phases: dict[str, Phase]) -> dict[str, list[str]]:
     found = {}
     for kind, name in {"collectives": "A", "reads": "B", "writes": "C"}.items():
-        if (phase := phases[name]).hosts and (kind == "collectives" or getattr(phase, kind)):
+        phase = phases[name]
+        if phase.hosts and (kind == "collectives" or getattr(phase, kind)):
             found[kind] = sorted({carrier for host in phase.hosts for carrier in _carriers(kind, phase, host)})
     return found
 
@@ -94,57 +45,58 @@ def find_constraints(
     phases: dict[str, Phase], ramp: list[RampGroup], topologies: list[dict[str, Any]]
 ) -> list[Constraint]:
     """``topologies`` has one entry for each node."""
-    findings = [
-        (name, found)
-        for name, phase in phases.items()
-        if phase.verdict == FAIL
-        for found in _of_phase(name, phases, topologies)
-    ]
-    findings += [("ramp", found) for group in ramp if group.verdict == FAIL for found in _of_group(group, ramp)]
+    findings = []
+    for name, phase in phases.items():
+        if phase.verdict == FAIL:
+            findings += [(name, found) for found in _of_phase(name, phases, topologies)]
+    for group in ramp:
+        if group.verdict == FAIL:
+            findings += [("ramp", found) for found in _of_group(group, ramp)]
     merged: dict[str, Constraint] = {}
     for name, found in findings:
         before = merged.get(found.code) or Constraint(found.code, [], [], [], "")
         names = [*before.phases, name]
-        writes = any(one == "ramp" or PHASES[one].writes for one in names)
+        has_writes = any(failed == "ramp" or PHASES[failed].writes for failed in names)
         merged[found.code] = replace(
             before,
             phases=names,
             links=list(dict.fromkeys([*before.links, *found.links])),
             evidence=[*before.evidence, f"{name}: {found.evidence}"],
-            remedy=REMEDIES[found.code].format(pacing=": `iostall matrix --tune` finds the rate that is safe" * writes)
-            + _AGAIN,
+            remedy=remedy_for(found.code, has_writes=has_writes),
         )
     return list(merged.values())
 
 
 def _carriers(kind: str, phase: Phase, host: HostFigures) -> list[str]:
-    """Collectives send as much as they receive. Storage that needs no link is a disk."""
-    rates = {
-        link.name: {"reads": link.rx_bytes_per_second, "writes": link.tx_bytes_per_second}.get(
-            kind, min(link.rx_bytes_per_second, link.tx_bytes_per_second)
-        )
-        for link in host.links
-    }
+    """The links that carried one kind of traffic on a host. For storage that used no link, its disks."""
+    rates = {link.name: _rate_of(kind, link) for link in host.links}
     least = float(CARRIER_BYTES_PER_SECOND)
     if kind != "collectives":
         least = _STORAGE_RAIL_FRACTION * getattr(phase, kind).bytes_per_second / len(phase.hosts)
-        rates = rates if max(rates.values(), default=0) >= least else host.disk_bytes_per_second
-    return [name for name, rate in rates.items() if rate >= max(least, CARRIER_FRACTION * max(rates.values()))]
+        if max(rates.values(), default=0) < least:
+            rates = host.disk_bytes_per_second
+    least = max(least, CARRIER_FRACTION * max(rates.values(), default=0))
+    return [name for name, rate in rates.items() if rate >= least]
+
+
+def _rate_of(kind: str, link: LinkFigures) -> float:
+    if kind == "reads":
+        return link.rx_bytes_per_second
+    if kind == "writes":
+        return link.tx_bytes_per_second
+    return min(link.rx_bytes_per_second, link.tx_bytes_per_second)  # collectives send as much as they receive
 
 
 def _of_phase(name: str, phases: dict[str, Phase], topologies: list[dict[str, Any]]) -> Iterator[_Finding]:
-    phase, traffic = phases[name], PHASES[name]
+    phase = phases[name]
+    traffic = PHASES[name]
     broken = {check.name for check in phase.checks if check.verdict == FAIL}
     if not traffic.has_storage:
         yield _Finding("training.itself", f"{', '.join(sorted(broken))} failed in the baseline")
         return
-    paced = phase.checkpoint and phase.checkpoint.paced_bytes_per_second
-    if (
-        broken == {"recovery_objective"}
-        and paced
-        and phase.writes
-        and phase.writes.bytes_per_second > _AT_PACE_FRACTION * paced
-    ):
+    paced = phase.checkpoint.paced_bytes_per_second if phase.checkpoint else None
+    written = phase.writes.bytes_per_second if phase.writes else 0
+    if broken == {"recovery_objective"} and paced and written > _AT_PACE_FRACTION * paced:
         yield _Finding("pace.too_slow", f"the writes ran at their limit of {format_rate(paced)}")
         return
     on_training = bool(broken & _ON_TRAINING)
@@ -153,73 +105,81 @@ def _of_phase(name: str, phases: dict[str, Phase], topologies: list[dict[str, An
         or _full_pcie(phase, topologies)
         or _short_of_cpu(phase, phases["A"])
     )
-    loss = (
-        _loss(phase.hosts, [host for other, one in phases.items() if not PHASES[other].writes for host in one.hosts])
-        if traffic.writes
-        else None
-    )
+    loss = None
+    if traffic.writes:
+        without_writes = [phases[other] for other in phases if not PHASES[other].writes]
+        loss = _loss(phase.hosts, [host for other in without_writes for host in other.hosts])
     if not main and not loss:
-        busiest = max((_use(link) for host in phase.hosts for link in host.links), default=0)
-        evidence = (
-            f"the busiest host link was {format_share(busiest)} full"
-            if busiest
-            else "no link of known speed was in use"
-        )
-        is_tail = on_training or any(one.endswith(("p99", "increase", "over_1s", "retries")) for one in broken)
-        main = _Finding(
-            "path.unknown" if is_tail and not busiest else "path.tail" if is_tail else "storage.limit", evidence
-        )
+        main = _beyond_the_hosts(phase, broken, on_training)
     yield from filter(None, [main, loss])
+
+
+def _beyond_the_hosts(phase: Phase, broken: set[str], on_training: bool) -> _Finding:
+    """The finding for a phase in which no host showed a limit."""
+    busiest = max((_use(link) for host in phase.hosts for link in host.links), default=0)
+    evidence = "no link of known speed was in use"
+    if busiest:
+        evidence = f"the busiest host link was {format_share(busiest)} full"
+    is_tail = on_training or any(check.endswith(("p99", "increase", "over_1s", "retries")) for check in broken)
+    if not is_tail:
+        return _Finding("storage.limit", evidence)
+    return _Finding("path.tail" if busiest else "path.unknown", evidence)
 
 
 def _full_link(
     name: str, phases: dict[str, Phase], topologies: list[dict[str, Any]], on_training: bool
 ) -> _Finding | None:
-    """A mean hides it: collectives come in bursts, so what counts is what is asked of a link while one runs."""
-    phase, baseline = phases[name], phases["A"]
+    """Collectives come in bursts, which a mean rate hides. So the demand on a link during a collective is judged."""
+    phase = phases[name]
+    baseline = phases["A"]
     training = baseline.training if PHASES[name].training else None
-    duty = (
-        sum(call.calls * call.p50_seconds for call in training.collectives) / training.steps / training.step_p50_seconds
-        if training
-        else 0
-    )
+    duty = 0.0  # the share of a step that collectives take
+    if training:
+        collective_seconds = sum(call.calls * call.p50_seconds for call in training.collectives)
+        duty = collective_seconds / training.steps / training.step_p50_seconds
     slowed = training.step_p50_seconds / phase.training.step_p50_seconds if training and phase.training else 1
     found: list[tuple[float, str, _Finding]] = []
     for node, host in enumerate(phase.hosts):
-        quiet = baseline.hosts[node] if training and node < len(baseline.hosts) else None
-        collective_links = (
-            {link.name: link for link in quiet.links if link.name in _carriers("collectives", baseline, quiet)}
-            if quiet
-            else {}
-        )
+        collective_links = _collective_links(baseline, node) if training else {}
         for link in host.links:
-            capacity, before = link.capacity_bytes_per_second, collective_links.get(link.name)
+            capacity = link.capacity_bytes_per_second
+            before = collective_links.get(link.name)
             if not capacity or (on_training and not before):
                 continue
-            for way in ("tx", "rx"):
-                collectives = getattr(before, f"{way}_bytes_per_second") if before else 0.0
-                storage = getattr(link, f"{way}_bytes_per_second") - collectives * slowed
+            for direction, verb in (("tx", "sent"), ("rx", "received")):
+                collectives = getattr(before, f"{direction}_bytes_per_second") if before else 0.0
+                storage = getattr(link, f"{direction}_bytes_per_second") - collectives * slowed
                 burst = min(capacity, ratio(collectives, duty) or collectives)
-                if storage > 0.03 * capacity and (use := (storage + burst) / capacity) >= FULL_LINK_DEMAND_FRACTION:
-                    evidence = (
-                        f"{link.name} on {host.host} {'sent' if way == 'tx' else 'received'} {format_rate(storage)} "
-                        "of storage traffic"
-                    )
-                    evidence += f", and the collectives want {format_rate(burst)} of it while they run" * bool(before)
-                    evidence += f"; it carries {format_rate(capacity)}"
-                    spare = _spare_link(link, host, topologies[node], set(collective_links))
-                    evidence += f", and {spare} stood idle" * bool(spare)
-                    found.append(
-                        (use, f"{host.host}:{link.name}", _Finding("link.hot" if spare else "link.saturated", evidence))
-                    )
-    found.sort(key=lambda one: -one[0])
-    return replace(found[0][2], links=tuple(dict.fromkeys(link for _, link, _ in found))) if found else None
+                demand = (storage + burst) / capacity
+                if storage <= 0.03 * capacity or demand < FULL_LINK_DEMAND_FRACTION:
+                    continue
+                evidence = f"{link.name} on {host.host} {verb} {format_rate(storage)} of storage traffic"
+                if before:
+                    evidence += f", and the collectives need {format_rate(burst)} of the link while they run"
+                evidence += f"; its capacity is {format_rate(capacity)}"
+                spare = _spare_link(link, host, topologies[node], set(collective_links))
+                if spare:
+                    evidence += f", and {spare} stood idle"
+                code = "link.hot" if spare else "link.saturated"
+                found.append((demand, f"{host.host}:{link.name}", _Finding(code, evidence)))
+    if not found:
+        return None
+    found.sort(key=lambda entry: -entry[0])
+    return replace(found[0][2], links=tuple(dict.fromkeys(link for _, link, _ in found)))
+
+
+def _collective_links(baseline: Phase, node: int) -> dict[str, LinkFigures]:
+    if node >= len(baseline.hosts):
+        return {}
+    host = baseline.hosts[node]
+    carriers = _carriers("collectives", baseline, host)
+    return {link.name: link for link in host.links if link.name in carriers}
 
 
 def _spare_link(
     full: LinkFigures, host: HostFigures, topology: dict[str, Any], collective_links: set[str]
 ) -> str | None:
-    """One as fast, which a management port is not."""
+    """Find an idle link that is as fast as the full one. That rules out a management port."""
     busy = {link.name for link in host.links if _use(link) > _IDLE_LINK_FRACTION} | collective_links | {full.name}
     for link in topology["links"]:
         name = link.get("interface") or link["name"]
@@ -270,17 +230,18 @@ def _loss(hosts: list[HostFigures], without_writes: list[HostFigures]) -> _Findi
     if worst and losses(worst) > max(LOSSY_FRACTION, 5 * max(map(losses, without_writes), default=0)):
         return _Finding(
             "path.loss",
-            f"{worst.host} sent {format_share(losses(worst))} of its TCP segments again, and only while it wrote",
+            f"{worst.host} retransmitted {format_share(losses(worst))} of its TCP segments, and only while it wrote",
         )
     for field, noun in (("pause_frames", "pause frame"), ("drops", "drop"), ("retransmits", "retransmission")):
-        counts, others = ([getattr(host, field) or 0 for host in group] for group in (hosts, without_writes))
-        if max(counts, default=0) > 100 * (1 + max(others, default=0)) and (
-            field != "retransmits" or not losses(worst or hosts[0])
-        ):
-            return _Finding(
-                "path.loss",
-                f"{hosts[counts.index(max(counts))].host} counted {plural(max(counts), noun)}, and only while it wrote",
-            )
+        counts = [getattr(host, field) or 0 for host in hosts]
+        usual = max((getattr(host, field) or 0 for host in without_writes), default=0)
+        most = max(counts, default=0)
+        if most <= 100 * (1 + usual):
+            continue
+        if field == "retransmits" and worst and losses(worst):  # TCP's share was judged above
+            continue
+        name = hosts[counts.index(most)].host
+        return _Finding("path.loss", f"{name} counted {plural(most, noun)}, and only while it wrote")
     return None
 
 
@@ -292,13 +253,16 @@ def _of_group(group: RampGroup, ramp: list[RampGroup]) -> Iterator[_Finding]:
     if group is not ramp[0]:
         before = ramp[-2]
         evidence += f", and {plural(before.nodes, 'node')} {format_rate(before.bytes_per_second)}"
-    evidence += f"; the busiest host link was {format_share(use)} full" * bool(use)
+    if use:
+        evidence += f"; the busiest host link was {format_share(use)} full"
     if use >= FULL_LINK_FRACTION:
         yield _Finding("link.saturated", evidence, (link,))
     else:
         shared = any(check.name == "node_throughput_share" and check.verdict == FAIL for check in group.checks)
         yield _Finding("uplink.saturated" if shared else "storage.limit", evidence)
-    yield from filter(None, [_loss(group.hosts, ramp[0].hosts if group is not ramp[0] else [])])
+    single_node = ramp[0].hosts if group is not ramp[0] else []
+    if loss := _loss(group.hosts, single_node):
+        yield loss
 
 
 def _use(link: LinkFigures) -> float:

@@ -16,12 +16,12 @@ from iostall.units import format_duration, format_share, format_size, plural
 
 _LONG_PAUSE_SECONDS = 3.0
 _LOCAL_FIRST = (
-    "Save to a node-local disk and flush in the background, as iostall.Checkpointer does (one not yet flushed dies "
-    "with its node), or use dcp.async_save (holds a second copy in memory), or save less often."
+    "Save to a node-local disk and flush in the background, as iostall.Checkpointer does (a checkpoint that is not "
+    "yet flushed is lost with its node), or use dcp.async_save (holds a second copy in memory), or save less often."
 )
 _KEEP_UP = (
     "Checkpoints come faster than this storage takes them. Save less often (a failure then loses more work), or "
-    "to a node-local disk, copying out only some (the others die with their node)."
+    "to a node-local disk, copying out only some (the others are lost with their node)."
 )
 _IN_BACKGROUND = (
     "Write in the background with dcp.async_save (holds a second copy in memory), or save less often (a "
@@ -29,57 +29,67 @@ _IN_BACKGROUND = (
 )
 
 
-def checkpoint_charges(ledger: StepBreakdown, node: Node) -> Iterator[RankLoss]:
-    for reason, seconds in ledger.losses.items():
-        if reason.why is WaitKind.SERIALIZE:
+def checkpoint_losses(breakdown: StepBreakdown, node: Node) -> Iterator[RankLoss]:
+    for reason, seconds in breakdown.losses.items():
+        if reason.kind is WaitKind.SERIALIZE:
             on_cpu = format_share(
-                ratio(seconds.sum(), ledger.lost(WaitKind.SERIALIZE, WaitKind.CHECKPOINT_WRITE).sum())
+                ratio(seconds.sum(), breakdown.lost(WaitKind.SERIALIZE, WaitKind.CHECKPOINT_WRITE).sum())
             )
             yield RankLoss(
                 Cause.SERIALIZE,
                 seconds,
-                [_pauses(ledger), f"{on_cpu} of the pause was CPU time: pickling and copying"],
+                [_pauses(breakdown), f"{on_cpu} of the pause was CPU time: pickling and copying"],
                 (
                     "Faster storage will not shorten this part. Save plain tensors, not Python objects, save in the "
                     "background if the job does not yet (holds a second copy in memory), or save less often (a failure "
                     "then loses more work)."
                 ),
             )
-        elif reason.why is WaitKind.CHECKPOINT_WRITE and seconds.any():
-            yield _write(ledger, node, reason.mount, seconds)
+        elif reason.kind is WaitKind.CHECKPOINT_WRITE and seconds.any():
+            yield _write(breakdown, node, reason.mount, seconds)
 
 
-def _write(ledger: StepBreakdown, node: Node, mount: str | None, seconds: Floats) -> RankLoss:
-    samples = ledger.timeline.samples
+def _write(breakdown: StepBreakdown, node: Node, mount: str | None, seconds: Floats) -> RankLoss:
+    samples = breakdown.timeline.samples
     if mount is None:
         peer = samples.main_peer(samples.activity == Kind.CHECKPOINT) or "a network service"
         return RankLoss(
-            Cause.CHECKPOINT_WRITE, seconds, [_pauses(ledger), f"the loop waited on a socket to {peer}"], _LOCAL_FIRST
+            Cause.CHECKPOINT_WRITE,
+            seconds,
+            [_pauses(breakdown), f"the loop waited on a socket to {peer}"],
+            _LOCAL_FIRST,
         )
     blocked = f"the loop waited for writes to {node.place(mount, WRITING)}"
-    timeline = ledger.timeline
-    if timeline.joining.total(ledger.steps.where(seconds > 0)) > seconds.sum() / 2 > timeline.checkpoints.seconds.sum():
+    timeline = breakdown.timeline
+    waited_for_threads = timeline.joining.total(breakdown.steps.where(seconds > 0))
+    if waited_for_threads > seconds.sum() / 2 > timeline.checkpoints.seconds.sum():
         evidence = ["a save in the background was still writing when the loop needed it finished", blocked]
         return RankLoss(Cause.CHECKPOINT_WRITE, seconds, evidence, _KEEP_UP, mount)
-    path = path_state(node, mount, stalled_steps(ledger.steps, seconds), writing=True)
+    path = path_state(node, mount, stalled_steps(breakdown.steps, seconds), writing=True)
     # The link's load is too uncertain in pauses as short as the counters' interval.
     if path.loss and path.full is False and seconds.max() > _LONG_PAUSE_SECONDS:
         return RankLoss(
             Cause.FABRIC_CONGESTION, seconds, [path.loss, *path.evidence, blocked], CONGESTION_REMEDY, mount
         )
     remedy = _LOCAL_FIRST if node.mounts[mount]["remote"] else _IN_BACKGROUND
-    return RankLoss(Cause.CHECKPOINT_WRITE, seconds, [_pauses(ledger), blocked, *path.evidence], remedy, mount)
+    return RankLoss(Cause.CHECKPOINT_WRITE, seconds, [_pauses(breakdown), blocked, *path.evidence], remedy, mount)
 
 
-def _pauses(ledger: StepBreakdown) -> str:
+def _pauses(breakdown: StepBreakdown) -> str:
     """The saves of one step are one pause, since a framework writes a checkpoint as several files."""
-    timeline = ledger.timeline
+    timeline = breakdown.timeline
     spans = timeline.checkpoints
     per_step = timeline.per_step(spans)
-    if not (inside := per_step.inside).any():
+    inside = per_step.inside
+    if not inside.any():
         return "the loop wrote large files outside torch.save, DCP and safetensors"
     name = timeline.label_name(int(np.bincount(spans.label[inside], spans.seconds[inside]).argmax()))
     count = int(np.count_nonzero(per_step(np.ones(len(spans)))))
-    seconds, size = spans.seconds[inside].sum() / count, spans.column("bytes")[inside].sum() / count
-    each, written = " each on average" * (count > 1), f", for {format_size(size)}" * bool(size >= 1000)
-    return f"{plural(count, 'pause')} in {name} took {format_duration(seconds)}{each}{written}"
+    seconds = spans.seconds[inside].sum() / count
+    size = spans.column("bytes")[inside].sum() / count
+    text = f"{plural(count, 'pause')} in {name} took {format_duration(seconds)}"
+    if count > 1:
+        text += " each on average"
+    if size >= 1000:
+        text += f", for {format_size(size)}"
+    return text

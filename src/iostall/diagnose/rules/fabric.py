@@ -11,9 +11,9 @@ from iostall.signals.counters import Entity
 from iostall.units import format_duration, format_rate
 
 REMEDY = (
-    "Keep the two apart: limit the rate of checkpoint writes or make them between collectives (they finish "
-    "later; iostall.Checkpointer does both), stage the dataset locally, or put storage on a second interface (costs "
-    "hardware)."
+    "Keep storage traffic and collectives apart: limit the rate of checkpoint writes or make them between collectives "
+    "(they finish later; iostall.Checkpointer does both), stage the dataset locally, or put storage on a second "
+    "interface (costs hardware)."
 )
 _FEWEST_QUIET_STEPS = 5
 _NOTICEABLE_BYTES_PER_SECOND = 1e6
@@ -30,18 +30,20 @@ class Sharing:
     unhindered_seconds: float | None  # what a step's collectives would take with the link to themselves
 
 
-def find_sharing(ledger: StepBreakdown, node: Node) -> Sharing | None:
-    """Two signals: a named mount was in use, and the interface of the collectives carried its bytes."""
-    steps = ledger.steps
+def find_sharing(breakdown: StepBreakdown, node: Node) -> Sharing | None:
+    """Sharing needs two signs: a named mount was in use, and the interface of the collectives carried its bytes."""
+    steps = breakdown.steps
     traffic = {point: _in_use(node, point, steps) for point, mount in node.mounts.items() if mount["remote"]}
     mount = max(traffic, key=lambda point: traffic[point].sum(), default=None)
-    if mount is None or not (active := traffic[mount]).any():
+    if mount is None or not traffic[mount].any():
         return None
+    active = traffic[mount]
     quiet = ~_in_use(node, mount, steps.widened(_EDGE_SECONDS), threshold=0.1)
-    link = _collective_link(ledger, node, quiet)
+    link = _collective_link(breakdown, node, quiet)
     if link is None:
         return None
-    received, sent = link.within("rx_bytes", steps), link.within("tx_bytes", steps)
+    received = link.within("rx_bytes", steps)
+    sent = link.within("tx_bytes", steps)
     own = float(np.minimum(received, sent).mean())  # collectives send as much as they receive
     extra = np.abs(received - sent)
     if quiet.sum() >= _FEWEST_QUIET_STEPS:
@@ -61,9 +63,11 @@ def find_sharing(ledger: StepBreakdown, node: Node) -> Sharing | None:
 def slowdown(collective: Floats, shared: Mask, quiet: Mask, unhindered: float | None) -> tuple[Floats, str] | None:
     """``collective`` is the wait of the rank that came last, which is the transfer itself."""
     if quiet.sum() >= _FEWEST_QUIET_STEPS:
-        baseline, source = float(collective[quiet].mean()), "without"
+        baseline = float(collective[quiet].mean())
+        source = "without it"
     elif unhindered is not None:
-        baseline, source = unhindered, "if their bytes had the link to themselves"
+        baseline = unhindered
+        source = "if their bytes had the link to themselves"
     else:
         return None
     slowed = float(collective[shared].mean())
@@ -86,19 +90,20 @@ def _in_use(node: Node, point: str, steps: Intervals, threshold: float = 0.3) ->
     return (share(blocked, steps.seconds) > threshold) | (share(moved, steps.seconds) > _NOTICEABLE_BYTES_PER_SECOND)
 
 
-def _collective_link(ledger: StepBreakdown, node: Node, quiet: Mask) -> Entity | None:
-    timeline = ledger.timeline
+def _collective_link(breakdown: StepBreakdown, node: Node, quiet: Mask) -> Entity | None:
+    timeline = breakdown.timeline
     group = (timeline.part.owned("rank", timeline.owner) or [{}])[-1]
-    steps = ledger.steps.where(quiet) if quiet.sum() >= _FEWEST_QUIET_STEPS else ledger.steps
+    steps = breakdown.steps.where(quiet) if quiet.sum() >= _FEWEST_QUIET_STEPS else breakdown.steps
     links = [link for link in node.links if link.name != "lo"]
     on_gloo = group.get("backend") == "gloo"
     if on_gloo and group.get("gloo_interfaces"):
         links = [link for link in links if link.name in group["gloo_interfaces"].split(",")]
-    ways = {link: sorted(link.total(f"{way}_bytes", steps) for way in ("rx", "tx")) for link in links}
-    link = max(ways, key=lambda link: ways[link][0], default=None)
+    directions = {link: sorted(link.total(f"{direction}_bytes", steps) for direction in ("rx", "tx")) for link in links}
+    link = max(directions, key=lambda link: directions[link][0], default=None)
+    if link is None or on_gloo:
+        return link
     # NCCL over RDMA bypasses these counters, and then only acknowledgements flow the other way.
-    if link is None or (
-        not on_gloo and ways[link][0] < max(0.1 * ways[link][1], _NOTICEABLE_BYTES_PER_SECOND * steps.seconds.sum())
-    ):
+    quieter, busier = directions[link]
+    if quieter < max(0.1 * busier, _NOTICEABLE_BYTES_PER_SECOND * steps.seconds.sum()):
         return None
     return link

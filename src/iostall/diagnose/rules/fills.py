@@ -11,22 +11,22 @@ from iostall.diagnose.rules.storage import bandwidth_or_latency
 _FILL_WAITS = (WaitKind.SLEEP, WaitKind.SOCKET)  # how the sampler sees a wait for a fill, or for a peer
 
 
-def take_fill_waits(ledger: StepBreakdown, node: Node, use: staging.Use | None) -> list[RankLoss]:
-    """Move waits for a fill out of ``ledger``. The worker sleeps meanwhile, but what it waits for is the source."""
-    lost = ledger.lost(*_FILL_WAITS)
+def take_fill_waits(breakdown: StepBreakdown, node: Node, use: staging.CacheUse | None) -> list[RankLoss]:
+    """Move waits for a fill out of ``breakdown``. The worker sleeps meanwhile, but what it waits for is the source."""
+    lost = breakdown.lost(*_FILL_WAITS)
     if not use or not lost.any() or use.record["waited_ns"] / 1e9 < lost.sum() / 2:
         return []
     sources = use.record["sources"]
     points = [point for point in node.mounts if any(staging.lies_in(source, point) for source in sources)]
     mount = max(points, key=len, default=None)
-    for reason in [reason for reason in ledger.losses if reason.why in _FILL_WAITS]:
-        del ledger.losses[reason]
+    for reason in [reason for reason in breakdown.losses if reason.kind in _FILL_WAITS]:
+        del breakdown.losses[reason]
     evidence = [
         f"the loader waited for the prefetch or a peer to bring its data from {', '.join(sources) or 'storage'}"
     ]
     link_is_full = False
     if mount:
-        path = path_state(node, mount, stalled_steps(ledger.steps, lost), writing=False)
+        path = path_state(node, mount, stalled_steps(breakdown.steps, lost), writing=False)
         evidence += path.evidence
         link_is_full = bool(path.full)
     remedy = f"The cache was still filling: {staging.cache_remedy(use, sources[0] if sources else 'SOURCE')}."

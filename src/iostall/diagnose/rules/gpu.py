@@ -15,29 +15,33 @@ _FEWEST_STEPS = 5
 _SLOWER = 1.05
 
 
-def throttle_charges(ledger: StepBreakdown, throttled: list[Symptom], others: list[RankLoss]) -> Iterator[RankLoss]:
+def throttle_losses(breakdown: StepBreakdown, throttled: list[Symptom], others: list[RankLoss]) -> Iterator[RankLoss]:
     """A busy GPU often sits at its power limit, so only steps that computed for longer than the free ones count.
 
     That also finds the rank's own GPU, whose number inside the job need not be the driver's.
     """
     if not throttled:
         return
-    steps, is_step = ledger.steps, ledger.timeline.is_step
-    compute = ledger.seconds - ledger.collective - summed((charge.seconds for charge in others), len(steps))
-    charges = []
+    steps = breakdown.steps
+    is_step = breakdown.timeline.is_step
+    compute = breakdown.seconds - breakdown.collective - summed((loss.seconds for loss in others), len(steps))
+    losses = []
     for symptom in throttled:
         seconds = symptom.intervals.seconds
-        observed, bad = (Curve.spread(symptom.intervals, s).within(steps) for s in (seconds, seconds * symptom.bad))
+        observed = Curve.spread(symptom.intervals, seconds).within(steps)
+        bad = Curve.spread(symptom.intervals, np.where(symptom.bad, seconds, 0.0)).within(steps)
         seen = is_step & (observed > steps.seconds / 2)
-        held, free = seen & (share(bad, observed) > 0.5), seen & (bad < 0.01 * observed)
+        held = seen & (share(bad, observed) > 0.5)
+        free = seen & (bad < 0.01 * observed)
         if min(held.sum(), free.sum()) < _FEWEST_STEPS:
             continue
-        slow, usual = float(np.median(compute[held])), float(np.median(compute[free]))
+        slow = float(np.median(compute[held]))
+        usual = float(np.median(compute[free]))
         if slow > max(_SLOWER * usual, np.quantile(compute[free], 0.75)):
             evidence = (
-                f"rank {ledger.rank} computed for {format_duration(slow)} a step while a GPU of its host was "
+                f"rank {breakdown.rank} computed for {format_duration(slow)} a step while a GPU of its host was "
                 f"throttled, and for {format_duration(usual)} otherwise"
             )
-            charges.append(RankLoss(Cause.THROTTLED, np.where(held, slow - usual, 0.0), [evidence], THROTTLED.remedy))
-    if charges:
-        yield max(charges, key=lambda charge: float(charge.seconds.sum()))
+            losses.append(RankLoss(Cause.THROTTLED, np.where(held, slow - usual, 0.0), [evidence], THROTTLED.remedy))
+    if losses:
+        yield max(losses, key=lambda loss: float(loss.seconds.sum()))

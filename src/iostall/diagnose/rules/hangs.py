@@ -1,4 +1,4 @@
-"""Requests that hung. They are taken out of the ledger first, so that no other rule explains them."""
+"""Requests that hung. They are taken out of the step breakdown first, so that no other rule explains them."""
 
 from itertools import pairwise
 
@@ -17,8 +17,9 @@ REMEDY = (
     "may not free the request, and loses the work since the last checkpoint; a local copy made with "
     "--stage and --stage-immutable could still be read."
 )
-_CLEAN_UP_SECONDS = 30  # that a launcher may outlive a rank that it has killed
-_RECURRING, _LONG_SECONDS = 3, 60
+_CLEAN_UP_SECONDS = 30  # how long a launcher may outlive a rank that it has killed
+_RECURRING = 3
+_LONG_SECONDS = 60
 
 
 def came_back(request: HungRequest, timeline: Timeline) -> bool:
@@ -36,32 +37,39 @@ def describe(operation: str, path: str, seconds: float, returned: bool) -> str:
     return f"a {operation} request for {path} hung for {format_duration(seconds)} {outcome}"
 
 
-def take_hangs(ledger: StepBreakdown) -> list[RankLoss]:
-    charges, timeline = [], ledger.timeline
+def take_hangs(breakdown: StepBreakdown) -> list[RankLoss]:
+    losses = []
+    timeline = breakdown.timeline
     for mount in sorted({request.mount for request in timeline.hung}):
         requests = [
-            r
-            for r in timeline.hung
-            if r.mount == mount and r.end > ledger.steps.start[0] and r.start < ledger.steps.end[-1]
+            request
+            for request in timeline.hung
+            if request.mount == mount
+            and request.end > breakdown.steps.start[0]
+            and request.start < breakdown.steps.end[-1]
         ]
         if not requests or _is_a_tail(requests, timeline):
             continue
-        hung = Curve.covering(np.array([r.start for r in requests]), np.array([r.end for r in requests]))
-        reasons = [reason for reason in ledger.losses if reason.mount == mount]
-        lost = summed((ledger.losses[reason] for reason in reasons), len(ledger.steps))
-        taken = np.minimum(lost, hung.within(ledger.steps))
+        starts = np.array([request.start for request in requests])
+        ends = np.array([request.end for request in requests])
+        hung = Curve.covering(starts, ends)
+        reasons = [reason for reason in breakdown.losses if reason.mount == mount]
+        lost = summed((breakdown.losses[reason] for reason in reasons), len(breakdown.steps))
+        taken = np.minimum(lost, hung.within(breakdown.steps))
         for reason in reasons:
-            ledger.losses[reason] = ledger.losses[reason] * (1 - share(taken, lost))
-        worst = max(requests, key=lambda r: (not came_back(r, timeline), r.end - r.start))
+            breakdown.losses[reason] = breakdown.losses[reason] * (1 - share(taken, lost))
+        worst = max(requests, key=lambda request: (not came_back(request, timeline), request.end - request.start))
         evidence = describe(
             STORAGE_STATES[worst.state], worst.path, worst.end - worst.start, came_back(worst, timeline)
         )
-        charges.append(RankLoss(Cause.HUNG, taken, [evidence], REMEDY, mount))
-    return charges
+        losses.append(RankLoss(Cause.HUNG, taken, [evidence], REMEDY, mount))
+    return losses
 
 
 def _is_a_tail(requests: list[HungRequest], timeline: Timeline) -> bool:
     """Stalls of some seconds that keep coming and always end are latency."""
     requests = sorted(requests, key=lambda request: request.start)
     episodes = 1 + sum(later.start > earlier.end for earlier, later in pairwise(requests))
-    return episodes >= _RECURRING and all(came_back(r, timeline) and r.end - r.start < _LONG_SECONDS for r in requests)
+    return episodes >= _RECURRING and all(
+        came_back(request, timeline) and request.end - request.start < _LONG_SECONDS for request in requests
+    )

@@ -35,14 +35,15 @@ def stalled_steps(steps: Intervals, lost: Floats) -> Intervals:
 def path_state(node: Node, mount: str, intervals: Intervals, *, writing: bool) -> PathState:
     seconds = float(intervals.seconds.sum())
     if disk := node.disk(mount):
-        way, count = ("write", "writes") if writing else ("read", "reads")
+        operation = "write" if writing else "read"
+        count = f"{operation}s"
         requests = disk.total(count, intervals)
-        rate = ratio(disk.total(f"{way}_sectors", intervals) * SECTOR_BYTES, seconds)
+        rate = ratio(disk.total(f"{operation}_sectors", intervals) * SECTOR_BYTES, seconds)
         queue = ratio(disk.total("queue_ms", intervals) / 1000, seconds)
-        latency = format_duration(ratio(disk.total(f"{way}_ms", intervals) / 1000, requests))
+        latency = format_duration(ratio(disk.total(f"{operation}_ms", intervals) / 1000, requests))
         text = (
             f"disk {disk.name}: {format_rate(rate)}, {figure(ratio(requests, seconds))} {count}/s, "
-            f"{way[0]}_await {latency}, queue size {figure(queue)}"
+            f"{operation[0]}_await {latency}, queue size {figure(queue)}"
         )
         # Flash serves many requests at once, so it has room while its queue is short. %util cannot tell.
         return PathState([text], rate, None if queue >= _DEEP_QUEUE else False)
@@ -65,16 +66,16 @@ def path_state(node: Node, mount: str, intervals: Intervals, *, writing: bool) -
     )
 
 
-def _packet_loss(node: Node, interface: Entity, way: str, stalled: Intervals) -> str | None:
+def _packet_loss(node: Node, interface: Entity, direction: str, stalled: Intervals) -> str | None:
     """Brief stalls hold too few losses to tell from chance, unless the path loses as much between them."""
 
     def counts(intervals: Intervals) -> list[tuple[float, float]]:
         tcp = partial(node.counters.total, "tcp", intervals=intervals)
-        dropped = sum(interface.total(f"{way}_{name}", intervals) for name in ("drops", "errors"))
+        dropped = sum(interface.total(f"{direction}_{name}", intervals) for name in ("drops", "errors"))
         return [
             (tcp("retransmits"), tcp("out_segments")),
             (tcp("out_of_order"), tcp("in_segments")),
-            (dropped, interface.total(f"{way}_packets", intervals)),
+            (dropped, interface.total(f"{direction}_packets", intervals)),
         ]
 
     kinds = [
@@ -92,18 +93,18 @@ def _packet_loss(node: Node, interface: Entity, way: str, stalled: Intervals) ->
 
 def _nfs(node: Node, mount: str, intervals: Intervals, operation: str) -> tuple[list[str], str | None]:
     for entity in node.counters.entities("nfs"):
-        if (
-            entity.name == mount
-            and entity.about.get("operation") == operation
-            and (calls := entity.total("operations", intervals))
-        ):
-            rtt, queue = (
-                format_duration(entity.total(name, intervals) / 1000 / calls) for name in ("rtt_ms", "queue_ms")
-            )
-            again = entity.total("transmissions", intervals) - calls
-            loss = f"{format_share(again / calls)} of the NFS calls were sent again"
-            text = f"NFS {operation}: {rtt} round trip, {queue} queued on the client"
-            return [text], loss if again >= max(_FEWEST_LOSSES, LOSSY_FRACTION * calls) else None
+        if entity.name != mount or entity.about.get("operation") != operation:
+            continue
+        calls = entity.total("operations", intervals)
+        if not calls:
+            continue
+        round_trip = format_duration(entity.total("rtt_ms", intervals) / 1000 / calls)
+        queue = format_duration(entity.total("queue_ms", intervals) / 1000 / calls)
+        evidence = [f"NFS {operation}: {round_trip} round trip, {queue} queued on the client"]
+        retransmits = entity.total("transmissions", intervals) - calls
+        if retransmits >= max(_FEWEST_LOSSES, LOSSY_FRACTION * calls):
+            return evidence, f"{format_share(retransmits / calls)} of the NFS calls were sent again"
+        return evidence, None
     return [], None
 
 

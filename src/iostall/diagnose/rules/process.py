@@ -39,37 +39,41 @@ _STATE_NAMES = {
 }
 
 
-def process_charges(ledger: StepBreakdown) -> Iterator[RankLoss]:
-    present = {reason.why for reason in ledger.losses}
-    for whys, rule in (
+def process_losses(breakdown: StepBreakdown) -> Iterator[RankLoss]:
+    present = {reason.kind for reason in breakdown.losses}
+    for kinds, rule in (
         (set(_BLOCKED), _blocked),
         ({WaitKind.STARTUP}, _startup),
         ({WaitKind.GC}, _gc),
         ({WaitKind.TRANSFER}, _transfer),
         ({WaitKind.PAUSE, WaitKind.UNSEEN}, _unexplained),
     ):
-        if whys & present:
-            yield rule(ledger)
+        if kinds & present:
+            yield rule(breakdown)
 
 
-def _blocked(ledger: StepBreakdown) -> RankLoss:
-    seconds, samples = ledger.lost(*_BLOCKED), ledger.timeline.samples
-    why = max(_BLOCKED, key=lambda why: ledger.lost(why).sum())
-    what, remedy = _BLOCKED[why]
-    if why is WaitKind.SOCKET:
+def _blocked(breakdown: StepBreakdown) -> RankLoss:
+    seconds = breakdown.lost(*_BLOCKED)
+    samples = breakdown.timeline.samples
+    kind = max(_BLOCKED, key=lambda kind: breakdown.lost(kind).sum())
+    what, remedy = _BLOCKED[kind]
+    if kind is WaitKind.SOCKET:
         peer = samples.main_peer(np.isin(samples.activity, [Kind.FETCH, Kind.WAIT]))
-        what += f"{f' to {peer}' if peer else ''}: an object store or another network service, not a mount"
+        if peer:
+            what += f" to {peer}"
+        what += ": an object store or another network service, not a mount"
     return RankLoss(
         Cause.LOADER_BLOCKED,
         seconds,
-        [f"{format_share(ratio(ledger.lost(why).sum(), ledger.wait.sum()))} of the wait was the loader {what}"],
+        [f"{format_share(ratio(breakdown.lost(kind).sum(), breakdown.wait.sum()))} of the wait was the loader {what}"],
         remedy,
     )
 
 
-def _startup(ledger: StepBreakdown) -> RankLoss:
-    seconds, waits = ledger.lost(WaitKind.STARTUP), ledger.timeline.waits
-    epochs = max(1, int((waits.flagged(Flag.FIRST) & ledger.timeline.per_step(waits).inside).sum()))
+def _startup(breakdown: StepBreakdown) -> RankLoss:
+    seconds = breakdown.lost(WaitKind.STARTUP)
+    waits = breakdown.timeline.waits
+    epochs = max(1, int((waits.flagged(Flag.FIRST) & breakdown.timeline.per_step(waits).inside).sum()))
     evidence = (
         f"workers were started and stopped {plural(epochs, 'time')}, for {format_duration(seconds.sum() / epochs)} each"
     )
@@ -84,14 +88,14 @@ def _startup(ledger: StepBreakdown) -> RankLoss:
     )
 
 
-def _gc(ledger: StepBreakdown) -> RankLoss:
-    seconds, pauses = ledger.lost(WaitKind.GC), ledger.timeline.anywhere(Kind.GC)
-    durations = pauses.seconds[ledger.timeline.per_step(pauses).inside]
-    evidence = (
-        f"{plural(len(durations), 'collection')} took up to {format_duration(durations.max())}"
-        if len(durations)
-        else "many brief collections"
-    )
+def _gc(breakdown: StepBreakdown) -> RankLoss:
+    seconds = breakdown.lost(WaitKind.GC)
+    pauses = breakdown.timeline.anywhere(Kind.GC)
+    durations = pauses.seconds[breakdown.timeline.per_step(pauses).inside]
+    if len(durations):
+        evidence = f"{plural(len(durations), 'garbage collection')} took up to {format_duration(durations.max())}"
+    else:
+        evidence = "the time went into many brief garbage collections"
     return RankLoss(
         Cause.GC,
         seconds,
@@ -103,8 +107,9 @@ def _gc(ledger: StepBreakdown) -> RankLoss:
     )
 
 
-def _transfer(ledger: StepBreakdown) -> RankLoss:
-    copies, seconds = ledger.timeline.transfers, ledger.lost(WaitKind.TRANSFER)
+def _transfer(breakdown: StepBreakdown) -> RankLoss:
+    copies = breakdown.timeline.transfers
+    seconds = breakdown.lost(WaitKind.TRANSFER)
     size = copies.column("bytes")
     pinned = ratio((size * copies.column("count")).sum(), size.sum())
     evidence = [
@@ -125,16 +130,18 @@ def _transfer(ledger: StepBreakdown) -> RankLoss:
     return RankLoss(Cause.TRANSFER, seconds, evidence, remedy)
 
 
-def _unexplained(ledger: StepBreakdown) -> RankLoss:
-    pauses, unseen, samples = ledger.lost(WaitKind.PAUSE), ledger.lost(WaitKind.UNSEEN), ledger.timeline.samples
+def _unexplained(breakdown: StepBreakdown) -> RankLoss:
+    pauses = breakdown.lost(WaitKind.PAUSE)
+    unseen = breakdown.lost(WaitKind.UNSEEN)
+    samples = breakdown.timeline.samples
     if unseen.sum() > pauses.sum():
         evidence = (
             "the loader or a checkpoint was blocked, and the sampler did not see a mount, a socket or the CPU behind it"
         )
-        remedy = "Mend what is listed as not seen, or look at the job with py-spy, which pauses it briefly."
+        remedy = "Fix what the report lists as not seen, or look at the job with py-spy, which pauses it briefly."
     else:
-        own = ledger.timeline.in_own_code
-        paused = ledger.steps.where(pauses > 0)
+        own = breakdown.timeline.in_own_code
+        paused = breakdown.steps.where(pauses > 0)
         seconds = {state: samples.curve(own & (samples.state == state)).total(paused) for state in _STATE_NAMES}
         state = max(seconds, key=seconds.__getitem__)
         how = f", mostly {_STATE_NAMES[state]}" if seconds[state] > pauses.sum() / 3 else ""

@@ -17,10 +17,12 @@ from iostall.diagnose.rules.paths import CONGESTION_REMEDY, path_state, stalled_
 from iostall.recording.schema import State
 from iostall.units import figure, format_duration, format_rate, format_share, format_size, plural
 
-WHYS = (WaitKind.READ, WaitKind.FAULT, WaitKind.METADATA, WaitKind.SMALL_WRITE)
-TINY_BYTES, LARGE_BYTES, HUGE_BYTES = 16_000, 128_000, 1_000_000
+_MOUNT_WAITS = (WaitKind.READ, WaitKind.FAULT, WaitKind.METADATA, WaitKind.SMALL_WRITE)
+TINY_BYTES = 16_000
+LARGE_BYTES = 128_000
+HUGE_BYTES = 1_000_000
 _FROZEN_SECONDS = 0.25
-_WORTH_A_LOOK = 0.005  # of the rank's time; less is not worth reading the counters for
+_NEGLIGIBLE_FRACTION = 0.005  # of the rank's time; less is not worth reading the counters for
 _MINOR = 0.3  # of a mount's loss; a smaller cause is taken for a side effect of the largest
 _FEWEST_QUIET_STEPS = 5
 _NOTICEABLE_BYTES_PER_SECOND = 1e6
@@ -35,29 +37,42 @@ def bandwidth_or_latency(*, link_is_full: bool, request_bytes: float = 0) -> Cau
     return Cause.LATENCY
 
 
-def storage_charges(ledger: StepBreakdown, node: Node, use: staging.Use | None) -> Iterator[RankLoss]:
-    for mount in sorted({reason.mount for reason in ledger.losses if reason.why in WHYS and reason.mount}):
-        lost = ledger.lost(*WHYS, mount=mount)
-        if lost.sum() < _WORTH_A_LOOK * ledger.seconds.sum():
-            evidence = [f"brief waits for {mount}"]
-            yield RankLoss(Cause.LATENCY, lost, evidence, "They cost too little to be worth a change.", mount)
+def storage_losses(breakdown: StepBreakdown, node: Node, use: staging.CacheUse | None) -> Iterator[RankLoss]:
+    for mount in sorted({reason.mount for reason in breakdown.losses if reason.kind in _MOUNT_WAITS and reason.mount}):
+        lost = breakdown.lost(*_MOUNT_WAITS, mount=mount)
+        if lost.sum() < _NEGLIGIBLE_FRACTION * breakdown.seconds.sum():
+            evidence = [f"the job waited briefly for {mount}"]
+            yield RankLoss(Cause.LATENCY, lost, evidence, "These waits cost too little to be worth a change.", mount)
         else:
-            yield from _fold(_Mount(ledger, node, mount, lost, use).charges())
+            yield from _merge_minor(_Mount(breakdown, node, mount, lost, use).losses())
 
 
-def _fold(charges: list[RankLoss]) -> list[RankLoss]:
-    charges = sorted(charges, key=lambda charge: -charge.seconds.sum())
-    total, top = sum(charge.seconds.sum() for charge in charges), charges[0]
-    major = [c for c in charges[1:] if c.seconds.sum() >= _MINOR * total and c.cause != top.cause]
-    seconds = summed((c.seconds for c in charges if not any(c is other for other in major)), len(top.seconds))
+def _merge_minor(losses: list[RankLoss]) -> list[RankLoss]:
+    """Add the minor causes of one mount to its largest cause."""
+    losses = sorted(losses, key=lambda loss: -loss.seconds.sum())
+    total = sum(loss.seconds.sum() for loss in losses)
+    top = losses[0]
+    major = []
+    seconds = top.seconds
+    for loss in losses[1:]:
+        if loss.seconds.sum() >= _MINOR * total and loss.cause != top.cause:
+            major.append(loss)
+        else:
+            seconds = seconds + loss.seconds
     return [RankLoss(top.cause, seconds, top.evidence, top.remedy, top.mount), *major]
 
 
 class _Mount:
-    def __init__(self, ledger: StepBreakdown, node: Node, mount: str, lost: Floats, use: staging.Use | None) -> None:
-        self._ledger, self._node, self._mount, self._lost = ledger, node, mount, lost
-        self._steps, timeline = ledger.steps, ledger.timeline
-        self._stalled = stalled_steps(ledger.steps, lost)
+    def __init__(
+        self, breakdown: StepBreakdown, node: Node, mount: str, lost: Floats, use: staging.CacheUse | None
+    ) -> None:
+        self._breakdown = breakdown
+        self._node = node
+        self._mount = mount
+        self._lost = lost
+        self._steps = breakdown.steps
+        timeline = breakdown.timeline
+        self._stalled = stalled_steps(breakdown.steps, lost)
         self._path = path_state(node, mount, self._stalled, writing=False)
         self._remote: bool = node.mounts[mount]["remote"]
         self._workers = timeline.main_loader.get("num_workers")
@@ -70,38 +85,42 @@ class _Mount:
             # A call may ask for far more than a small file holds.
             mean = fetches.column("bytes")[inside].sum() / calls
             self._size = mean if self._size is None else min(self._size, 8 * mean)
-        self._faulting = ledger.lost(WaitKind.FAULT, mount=mount).sum() > ledger.lost(WaitKind.READ, mount=mount).sum()
-        self._move = _FASTER_DISK
-        self._move_from_crowd = _FASTER_DISK
+        self._faulting = (
+            breakdown.lost(WaitKind.FAULT, mount=mount).sum() > breakdown.lost(WaitKind.READ, mount=mount).sum()
+        )
+        self._advice = _FASTER_DISK
+        self._advice_under_contention = _FASTER_DISK
         if self._remote:
             advise = partial(
-                staging.advice, ledger, mount, use, is_full=bool(self._path.full), is_mapped=self._faulting
+                staging.advice, breakdown, mount, use, is_full=bool(self._path.full), is_mapped=self._faulting
             )
-            self._move = advise()
-            self._move_from_crowd = advise(is_crowded=True)
+            self._advice = advise()
+            self._advice_under_contention = advise(is_contended=True)
         self._in_flight = ratio(samples.curve(self._here).total(self._stalled), self._stalled.seconds.sum())
 
-    def charges(self) -> list[RankLoss]:
+    def losses(self) -> list[RankLoss]:
         """Each rule takes what it can explain of what the ones before it have left."""
-        charges, left = [], self._lost
+        losses = []
+        left = self._lost
         for rule in (self._contention, self._congestion, self._tail):
-            if charge := rule(left):
-                charges.append(charge)
-                left = np.maximum(left - charge.seconds, 0)
+            if loss := rule(left):
+                losses.append(loss)
+                left = np.maximum(left - loss.seconds, 0)
         fraction = share(left, self._lost)
-        data = self._ledger.lost(WaitKind.READ, WaitKind.FAULT, mount=self._mount) * fraction
-        metadata = self._ledger.lost(WaitKind.METADATA, mount=self._mount) * fraction
+        data = self._breakdown.lost(WaitKind.READ, WaitKind.FAULT, mount=self._mount) * fraction
+        metadata = self._breakdown.lost(WaitKind.METADATA, mount=self._mount) * fraction
         if self._path.full:  # an open queues behind the data
-            data, metadata = data + metadata, metadata * 0
-        writes = self._ledger.lost(WaitKind.SMALL_WRITE, mount=self._mount) * fraction
-        return [*charges, self._data(data), self._metadata(metadata), self._writes(writes)]
+            data = data + metadata
+            metadata = np.zeros_like(metadata)
+        writes = self._breakdown.lost(WaitKind.SMALL_WRITE, mount=self._mount) * fraction
+        return [*losses, self._data(data), self._metadata(metadata), self._writes(writes)]
 
-    def _charge(self, cause: Cause, seconds: Floats, evidence: list[str], remedy: str) -> RankLoss:
+    def _loss(self, cause: Cause, seconds: Floats, evidence: list[str], remedy: str) -> RankLoss:
         return RankLoss(cause, seconds, evidence, remedy, self._mount)
 
     def _blocked(self, states: tuple[int, ...], what: str) -> str:
-        """The second signal, after the wait itself: threads were blocked on this mount."""
-        samples = self._ledger.timeline.samples
+        """The evidence that confirms a wait: threads were blocked on this mount."""
+        samples = self._breakdown.timeline.samples
         seconds = samples.curve(self._here & samples.in_state(*states)).total(self._stalled)
         threads = ratio(seconds, self._stalled.seconds.sum())
         who = (
@@ -117,90 +136,69 @@ class _Mount:
         return self._blocked((State.READ, State.FILE), f"{format_size(self._size)} reads" if self._size else "reads")
 
     def _data(self, seconds: Floats) -> RankLoss:
-        evidence, size = [self._reading(), *self._path.evidence], self._size or 0
+        evidence = [self._reading(), *self._path.evidence]
+        size = self._size or 0
         asked = ratio(self._node.by_ranks("rchar", self._stalled).sum(), self._stalled.seconds.sum())
         wasteful = (self._path.bytes_per_second or 0) > 2 * asked
         readahead = self._node.mounts[self._mount].get("readahead_kib")
         setting = f" (now {readahead} KiB)" if readahead else ""
         if self._faulting:
-            return self._charge(
-                Cause.LATENCY,
-                seconds,
-                evidence,
-                (
-                    "A mapped file is fetched a few pages at a time. Read whole samples with read() instead, or "
-                    f"{self._move}. More readahead{setting} helps only if access is sequential, and wastes "
-                    "bandwidth if not."
-                ),
+            remedy = (
+                "A mapped file is fetched a few pages at a time. Read whole samples with read() instead, or "
+                f"{self._advice}. More readahead{setting} helps only if access is sequential, and wastes "
+                "bandwidth if not."
             )
+            return self._loss(Cause.LATENCY, seconds, evidence, remedy)
         is_serial = self._in_flight < 1.2 and (self._workers or 0) <= 1
         if is_serial and TINY_BYTES <= size < HUGE_BYTES and not self._path.full:
             now = "" if self._workers is None else f" from {self._workers}"
-            return self._charge(
-                Cause.CONCURRENCY,
-                seconds,
-                evidence,
-                (
-                    f"One request at a time leaves the path idle: raise num_workers{now} to "
-                    f"{self._enough_workers()}, with prefetch_factor 2 to 4. Each worker costs memory; if the "
-                    "rate does not rise, the server is the limit."
-                ),
+            remedy = (
+                f"One request at a time leaves the path idle: raise num_workers{now} to {self._enough_workers()}, with "
+                "prefetch_factor 2 to 4. Each worker costs memory; if the rate does not rise, the server is the limit."
             )
+            return self._loss(Cause.CONCURRENCY, seconds, evidence, remedy)
         # A link that is full of unused readahead is no sign that the job needs more bandwidth.
         link_is_full = bool(self._path.full) and not wasteful
         if bandwidth_or_latency(link_is_full=link_is_full, request_bytes=size) is Cause.BANDWIDTH:
             return self._bandwidth(seconds, evidence)
+        remedy = (
+            "Each small request pays the full latency. Read 1 MB or more at a time (shards or larger chunks, which "
+            f"coarsens the shuffle), raise num_workers to {self._enough_workers()} (costs memory), or {self._advice}."
+        )
         if wasteful and asked:
             evidence.append(f"the job asked for only {format_rate(asked)}")
-        return self._charge(
-            Cause.LATENCY,
-            seconds,
-            evidence,
-            (
-                "Each small request pays the full latency. Read 1 MB or more at a time (shards or larger chunks, which "
-                f"coarsens the shuffle), raise num_workers to {self._enough_workers()} (costs memory), or {self._move}."
-                + (f" Readahead{setting} is fetching data that is not used." if wasteful and asked else "")
-            ),
-        )
+            remedy += f" Readahead{setting} is fetching data that is not used."
+        return self._loss(Cause.LATENCY, seconds, evidence, remedy)
 
     def _bandwidth(self, seconds: Floats, evidence: list[str]) -> RankLoss:
         workers = "More workers will not help." if self._path.full else "More workers help only if the server has room."
-        return self._charge(
-            Cause.BANDWIDTH,
-            seconds,
-            evidence,
-            (f"Read fewer bytes (compress or pre-resize, which costs CPU or quality), or {self._move}. {workers}"),
-        )
+        remedy = f"Read fewer bytes (compress or pre-resize, which costs CPU or quality), or {self._advice}. {workers}"
+        return self._loss(Cause.BANDWIDTH, seconds, evidence, remedy)
 
     def _metadata(self, seconds: Floats) -> RankLoss:
-        return self._charge(
-            Cause.METADATA,
-            seconds,
-            [self._blocked((State.METADATA,), "opens, stats and listings")],
-            (
-                "Touch fewer files: list and stat once before training, and pack small files into shards (which "
-                f"coarsens the shuffle), or {self._move}. More workers hide some of it, but load the metadata server."
-            ),
+        evidence = [self._blocked((State.METADATA,), "opens, stats and listings")]
+        remedy = (
+            "Touch fewer files: list and stat once before training, and pack small files into shards (which "
+            f"coarsens the shuffle), or {self._advice}. More workers hide some of the wait, but load the metadata "
+            "server."
         )
+        return self._loss(Cause.METADATA, seconds, evidence, remedy)
 
     def _writes(self, seconds: Floats) -> RankLoss:
-        return self._charge(
-            Cause.LATENCY,
-            seconds,
-            [self._blocked(WRITING, "small writes and syncs")],
-            (
-                "Flush logs and metrics less often, or write them to a local disk and copy them out; a crash then "
-                "loses the last lines."
-            ),
+        evidence = [self._blocked(WRITING, "small writes and syncs")]
+        remedy = (
+            "Flush logs and metrics less often, or write them to a local disk and copy them out; a crash then "
+            "loses the last lines."
         )
+        return self._loss(Cause.LATENCY, seconds, evidence, remedy)
 
     def _tail(self, left: Floats) -> RankLoss | None:
         """A few requests stand still while most are quick. Large ones may take long, but they keep moving."""
-        timeline = self._ledger.timeline
+        timeline = self._breakdown.timeline
         slow = slow_requests(timeline.part, timeline.owner, timeline.origin, self._mount)
         frozen = (slow.frozen_seconds >= _FROZEN_SECONDS) & (slow.intervals.end > self._steps.start[0])
         frozen &= slow.request_bytes < 16e6 * slow.intervals.seconds
-        if not frozen.any() or frozen.sum() > 0.75 * max(self._ledger.batches.sum(), len(self._steps)):
+        if not frozen.any() or frozen.sum() > 0.75 * max(self._breakdown.batches.sum(), len(self._steps)):
             return None
         stuck = slow.intervals.where(frozen)
         longest = format_duration(stuck.seconds.max())
@@ -210,21 +208,18 @@ class _Mount:
             self._blocked(READING, "requests"),
         ]
         depth = int(np.ceil(ratio(stuck.seconds.max(), float(np.median(self._steps.seconds)) * (self._workers or 1))))
-        return self._charge(
-            Cause.LATENCY,
-            np.minimum(left, Curve.covering(stuck.start, stuck.end).within(self._steps)),
-            evidence,
-            (
-                f"The tail is the storage's, not the job's: {self._move_from_crowd}, and show its operator these "
-                f"times. To ride out {longest}, prefetch_factor would have to be about {depth}, which holds that many "
-                "batches per worker in memory."
-            ),
+        seconds = np.minimum(left, Curve.covering(stuck.start, stuck.end).within(self._steps))
+        remedy = (
+            f"The storage causes these slow requests, not the job: {self._advice_under_contention}, and show the "
+            f"storage's operator these times. To ride out {longest}, prefetch_factor would have to be about {depth}, "
+            "which holds that many batches per worker in memory."
         )
+        return self._loss(Cause.LATENCY, seconds, evidence, remedy)
 
     def _congestion(self, left: Floats) -> RankLoss | None:
         if not self._path.loss or self._path.full:  # a full link drops packets too, and that is bandwidth
             return None
-        return self._charge(
+        return self._loss(
             Cause.FABRIC_CONGESTION, left, [self._path.loss, *self._path.evidence, self._reading()], CONGESTION_REMEDY
         )
 
@@ -232,14 +227,16 @@ class _Mount:
         foreign, own, who = self._foreign_bytes(self._steps)
         writing = self._node.blocked_on(self._mount, saving=True).within(self._steps)
         saving = writing > 0.3 * self._steps.seconds
-        crowded: Mask = saving | (foreign > np.maximum(own / 2, _NOTICEABLE_BYTES_PER_SECOND * self._steps.seconds))
-        # Company that does not slow the reads is no cause.
-        alone = float(np.median(left[~crowded])) if (~crowded).sum() >= _FEWEST_QUIET_STEPS else 0.0
-        extra = np.maximum(left - alone, 0) * crowded
-        if extra.sum() < _MINOR * left.sum() or left[crowded].mean() < 1.5 * (left[~crowded].mean() if alone else 0):
+        contended: Mask = saving | (foreign > np.maximum(own / 2, _NOTICEABLE_BYTES_PER_SECOND * self._steps.seconds))
+        # Other traffic is a cause only if it slows the reads.
+        alone = float(np.median(left[~contended])) if (~contended).sum() >= _FEWEST_QUIET_STEPS else 0.0
+        extra = np.maximum(left - alone, 0) * contended
+        if extra.sum() < _MINOR * left.sum() or left[contended].mean() < 1.5 * (
+            left[~contended].mean() if alone else 0
+        ):
             return None
-        seconds = self._steps.seconds[crowded].sum()
-        if left[saving].sum() > left[crowded].sum() / 2:
+        seconds = self._steps.seconds[contended].sum()
+        if left[saving].sum() > left[contended].sum() / 2:
             evidence = f"the stalls came while the job's own threads were writing to {self._mount}{who}"
             remedy = (
                 "Write checkpoints to a local disk and copy them out at a limited rate, as "
@@ -247,23 +244,26 @@ class _Mount:
             )
         else:
             evidence = (
-                f"during the stalls the job read {format_rate(ratio(own[crowded].sum(), seconds))} on this path, "
-                f"and others moved {format_rate(ratio(foreign[crowded].sum(), seconds))}{who}"
+                f"during the stalls the job read {format_rate(ratio(own[contended].sum(), seconds))} on this path, "
+                f"and others moved {format_rate(ratio(foreign[contended].sum(), seconds))}{who}"
             )
             remedy = (
                 f"Stop, reschedule or rate-limit the other traffic, which slows that work instead; or "
-                f"{self._move_from_crowd}."
+                f"{self._advice_under_contention}."
             )
-        return self._charge(Cause.CONTENTION, extra, [evidence, self._reading(), *self._path.evidence], remedy)
+        return self._loss(Cause.CONTENTION, extra, [evidence, self._reading(), *self._path.evidence], remedy)
 
     def _foreign_bytes(self, steps: Intervals) -> tuple[Floats, Floats, str]:
         """Others' bytes on the path, the job's own reads, and who the others are."""
         node = self._node
         if disk := node.disk(self._mount):
             own = node.by_ranks("read_bytes", steps)  # with readahead, as the device counts it
-            who = busiest(node.bystanders, ("read_bytes", "write_bytes"), self._stalled)
-            return (np.maximum(node.disk_bytes(disk, steps) - own * 1.2, 0) * (self._path.full is not False), own, who)
-        own, users = node.by_ranks("rchar", steps), node.users_of(self._mount)
+            who = busiest(node.other_processes, ("read_bytes", "write_bytes"), self._stalled)
+            if self._path.full is False:  # a disk with room serves the others at no cost to the job
+                return np.zeros(len(steps)), own, who
+            return np.maximum(node.disk_bytes(disk, steps) - own * 1.2, 0), own, who
+        own = node.by_ranks("rchar", steps)
+        users = node.users_of(self._mount)
         foreign = summed(
             (np.maximum(user.within("rchar", steps), user.within("wchar", steps)) for user in users), len(steps)
         )
@@ -275,11 +275,7 @@ class _Mount:
         return foreign, own, busiest(users, ("rchar", "wchar"), self._stalled)
 
     def _enough_workers(self) -> int:
-        busy = 1 - ratio(self._ledger.wait.sum(), self._ledger.seconds.sum())
-        return int(
-            np.clip(
-                np.ceil(1.25 * max(self._workers or 1, 1) / max(busy, 0.01)),
-                (self._workers or 0) + 2,
-                32 + (self._workers or 0),
-            )
-        )
+        busy = 1 - ratio(self._breakdown.wait.sum(), self._breakdown.seconds.sum())
+        workers = self._workers or 0
+        needed = np.ceil(1.25 * max(workers, 1) / max(busy, 0.01))
+        return int(np.clip(needed, workers + 2, workers + 32))

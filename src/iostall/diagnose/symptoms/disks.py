@@ -11,7 +11,7 @@ from iostall.signals.signal import Signal, Signals, total_over
 from iostall.units import figure, format_duration
 
 _FLASH_SECONDS = 0.002
-_FEWEST_PER_SECOND = 5  # the mean of fewer requests is one request's luck
+_FEWEST_PER_SECOND = 5  # with fewer requests, one outlier decides the mean
 _SHALLOW_REQUESTS = 1.2
 _FULL = 0.9  # of the queues' places
 _UNREAPED_COMMANDS = 16
@@ -53,7 +53,7 @@ _PATH_DOWN = Check(
     overrules=frozenset({Cause.CONCURRENCY, Cause.BANDWIDTH}),
     names_culprit=True,
 )
-_HEALTH = Check("nvme.health", "Have the drive checked with `nvme smart-log`, and keep no only copy on it.")
+_HEALTH = Check("nvme.health", "Have the drive checked with `nvme smart-log`, and keep another copy of all data on it.")
 
 
 def disk_symptoms(signals: Signals) -> Iterator[Symptom]:
@@ -73,14 +73,15 @@ def disk_symptoms(signals: Signals) -> Iterator[Symptom]:
         ("nvme_media_errors_per_second", 1e-9, _HEALTH, "{} media errors a second"),
     ):
         for signal in signals.named(name):
-            if (bad := signal.values >= least).any():
+            bad = signal.values >= least
+            if bad.any():
                 device = signal.labels.get("device", "")
                 text = f"{device} had {words.format(figure(typical(signal.values, bad)))}"
                 yield Symptom(check, signal.host, Where.DISK, device, signal.intervals, bad, text)
 
 
 def unjudged_disks(signals: Signals) -> list[str]:
-    """Those that were too slow for flash, and may be flash."""
+    """The disks of unknown medium whose latency would be too long for flash."""
     slow = (signal for signal in signals.named(*_AWAITS) if signal.values.max() > _FLASH_SECONDS)
     unknown = (signal for signal in slow if "medium" not in signal.labels and not _is_flash(signal))
     return sorted({signal.labels.get("device", "a disk") for signal in unknown})
@@ -89,8 +90,8 @@ def unjudged_disks(signals: Signals) -> list[str]:
 def is_over_fabric(disk: str, signals: Signals) -> bool:
     controllers = signals.named("nvme_in_flight_commands", "nvme_capacity_commands", "nvme_paths_down")
     return any(
-        same_disk(disk, one.labels.get("device", "")) and one.labels.get("transport", "pcie") != "pcie"
-        for one in controllers
+        same_disk(disk, controller.labels.get("device", "")) and controller.labels.get("transport", "pcie") != "pcie"
+        for controller in controllers
     )
 
 
@@ -101,7 +102,8 @@ def _is_flash(signal: Signal) -> bool:
 
 
 def _slow_flash(signal: Signal, signals: Signals) -> Iterator[Symptom]:
-    device, (column, count_names) = signal.labels.get("device", ""), _AWAITS[signal.name]
+    device = signal.labels.get("device", "")
+    (column, count_names) = _AWAITS[signal.name]
     counts = signals.named(*count_names, device=device)
     intervals = grid(signal, counts)
     awaits = signal.over(intervals)
@@ -109,17 +111,17 @@ def _slow_flash(signal: Signal, signals: Signals) -> Iterator[Symptom]:
     if bad.any():
         text = f"flash disk {device} had {column} of {format_duration(typical(awaits, bad))}"
         queue = typical(total_over(signals.named("disk_queue_requests", device=device)[:1], intervals), bad)
-        text += "" if np.isnan(queue) else f" at a queue size of {figure(queue)}"
+        if not np.isnan(queue):
+            text += f" at a queue size of {figure(queue)}"
         check = _WRITE_AWAIT if is_write(signal) else _READ_AWAIT
         yield Symptom(check, signal.host, Where.DISK, device, intervals, bad, text, is_write(signal))
 
 
 def _shallow(queue: Signal, signals: Signals) -> Iterator[Symptom]:
-    device, intervals = queue.labels.get("device", ""), queue.intervals
-    reads, awaits = (
-        total_over(signals.named(name, device=device)[:1], intervals)
-        for name in ("disk_reads_per_second", "disk_read_await_seconds")
-    )
+    device = queue.labels.get("device", "")
+    intervals = queue.intervals
+    reads = total_over(signals.named("disk_reads_per_second", device=device)[:1], intervals)
+    awaits = total_over(signals.named("disk_read_await_seconds", device=device)[:1], intervals)
     bad = (queue.values < _SHALLOW_REQUESTS) & (reads >= _FEWEST_PER_SECOND) & (awaits <= _FLASH_SECONDS)
     if bad.any():
         text = (
@@ -130,9 +132,11 @@ def _shallow(queue: Signal, signals: Signals) -> Iterator[Symptom]:
 
 
 def _at_capacity(capacity: Signal, signals: Signals) -> Iterator[Symptom]:
-    device, places = capacity.labels.get("device", ""), float(capacity.values.max())
+    device = capacity.labels.get("device", "")
+    places = float(capacity.values.max())
     for signal in signals.named("nvme_in_flight_commands", device=device, queue=capacity.labels.get("queue")):
-        if places and (bad := signal.values >= _FULL * places).any():
+        bad = signal.values >= _FULL * places
+        if places and bad.any():
             text = (
                 f"{device} had {figure(typical(signal.values, bad))} commands in flight, and its queues hold "
                 f"{figure(places)}"

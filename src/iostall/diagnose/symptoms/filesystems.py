@@ -13,15 +13,16 @@ from iostall.signals.signal import Signal, Signals, total_over
 from iostall.signals.thresholds import LOSSY_FRACTION
 from iostall.units import figure, format_duration
 
-_SLOW_DATA_SECONDS, _SLOW_METADATA_SECONDS = 0.02, 0.01
+_SLOW_DATA_SECONDS = 0.02
+_SLOW_METADATA_SECONDS = 0.01
 _QUEUED_SECONDS = 0.002
 _SLOWER = 3  # times the median of the file system's targets
 _NOTICEABLE_SECONDS = 0.005
-_NOT_THE_JOB = frozenset({Cause.CONCURRENCY, Cause.BANDWIDTH})
+_BLAMED_ON_THE_JOB = frozenset({Cause.CONCURRENCY, Cause.BANDWIDTH})
 
 _ROUND_TRIP = Check(
     "nfs.round_trip",
-    "The time passes at the NFS server or on the way there, not in this client: show its operator these times.",
+    "The delay is in the NFS server or the network, not in this client: show the server's operator these times.",
     cause=Cause.LATENCY,
     overrules=frozenset({Cause.CONCURRENCY}),
 )
@@ -44,19 +45,19 @@ _SLOW_TARGET = Check(
     "Give the storage's operator this target's name. `lfs getstripe` shows which files are on an OST, and "
     "`lfs migrate` moves them, at the price of rewriting them.",
     cause=Cause.LATENCY,
-    overrules=_NOT_THE_JOB | {Cause.LATENCY},  # or a neighbour would be blamed for what only one target does
+    overrules=_BLAMED_ON_THE_JOB | {Cause.LATENCY},  # or a neighbour would be blamed for what only one target does
     needs_calm=False,  # its peers are the comparison
     names_culprit=True,
 )
 _SLOW_SERVERS = Check(
-    "lustre.wait", "The time passes at the servers or on the way there: show their operator these times."
+    "lustre.wait", "The delay is in the Lustre servers or the network: show the servers' operator these times."
 )
 _EVICTION = Check(
     "lustre.eviction",
     "An eviction fails open requests and discards unwritten data: check the files written then, and give the "
     "storage's operator this target and time.",
     cause=Cause.LATENCY,
-    overrules=_NOT_THE_JOB,
+    overrules=_BLAMED_ON_THE_JOB,
     momentary=True,
     names_culprit=True,
 )
@@ -77,7 +78,8 @@ def filesystem_symptoms(signals: Signals) -> Iterator[Symptom]:
         ("lustre_timeouts_per_second", _UNREACHABLE, "let RPCs time out"),
     ):
         for signal in signals.named(name):
-            if (bad := signal.values > 0).any():
+            bad = signal.values > 0
+            if bad.any():
                 text = f"Lustre target {_target(signal)} {words}"
                 yield Symptom(check, signal.host, Where.LUSTRE, _filesystem(signal), signal.intervals, bad, text)
     yield from _lustre(signals)
@@ -93,14 +95,16 @@ def _call(signal: Signal) -> str:
 
 def _nfs_times(signal: Signal, signals: Signals) -> Iterator[Symptom]:
     intervals = grid(signal, _same_call("nfs_operations_per_second", signal, signals))
-    trip, queue = signal.over(intervals), total_over(_same_call("nfs_queue_seconds", signal, signals), intervals)
+    trip = signal.over(intervals)
+    queue = total_over(_same_call("nfs_queue_seconds", signal, signals), intervals)
     moves_data = signal.labels.get("operation", "read") in ("read", "write", "commit")
     queued = (queue > trip) & (queue >= _QUEUED_SECONDS)
     slow = (trip >= (_SLOW_DATA_SECONDS if moves_data else _SLOW_METADATA_SECONDS)) & ~queued
     for check, bad in ((_QUEUE, queued), (_ROUND_TRIP, slow)):
         if bad.any():
             text = f"{_call(signal)} took {format_duration(typical(trip, bad))} for the round trip"
-            if not np.isnan(waited := typical(queue, bad)):
+            waited = typical(queue, bad)
+            if not np.isnan(waited):
                 text += f" and {format_duration(waited)} in the client's queue"
             mount = signal.labels.get("mount", "")
             yield Symptom(check, signal.host, Where.NFS, mount, intervals, bad, text, is_write(signal))
@@ -109,7 +113,8 @@ def _nfs_times(signal: Signal, signals: Signals) -> Iterator[Symptom]:
 def _nfs_retransmits(signals: Signals) -> Iterator[Symptom]:
     for signal in signals.named("nfs_retransmits_per_second"):
         calls = total_over(_same_call("nfs_operations_per_second", signal, signals), signal.intervals)
-        if (bad := signal.values > np.fmax(LOSSY_FRACTION * calls, 0)).any():
+        bad = signal.values > np.fmax(LOSSY_FRACTION * calls, 0)
+        if bad.any():
             text = f"{figure(typical(signal.values, bad))} {_call(signal)} were sent again each second"
             mount = signal.labels.get("mount", "")
             yield Symptom(_RETRANSMITS, signal.host, Where.NFS, mount, signal.intervals, bad, text)
@@ -132,22 +137,25 @@ def _lustre(signals: Signals) -> Iterator[Symptom]:
         first = max(targets, key=lambda target: len(target.values))
         intervals = grid(first, signals.named("lustre_requests_per_second", **first.labels))
         waits = np.array([target.over(intervals) for target in targets])
-        usual, limit = _lower_median(waits), _SLOW_METADATA_SECONDS if is_mdt else _SLOW_DATA_SECONDS
+        usual = _lower_median(waits)
+        limit = _SLOW_METADATA_SECONDS if is_mdt else _SLOW_DATA_SECONDS
         calls = f"{operation} RPCs" if operation else "RPCs"
         for target, wait in zip(targets, waits, strict=True):
             bad = wait >= (np.maximum(_SLOWER * usual, _NOTICEABLE_SECONDS) if len(targets) > 1 else limit)
             if bad.any():
                 text = f"{calls} to Lustre target {_target(target)} took {format_duration(typical(wait, bad))}"
-                text += f", and to its peers {format_duration(typical(usual, bad))}" * (len(targets) > 1)
+                if len(targets) > 1:
+                    text += f", and to its peers {format_duration(typical(usual, bad))}"
                 check = _SLOW_TARGET if len(targets) > 1 else _SLOW_SERVERS
                 yield Symptom(check, first.host, Where.LUSTRE, filesystem, intervals, bad, text, is_write(first))
-        if len(targets) > 1 and (bad := usual >= limit).any():
+        bad = usual >= limit
+        if len(targets) > 1 and bad.any():
             kind = "MDTs" if is_mdt else "OSTs"
             text = f"{calls} to most {kind} of {filesystem} took {format_duration(typical(usual, bad))} or more"
             yield Symptom(_SLOW_SERVERS, first.host, Where.LUSTRE, filesystem, intervals, bad, text, is_write(first))
 
 
 def _lower_median(rows: Floats) -> Floats:
-    """Of each column's known values. The lower one, so that one slow target of two stands out."""
+    """The lower median of each column's known values, so that one slow target of two stands out."""
     middle = np.maximum((~np.isnan(rows)).sum(axis=0) - 1, 0) // 2
     return np.asarray(np.sort(rows, axis=0)[middle, np.arange(rows.shape[1])])

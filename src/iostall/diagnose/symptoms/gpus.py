@@ -31,31 +31,36 @@ _FALLBACK = Check(
 def gpu_symptoms(signals: Signals) -> Iterator[Symptom]:
     yield from throttling(signals)
     for signal in signals.named("gds_fallback_operations_per_second"):
-        if (bad := signal.values >= 1).any():
-            way = signal.labels.get("direction")
+        bad = signal.values >= 1
+        if bad.any():
+            direction = signal.labels.get("direction")
             text = (
-                f"{figure(typical(signal.values, bad))} GPUDirect Storage {way or 'request'}s a second fell back to "
-                "bounce buffers"
+                f"{figure(typical(signal.values, bad))} GPUDirect Storage {direction or 'request'}s a second fell back "
+                "to bounce buffers"
             )
-            direct = total_over(signals.named("gds_direct_bytes_per_second", direction=way), signal.intervals)
-            if not np.isnan(rate := typical(direct, bad)):
+            direct = total_over(signals.named("gds_direct_bytes_per_second", direction=direction), signal.intervals)
+            rate = typical(direct, bad)
+            if not np.isnan(rate):
                 text += f", and {format_rate(rate)} went direct"
-            writing = way == "write" if way else None
+            writing = direction == "write" if direction else None
             yield Symptom(_FALLBACK, signal.host, Where.GPU, "", signal.intervals, bad, text, writing)
 
 
 def throttling(signals: Signals) -> Iterator[Symptom]:
-    """One for each GPU, whatever the reasons."""
+    """One symptom for each throttled GPU, with all its reasons."""
     held = [signal for signal in signals.named("gpu_throttled_fraction") if signal.values.max() >= _THROTTLED]
     for gpu in dict.fromkeys(signal.labels.get("gpu") for signal in held):
         reasons = [signal for signal in held if signal.labels.get("gpu") == gpu]
         intervals = reasons[0].intervals
         bad = total_over(reasons, intervals) >= _THROTTLED
-        why = ", ".join(sorted({signal.labels.get("reason", "no reason given") for signal in reasons}))
-        text = f"{f'GPU {gpu}' if gpu else 'a GPU'} was throttled ({why})"
+        reason_names = ", ".join(sorted({signal.labels.get("reason", "no reason given") for signal in reasons}))
+        subject = f"GPU {gpu}" if gpu else "a GPU"
+        text = f"{subject} was throttled ({reason_names})"
         clock = total_over(signals.named("gpu_clock_hertz", gpu=gpu)[:1], intervals) / 1e6
-        if not np.isnan(low := typical(clock, bad)):
+        low = typical(clock, bad)
+        if not np.isnan(low):
             text += f" to {figure(low)} MHz"
-            if (usual := typical(clock, ~bad)) > low:
+            usual = typical(clock, ~bad)
+            if usual > low:
                 text += f" from {figure(usual)}"
         yield Symptom(THROTTLED, reasons[0].host, Where.GPU, gpu or "", intervals, bad, text)

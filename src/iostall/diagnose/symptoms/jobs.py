@@ -34,7 +34,9 @@ def job_symptoms(marks: Iterable[Mark], own_job: str | None, start: float, end: 
             name += f" of {user}"
         length = mark.end_seconds - mark.start_seconds
         spans = {f"{name} was running": length}
-        spans |= {f"{name} was in its first {format_duration(s)}": s for s in _STARTING_SECONDS if s < length}
+        for starting in _STARTING_SECONDS:
+            if starting < length:
+                spans[f"{name} was in its first {format_duration(starting)}"] = starting
         for text, seconds in spans.items():
             bad = (slices.end > mark.start_seconds) & (slices.start < mark.start_seconds + seconds)
             if 0 < bad.mean() < _MOSTLY:

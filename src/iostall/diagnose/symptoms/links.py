@@ -14,7 +14,8 @@ from iostall.units import figure, format_rate, format_share
 
 MARKS = ("link_ecn_marks_per_second", "link_cnps_per_second")
 _FEWEST_RETRANSMITS_PER_SECOND = 20
-_HOT, _UNEVEN = 0.6, 3  # of a link's speed; times its neighbour's traffic
+_HOT = 0.6  # of a link's speed
+_UNEVEN = 3  # times its neighbour's traffic
 _HOT_BYTES_PER_SECOND = 100e6  # where the speed is not known
 
 PAUSES = Check(
@@ -56,7 +57,8 @@ def link_symptoms(signals: Signals) -> Iterator[Symptom]:
         ("link_errors_per_second", 10, _DROPS, "had {} damaged packets"),
     ):
         for signal in signals.named(name):
-            if (bad := signal.values >= least).any():
+            bad = signal.values >= least
+            if bad.any():
                 text = f"{_port(signal)} {words.format(figure(typical(signal.values, bad)))} a second"
                 yield Symptom(check, signal.host, Where.LINK, _interface(signal), signal.intervals, bad, text)
     yield from _tcp(signals)
@@ -74,7 +76,7 @@ def _interface(signal: Signal) -> str:
 
 
 def _port(signal: Signal) -> str:
-    kind = "switch port " * (signal.labels.get("role") == "switch")
+    kind = "switch port " if signal.labels.get("role") == "switch" else ""
     priority = f" (priority {signal.labels['priority']})" if "priority" in signal.labels else ""
     return f"{kind}{_interface(signal) or 'a link'}{priority}"
 
@@ -89,8 +91,10 @@ def _pauses(signals: Signals) -> Iterator[Symptom]:
         if (_interface(signal), signal.labels.get("direction")) not in timed
     ]
     for signal in (*durations, *counts):
-        is_count, sent = signal.name == "link_pauses_per_second", signal.labels.get("direction") == "tx"
-        if not (bad := signal.values >= (PAUSED_FRAMES_PER_SECOND if is_count else PAUSED_FRACTION)).any():
+        is_count = signal.name == "link_pauses_per_second"
+        sent = signal.labels.get("direction") == "tx"
+        bad = signal.values >= (PAUSED_FRAMES_PER_SECOND if is_count else PAUSED_FRACTION)
+        if not bad.any():
             continue
         level = typical(signal.values, bad)
         if is_count:
@@ -99,7 +103,9 @@ def _pauses(signals: Signals) -> Iterator[Symptom]:
             what = f"{'paused its peer' if sent else 'was paused'} for {format_share(level)} of the time"
         marks = total_over(signals.named(*MARKS, interface=_interface(signal)), signal.intervals)[bad]
         unmarked = (~np.isnan(marks)).any() and np.nansum(marks) == 0
-        text = f"{_port(signal)} {what}" + ", without any ECN mark or CNP" * bool(unmarked)
+        text = f"{_port(signal)} {what}"
+        if unmarked:
+            text += ", without any ECN mark or CNP"
         check = _WITHOUT_ECN if unmarked else PAUSES
         yield Symptom(check, signal.host, Where.LINK, _interface(signal), signal.intervals, bad, text)
 
@@ -107,8 +113,9 @@ def _pauses(signals: Signals) -> Iterator[Symptom]:
 def _tcp(signals: Signals) -> Iterator[Symptom]:
     for signal in signals.named("tcp_retransmits_per_second"):
         sent = total_over(signals.named("tcp_sent_segments_per_second"), signal.intervals)
-        if (bad := signal.values >= np.fmax(LOSSY_FRACTION * sent, _FEWEST_RETRANSMITS_PER_SECOND)).any():
-            text = f"TCP sent {figure(typical(signal.values, bad))} segments a second again"
+        bad = signal.values >= np.fmax(LOSSY_FRACTION * sent, _FEWEST_RETRANSMITS_PER_SECOND)
+        if bad.any():
+            text = f"TCP retransmitted {figure(typical(signal.values, bad))} segments a second"
             yield Symptom(_RETRANSMITS, signal.host, Where.TCP, "", signal.intervals, bad, text)
 
 
@@ -118,7 +125,9 @@ def _link_groups(signals: Signals) -> Iterator[tuple[list[Signal], Check]]:
     for signal in signals.named("link_bytes_per_second", priority=None):
         if bond := signal.labels.get("bond"):
             groups[signal.labels.get("direction"), bond].append(signal)
-        elif (speed := speed_of(_interface(signal), signals)) and signal.values.mean() > 0.01 * speed:
+            continue
+        speed = speed_of(_interface(signal), signals)
+        if speed and signal.values.mean() > 0.01 * speed:
             groups[signal.labels.get("direction"), speed].append(signal)
     for (_, shared), links in groups.items():
         count = len({_interface(link) for link in links})
@@ -130,8 +139,10 @@ def _link_groups(signals: Signals) -> Iterator[tuple[list[Signal], Check]]:
 
 def _uneven(links: list[Signal], check: Check, signals: Signals) -> Iterator[Symptom]:
     ranked = sorted(links, key=lambda link: link.values.mean())
-    cool, hot = ranked[0], ranked[-1]
-    speed, other = speed_of(_interface(hot), signals), cool.over(hot.intervals)
+    cool = ranked[0]
+    hot = ranked[-1]
+    speed = speed_of(_interface(hot), signals)
+    other = cool.over(hot.intervals)
     bad = (hot.values >= (_HOT * speed if speed else _HOT_BYTES_PER_SECOND)) & (hot.values >= _UNEVEN * other)
     if bad.any():
         verb = "sent" if hot.labels.get("direction") == "tx" else "received"

@@ -13,7 +13,8 @@ from iostall.signals.signal import Signal, Signals, total_over
 from iostall.units import figure, format_duration, format_rate
 
 _BASELINE = 0.2  # the quantile that stands for undisturbed times
-_INFLATED, _FLAT = 2, 1.25  # times the baseline
+_INFLATED = 2  # times the baseline: from here a latency or a queue has risen
+_FLAT = 1.25  # times the baseline: up to here the host's load has not risen
 _NOTICEABLE_SECONDS = 0.001
 _FEWEST_INTERVALS = 3
 _SHARED_DISKS = ("vd", "xvd", "rbd", "nbd")
@@ -104,12 +105,15 @@ def _neighbour(signal: Signal, where: Where, name: str, loads: list[list[Signal]
 
 
 def _beside(queue: Signal, others: list[Signal]) -> list[Signal]:
-    """Those of the same thing, by whatever labels the file tells its targets apart."""
-    return [one for one in others if all(one.labels.get(key, value) == value for key, value in queue.labels.items())]
+    """The signals of the same target as ``queue``, by whichever labels the file uses to tell targets apart."""
+    return [
+        other for other in others if all(other.labels.get(key, value) == value for key, value in queue.labels.items())
+    ]
 
 
 def _target(queue: Signal, signals: Signals) -> Iterator[Symptom]:
-    name, intervals = queue.labels.get("target"), queue.intervals
+    name = queue.labels.get("target")
+    intervals = queue.intervals
     latencies = _beside(queue, signals.named("target_tail_latency_seconds", "target_latency_seconds", target=name))
     if not latencies:
         return
@@ -120,12 +124,15 @@ def _target(queue: Signal, signals: Signals) -> Iterator[Symptom]:
         return
     kind = "tail" if "tail" in latencies[0].name else "mean"
     title = name or " ".join(queue.labels.values()) or queue.host
+    subject = f"target {title}" if title else "the target"
     text = (
-        f"the queue of {f'target {title}' if title else 'the target'} rose from {figure(typical(queue.values, calm))} "
+        f"the queue of {subject} rose from {figure(typical(queue.values, calm))} "
         f"to {figure(typical(queue.values, bad))}, and its {kind} latency from "
         f"{format_duration(typical(latency, calm))} to {format_duration(typical(latency, bad))}"
     )
     served = total_over(_beside(queue, signals.named("target_bytes_per_second", target=name)), intervals)
-    if (before := typical(served, calm)) >= 0 and (after := typical(served, bad)) >= 0:
+    before = typical(served, calm)
+    after = typical(served, bad)
+    if before >= 0 and after >= 0:
         text += f", serving {format_rate(after)} instead of {format_rate(before)}"
     yield Symptom(_TARGET, queue.host, Where.TARGET, name or "", intervals, bad, text)

@@ -9,7 +9,7 @@ from iostall.analysis.arrays import Floats, Intervals, Mask
 from iostall.diagnose.causes import Cause
 from iostall.signals.signal import Signal
 
-# These are told from the sizes and the number of the job's requests, so a counter may know better.
+# These causes are inferred from the size and number of the job's requests, so a counter may overrule them.
 BY_REQUESTS = frozenset({Cause.LATENCY, Cause.BANDWIDTH, Cause.CONCURRENCY, Cause.METADATA})
 ON_A_MOUNT = BY_REQUESTS | {Cause.CONTENTION, Cause.HUNG, Cause.CHECKPOINT_WRITE, Cause.FABRIC_CONGESTION}
 ON_THE_NETWORK = ON_A_MOUNT | {Cause.FABRIC_CONTENTION}
@@ -62,10 +62,17 @@ def typical(values: Floats, chosen: Mask) -> float:
 
 
 def grid(signal: Signal, counts: list[Signal]) -> Intervals:
-    """A latency has gaps where nothing was asked. Its count has none, and so tells idle time from unseen time."""
-    return max([signal, *counts], key=lambda one: (one.source == signal.source, len(one.values))).intervals
+    """A latency has gaps where nothing was asked. The request count has none, so its intervals are used."""
+    return max(
+        [signal, *counts], key=lambda candidate: (candidate.source == signal.source, len(candidate.values))
+    ).intervals
 
 
 def is_write(signal: Signal) -> bool | None:
+    """True for a signal of writes, False for one of reads, and None for any other."""
     words = f"{signal.name} {signal.labels.get('operation', '')}"
-    return True if "write" in words or "commit" in words else False if "read" in words else None
+    if "write" in words or "commit" in words:
+        return True
+    if "read" in words:
+        return False
+    return None
