@@ -254,14 +254,14 @@ def test_a_drain_that_succeeded_ignores_the_agents_older_complaint(make, monkeyp
     checkpointer = make()
     checkpointer.save(1, state_of(1)).wait()
     engine = checkpointer._engine
-    engine.link.close()  # so that its status stays as it is set here
+    engine.agent.close()  # so that its status stays as it is set here
     monkeypatch.setattr(engine.store, "pending", engine.store.sealed)  # as if one were left
-    engine.link.status = {"problem": "no space left", "is_lasting": True, "problem_seen": time.monotonic()}
+    engine.agent.status = {"problem": "no space left", "is_lasting": True, "problem_seen": time.monotonic()}
     checkpointer.drain(5)
-    engine.link.status["problem_seen"] += 60
+    engine.agent.status["problem_seen"] += 60
     with pytest.raises(CheckpointError, match="no space left"):
         checkpointer.drain(5)
-    engine.link.status = {}
+    engine.agent.status = {}
 
 
 def test_the_deadline_overrides_the_governor_and_says_so(make):

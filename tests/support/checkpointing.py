@@ -24,7 +24,9 @@ def make(own_agent):
                 policy = written(policy)
             checkpointer = iostall.Checkpointer(destination, local, *more, policy=policy, **options)
             stack.callback(checkpointer.close)
-            stack.callback(checkpointer._engine.delivery._owe, None)  # or pytest's own exit would wait for the flush
+            stack.callback(
+                checkpointer._engine.delivery._expect_flush, None
+            )  # or pytest's own exit would wait for the flush
             return checkpointer
 
         yield make_one

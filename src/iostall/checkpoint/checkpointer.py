@@ -1,4 +1,4 @@
-"""The public face of checkpointing. Importing it needs neither PyTorch nor iostall's other dependencies."""
+"""The public API of checkpointing. Importing it needs neither PyTorch nor iostall's other dependencies."""
 
 from __future__ import annotations
 
@@ -20,40 +20,44 @@ if TYPE_CHECKING:
 
 
 class Saved:
-    """One save on its way."""
+    """A handle on one save, which goes on in the background."""
 
     def __init__(self, engine: Engine, name: str, pinned: bool, writing: Future[None], timeout: float) -> None:
-        self._engine, self._name, self._pinned, self._writing = engine, name, pinned, writing
-        self._timeout, self._thread = timeout, threading.current_thread()
+        self._engine = engine
+        self._name = name
+        self._pinned = pinned
+        self._writing = writing
+        self._timeout = timeout
+        self._thread = threading.current_thread()
 
     @property
     def path(self) -> Path:
-        """Its folder on shared storage, for ``dcp.load``. A checkpoint that is skipped never gets there."""
+        """The checkpoint's folder on shared storage, for ``dcp.load``. A skipped checkpoint never gets there."""
         return self._engine.destination / self._name
 
     def wait(self, where: str = "shared", timeout: float | None = None) -> None:
-        """Until it is synced on every node's disk (``"local"``), or on shared storage (``"shared"``).
+        """Waits until the checkpoint is synced on every node's disk (``"local"``) or on shared storage (``"shared"``).
 
-        Unless it is pinned, a newer checkpoint on shared storage counts in its place. Any rank may wait alone.
+        Unless the checkpoint is pinned, a newer one on shared storage ends the wait too. Any rank may wait alone.
         """
         if where not in ("local", "shared"):
             raise CheckpointError(f'wait takes "local" or "shared", not {where!r}')
         deadline = time.monotonic() + (self._timeout if timeout is None else timeout)
-        with self._engine.delivery.telling_job():
+        with self._engine.delivery.reporting_to_job():
             try:
                 self._writing.result(deadline - time.monotonic())
             except HangError:
                 raise CheckpointError(f"{self._name} is not on the local disks yet") from None
             if where == "shared":
-                is_trainer = threading.current_thread() is self._thread  # which then does not train
-                with self._engine.link.urgent(is_trainer):
-                    self._engine.link.await_durable(self._name, self._pinned, deadline - time.monotonic())
+                is_trainer = threading.current_thread() is self._thread  # if so, training is paused during the wait
+                with self._engine.agent.urgent(is_trainer):
+                    self._engine.agent.await_durable(self._name, self._pinned, deadline - time.monotonic())
 
 
 class Checkpointer:
-    """Saves to the node's own disk, and lets its agent flush to ``destination`` when that does not hurt.
+    """Saves to the node's own disk. The node's agent then flushes to ``destination`` without slowing the training.
 
-    Every rank makes one, and makes the same calls. Where one rank fails, all raise CheckpointError.
+    Every rank creates a Checkpointer and makes the same calls. If one rank fails, all ranks raise CheckpointError.
 
     Args:
         destination: The run's folder on shared storage. The folder above it must exist.
@@ -85,7 +89,7 @@ class Checkpointer:
         from iostall.checkpoint.store.jobs import process_token
         from iostall.pacing.settings import folder_path, settings_for
 
-        if keep is not None and _whole("keep", keep) < 1:
+        if keep is not None and _whole_number("keep", keep) < 1:
             raise CheckpointError("keep must be at least 1, or None to keep every checkpoint")
         for name, seconds in (("grace", grace), ("timeout", timeout)):
             if not isinstance(seconds, (int, float)) or not 0 < seconds < 1e8:
@@ -95,22 +99,24 @@ class Checkpointer:
             local_folder = folder_path(local, "local")
         except IostallError as error:
             raise CheckpointError(str(error)) from None
-        self._grace, self._timeout, self._signal = grace, timeout, signal
-        self._signalled: float | None = None
+        self._grace = grace
+        self._timeout = timeout
+        self._signal = signal
+        self._signalled_at: float | None = None
         self._vote: Callable[[], bool] = lambda: False
         if signal is not None:
-            self._handler_before = signals.signal(signal, self._on_signal)
+            self._previous_handler = signals.signal(signal, self._on_signal)
         self._options = Options(
             local=local_folder,
             settings=settings,
-            keep=keep and int(keep),
+            keep=None if keep is None else int(keep),
             timeout_seconds=timeout,
             grace_seconds=grace,
             read_only=bool(read_only),
             job_token=process_token(),
         )
         self._engines: dict[int, Engine] | None = {}
-        _ = self._engine
+        _ = self._engine  # creates the engine now, so that a bad folder fails here
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy in another process, as under Lightning's ddp_spawn, starts afresh there as the same job."""
@@ -127,7 +133,9 @@ class Checkpointer:
         from iostall.checkpoint.state.flatten import flatten
 
         entries = state if isinstance(state, Mapping) else ()
-        name, writing = self._engine.save(_whole("step", step), lambda: flatten(state), pin=bool(pin), entries=entries)
+        name, writing = self._engine.save(
+            _whole_number("step", step), lambda: flatten(state), pin=bool(pin), entries=entries
+        )
         return Saved(self._engine, name, bool(pin), writing, self._timeout)
 
     def load(
@@ -135,9 +143,8 @@ class Checkpointer:
     ) -> int | None:
         """Restores the newest whole checkpoint, or that of ``step``, in place, and returns its step.
 
-        It returns None only when there is certainly no checkpoint. While another job saves to the destination, it
-        refuses to resume that job. Where the ranks that saved differed, each rank gets its own state, or that of
-        ``from_rank``.
+        It returns None only when there is certainly no checkpoint. It refuses to resume a job that is still saving to
+        the destination. If the saved ranks had different values, each rank gets its own, or those of ``from_rank``.
         """
         from iostall.checkpoint.restore.loading import RestoreRequest
 
@@ -146,9 +153,9 @@ class Checkpointer:
                 f"the state must be a dict, such as {{'model': model}}, and not a {type(state).__name__}"
             )
         if step is not None:
-            step = _whole("step", step)
+            step = _whole_number("step", step)
         if from_rank is not None:
-            from_rank = _whole("from_rank", from_rank)
+            from_rank = _whole_number("from_rank", from_rank)
         return self._engine.load(RestoreRequest(state=state, step=step, from_rank=from_rank))
 
     def drain(self, timeout: float = 600) -> None:
@@ -156,51 +163,55 @@ class Checkpointer:
         self._engine.drain(timeout)
 
     def preempted(self, step: int, state: Mapping[str, Any] | Callable[[], Mapping[str, Any]]) -> bool:
-        """Call it after every step. Once any rank has had the signal, all save this step, drain, and get True.
+        """Call this after every step. Once any rank has had the signal, all ranks save this step, drain and get True.
 
-        ``state`` may be a function, which is called only then. The ranks' vote is read one call later, so none waits.
+        ``state`` may be a function, which is called only for that save. The ranks' vote is read one call later, so
+        that no rank waits for it.
         """
         if self._signal is None:
             raise CheckpointError("preempted needs a Checkpointer with a signal, such as signal=signal.SIGUSR1")
         peers = self._engine.peers("signal")
-        if not (self._vote() or (peers.size == 1 and self._signalled)):
-            self._vote = peers.start_vote(self._signalled is not None)
+        if not (self._vote() or (peers.size == 1 and self._signalled_at)):
+            self._vote = peers.start_vote(self._signalled_at is not None)
             return False
-        used = max(peers.gather(time.monotonic() - self._signalled if self._signalled else 0.0))
-        deadline, self._signalled, self._vote = time.monotonic() + self._grace - used, None, lambda: False
+        used_seconds = max(peers.gather(time.monotonic() - self._signalled_at if self._signalled_at else 0.0))
+        deadline = time.monotonic() + self._grace - used_seconds
+        self._signalled_at = None
+        self._vote = lambda: False
         self._engine.announce_end()
-        with self._engine.link.urgent():
+        with self._engine.agent.urgent():
             try:
                 self.save(step, state() if callable(state) else state)
             except CheckpointError:
-                if not self._engine.delivery.is_writing:  # else it was an earlier save that failed
+                if not self._engine.delivery.is_writing:  # if this save is under way, the error was an earlier one's
                     raise
             self.drain(max(1.0, deadline - time.monotonic()))
         return True
 
     def storage_writer(self, step: int, pin: bool = False) -> Any:
-        """For ``dcp.save(state, storage_writer=...)`` and ``dcp.async_save``. Each writes one step."""
+        """A writer for ``dcp.save(state, storage_writer=...)`` and ``dcp.async_save``. Each writer saves one step."""
         from iostall.checkpoint.integrations.dcp_writer import Writer
 
-        return Writer(self._engine, _whole("step", step), bool(pin))
+        return Writer(self._engine, _whole_number("step", step), bool(pin))
 
     def lightning_io(self) -> Any:
-        """For ``Trainer(plugins=[...])``, with ``ModelCheckpoint(dirpath=destination)``."""
+        """A plugin for ``Trainer(plugins=[...])``, to be used with ``ModelCheckpoint(dirpath=destination)``."""
         from iostall.checkpoint.integrations.lightning_io import make_plugin
 
         return make_plugin(self)
 
     def close(self) -> None:
         """Frees the buffers and the threads. It does not drain: the agent goes on flushing, and the exit waits."""
-        if self._engines and (engine := self._engines.get(os.getpid())):
+        engine = self._engines.get(os.getpid()) if self._engines else None
+        if engine:
             engine.close()
             if self._signal is not None:
-                signals.signal(self._signal, self._handler_before)
+                signals.signal(self._signal, self._previous_handler)
             self._engines = None
 
     @property
     def _engine(self) -> Engine:
-        """A forked child has none of its parent's threads or buffers, so it gets its own."""
+        """A forked child has none of its parent's threads or buffers, so it gets an engine of its own."""
         from iostall.checkpoint.engine import Engine
 
         if self._engines is None:
@@ -210,15 +221,15 @@ class Checkpointer:
         return self._engines[os.getpid()]
 
     def _on_signal(self, *_: object) -> None:
-        self._signalled = self._signalled or time.monotonic()
+        self._signalled_at = self._signalled_at or time.monotonic()
 
 
-def _whole(name: str, value: Any) -> int:
+def _whole_number(name: str, value: Any) -> int:
     try:
-        if (number := operator.index(value)) >= 0:
+        number = operator.index(value)
+        if number >= 0:
             return number
     except TypeError:
         pass
-    raise CheckpointError(
-        f"{name} must be a whole number, not {value if isinstance(value, (int, float)) else type(value).__name__}"
-    )
+    shown = value if isinstance(value, (int, float)) else type(value).__name__
+    raise CheckpointError(f"{name} must be a whole number, not {shown}")

@@ -1,4 +1,4 @@
-"""Rehearses saving and restoring on a site, with data of its own. Field names are the keys of its JSON."""
+"""Rehearses saving and restoring on real storage, with generated data. Field names are the keys of the JSON."""
 
 import contextlib
 import os
@@ -50,24 +50,28 @@ def run_drill(
     progress: Callable[[str], None],
     agent: str | None = None,
 ) -> Drill:
-    """Under a launcher, on all ranks. It kills its agent, so that gets a new name unless ``agent`` gives one."""
+    """All ranks call it. The drill kills its agent, so it starts one under a new name unless ``agent`` gives one."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
         dist.init_process_group("gloo")
     peers = Peers(options["timeout"])
     token = peers.gather(os.urandom(6).hex())[0]
     os.environ["IOSTALL_AGENT"] = agent or f"drill{token}"
-    shared, exercises = shared.absolute(), []
-    found = peers.gather(survey(shared, None, options["timeout"]))
-    if not all(one.mount for one in found):
-        raise IostallError(next((one.problem for one in found if one.problem), f"{shared} does not exist"))
+    shared = shared.absolute()
+    exercises = []
+    surveys = peers.gather(survey(shared, None, options["timeout"]))
+    if not all(found.mount for found in surveys):
+        problems = [found.problem for found in surveys if found.problem]
+        raise IostallError(problems[0] if problems else f"{shared} does not exist")
     peers.together(lambda: _check_space(shared, local, size_bytes))
-    scratch, own = shared / f"iostall-drill-{token}", local / f"iostall-drill-{token}"
+    scratch = shared / f"iostall-drill-{token}"
+    local_scratch = local / f"iostall-drill-{token}"
     peers.together(lambda: scratch.mkdir(0o700, exist_ok=True))
-    rehearsal = _Rehearsal(scratch / "run", own, size_bytes, options, peers)
+    rehearsal = _Rehearsal(scratch / "run", local_scratch, size_bytes, options, peers)
     try:
         for name, exercise in rehearsal.exercises():
             progress(name)
-            started, problem = time.monotonic(), None
+            started = time.monotonic()
+            problem = None
             try:
                 exercise()
             except CheckpointError as error:
@@ -78,17 +82,20 @@ def run_drill(
     finally:
         rehearsal.close()
         _kill_agent()
-        shutil.rmtree(own, ignore_errors=True)
+        shutil.rmtree(local_scratch, ignore_errors=True)
         if agent_folder := state_folder():
             shutil.rmtree(agent_folder, ignore_errors=True)
         if not peers.rank and survey(shared, None, 10).mount:
             shutil.rmtree(scratch, ignore_errors=True)
-    return Drill(all(one.passed for one in exercises), peers.size, size_bytes, exercises)
+    return Drill(all(exercise.passed for exercise in exercises), peers.size, size_bytes, exercises)
 
 
 class _Rehearsal:
     def __init__(self, destination: Path, local: Path, size_bytes: int, options: dict[str, Any], peers: Peers) -> None:
-        self._destination, self._local, self._options, self._peers = destination, local, options, peers
+        self._destination = destination
+        self._local = local
+        self._options = options
+        self._peers = peers
         self._elements = max(1, size_bytes // 4 // _TENSORS)
         self._checkpointer = Checkpointer(destination, local, **options)
         self._paths: dict[int, Path] = {}
@@ -96,8 +103,8 @@ class _Rehearsal:
     def exercises(self) -> Iterator[tuple[str, Callable[[], None]]]:
         yield "save to the local disks", lambda: self._save(1)
         yield "flush to shared storage", self._drain
-        yield "verify the bytes there", lambda: self._on_first(self._verify)
-        yield "read it with stock dcp.load", lambda: self._on_first(self._stock_load)
+        yield "verify the bytes there", lambda: self._on_rank_0(self._verify)
+        yield "read it with stock dcp.load", lambda: self._on_rank_0(self._stock_load)
         yield "kill the agent during a flush", self._kill_during_flush
         yield "restore with shared storage gone", self._without_shared
         yield "restore with the local disks wiped", self._without_local
@@ -123,16 +130,16 @@ class _Rehearsal:
         self._checkpointer.drain(self._options["timeout"])
 
     def _verify(self) -> None:
-        for one in verify(self._destination).checkpoints:
-            if one.problems:
-                raise CheckpointError(one.problems[0])
+        for checkpoint in verify(self._destination).checkpoints:
+            if checkpoint.problems:
+                raise CheckpointError(checkpoint.problems[0])
 
     def _stock_load(self) -> None:
-        """Only the weights: DCP cannot read a value that differs between the ranks."""
+        """Loads only the weights, since DCP cannot read a value that differs between the ranks."""
         weights = self._state(0)["weights"]
         try:
             load_alone({"weights": weights}, self._paths[1])
-        except CheckpointException as error:  # it is no Exception, so the other ranks would not hear of it
+        except CheckpointException as error:  # not an Exception, so Peers would not pass it to the other ranks
             cause, _ = error.failures[0]
             raise CheckpointError(f"dcp.load failed: {cause}") from None
         self._compare({**self._state(1), "weights": weights}, 1)
@@ -145,11 +152,11 @@ class _Rehearsal:
 
     def _without_shared(self) -> None:
         hidden = self._destination.with_name("hidden")
-        self._on_first(lambda: os.rename(self._destination, hidden))
-        self._on_first(self._destination.touch)  # it must be unreadable, since an absent folder is a removed run
+        self._on_rank_0(lambda: os.rename(self._destination, hidden))
+        self._on_rank_0(self._destination.touch)  # it must be unreadable, since an absent folder is a removed run
         self._restore(2)
-        self._on_first(self._destination.unlink)
-        self._on_first(lambda: os.rename(hidden, self._destination))
+        self._on_rank_0(self._destination.unlink)
+        self._on_rank_0(lambda: os.rename(hidden, self._destination))
 
     def _without_local(self) -> None:
         self._checkpointer.close()
@@ -164,12 +171,13 @@ class _Rehearsal:
                 file.seek(0)
                 file.write(bytes([byte ^ 1]))
 
-        self._on_first(flip)
+        self._on_rank_0(flip)
         self._restore(1)
 
     def _restore(self, expected: int) -> None:
         state = self._state(0)
-        if (step := self._checkpointer.load(state)) != expected:
+        step = self._checkpointer.load(state)
+        if step != expected:
             raise CheckpointError(f"step {step} was restored, and not step {expected}")
         self._peers.together(lambda: self._compare(state, expected))
 
@@ -180,8 +188,8 @@ class _Rehearsal:
         ):
             raise CheckpointError(f"what was restored differs from step {step}")
 
-    def _on_first(self, work: Callable[[], None]) -> None:
-        self._peers.on(self._peers.rank == 0, work)
+    def _on_rank_0(self, work: Callable[[], None]) -> None:
+        self._peers.run_if(self._peers.rank == 0, work)
 
 
 def _check_space(shared: Path, local: Path, size_bytes: int) -> None:

@@ -51,38 +51,41 @@ class Options:
 
 class Engine:
     def __init__(self, options: Options) -> None:
-        self.store = store = LocalStore.create(options.local, options.settings)
+        store = LocalStore.create(options.local, options.settings)
+        self.store = store
         self.destination = Path(options.settings.destination)
         self.timeout_seconds = options.timeout_seconds
         self._options = options
-        self.open_writers: weakref.WeakSet[object] = weakref.WeakSet()  # that DCP has yet to call
-        self._snapshot, self._threads, self._background = Snapshot(), Threads(_THREADS), Threads(1)
+        self.open_writers: weakref.WeakSet[object] = weakref.WeakSet()  # storage writers that DCP has yet to call
+        self._snapshot = Snapshot()
+        self._threads = Threads(_THREADS)
+        self._background = Threads(1)
         self._started_ns = time.monotonic_ns()
-        self._listener = StepSubscriber()
-        self.link = AgentSession(store, self._listener.take, self._record_flush)
+        self._step_subscriber = StepSubscriber()
+        self.agent = AgentSession(store, self._step_subscriber.take, self._record_flush)
         self._groups: dict[str, Peers] = {}
         self._persisters: dict[bool, Persister] = {}
-        self._serial = max((one.serial for one in store.folders()), default=0)
-        self._warned: dict[str, float] = {}  # when each was last given
+        self._serial = max((checkpoint.serial for checkpoint in store.folders()), default=0)
+        self._warned: dict[str, float] = {}  # when each warning was last logged
         self._ownership = Ownership(store, self.destination, options.job_token, self.timeout_seconds)
         self.delivery = Delivery(
-            store, self.destination, self.link, self._ownership, self.timeout_seconds, options.grace_seconds
+            store, self.destination, self.agent, self._ownership, self.timeout_seconds, options.grace_seconds
         )
         self._at_exit = self._register_at_exit()
         self._is_closed = False
 
     def peers(self, purpose: str = "foreground") -> Peers:
-        """Made at the first need, since the process group may be started after the Checkpointer."""
+        """Connects at first use, since the job may start its process group after creating the Checkpointer."""
         if purpose not in self._groups or (self._groups[purpose].size == 1 and purpose != "alone"):
             self._groups[purpose] = Peers(self.timeout_seconds, alone=purpose == "alone")
         return self._groups[purpose]
 
     def persister(self, alone: bool = False) -> Persister:
-        if alone not in self._persisters or (not alone and len(self._persisters[alone].node_of) != self.peers().size):
-            self._persisters[alone] = Persister(
-                self.store, self.peers("alone" if alone else "background"), self._threads
-            )
-        return self._persisters[alone]
+        persister = self._persisters.get(alone)
+        if persister is None or (not alone and len(persister.node_of) != self.peers().size):
+            persister = Persister(self.store, self.peers("alone" if alone else "background"), self._threads)
+            self._persisters[alone] = persister
+        return persister
 
     def save(
         self,
@@ -96,33 +99,37 @@ class Engine:
     ) -> tuple[str, Future[None]]:
         """With a label, this rank saves alone. An earlier failure is raised only once this save is under way.
 
-        ``entries`` are the state's top-level keys, where they are known.
+        ``entries`` are the state's top-level keys, if they are known.
         """
         self._check_may_write()
-        peers, earlier = self.peers("alone" if label else "foreground"), list[str]()
+        peers = self.peers("alone" if label else "foreground")
+        earlier_failures: list[str] = []
         keys = sorted(map(str, entries))
 
         def prepare() -> tuple[int, str, str | None]:
+            """Returns this rank's step, its proposal for the checkpoint's name, and its first earlier failure."""
             if persister.leads_node:
                 self._ownership.occupy_node(permit, keys)
-            earlier.extend(self.delivery.finish_writing(self.timeout_seconds))
+            earlier_failures.extend(self.delivery.finish_writing(self.timeout_seconds))
             self.store.configure(self._options.settings)
             self._make_room(pin)
             self._snapshot.prepare(leaves, persister.nodes)
             name = new_name(step, max(self._serial, permit.serial))
-            return step, name, next(iter(earlier + self.delivery.flush_failures()), None)
+            failures = earlier_failures + self.delivery.flush_failures()
+            return step, name, failures[0] if failures else None
 
         with api.span("checkpoint"), contextlib.ExitStack() as stack:
             if kind != DCP:
                 self._await_writers()
             stack.enter_context(self.delivery.saving())
-            if not self._at_exit.still_active():  # multiprocessing drops those that a child made while importing
+            if not self._at_exit.still_active():  # multiprocessing drops the finalizers that a child made on import
                 self._at_exit = self._register_at_exit()
             persister = self.persister(alone=bool(label))
             permit = peers.from_rank(0, lambda: self._ownership.claim(self._serial, keys))
             outcomes = peers.together(prepare)
-            if len({step for step, _, _ in outcomes}) > 1:
-                raise CheckpointError(f"the ranks save different steps: {sorted({step for step, _, _ in outcomes})}")
+            steps = {step for step, _, _ in outcomes}
+            if len(steps) > 1:
+                raise CheckpointError(f"the ranks save different steps: {sorted(steps)}")
             self._snapshot.take(peers, persister.node_of)
             order = Order(
                 name=max((name for _, name, _ in outcomes), key=serial_of),
@@ -136,62 +143,72 @@ class Engine:
             self._serial = serial_of(order.name)
 
             def persist() -> None:
-                self._listener.is_paused = True
+                self._step_subscriber.is_paused = True
                 try:
                     persister.persist(order, self._snapshot)
                 finally:
-                    self._listener.is_paused = False
-                self.link.nudge()
+                    self._step_subscriber.is_paused = False
+                self.agent.nudge()
 
             writing = self._background.submit(persist)
             self.delivery.began(order, writing)
         step_clock().skip_step()
         self._pass_on_warnings(peers.rank)
-        if failure := next(filter(None, (failure for _, _, failure in outcomes)), None):
-            raise CheckpointError(f"{failure} (step {step} is being saved nevertheless)")
+        for _, _, failure in outcomes:
+            if failure:
+                raise CheckpointError(f"{failure} (step {step} is being saved nevertheless)")
         return order.name, writing
 
-    def load(self, wish: RestoreRequest) -> int | None:
+    def load(self, request: RestoreRequest) -> int | None:
         self._await_writers()
         peers = self.peers()
         # isolate stops its runs before they save, so they may load beside the live job that they examine.
         only_reads = self._options.read_only or ISOLATION_VARIABLE in os.environ
         for failure in peers.together(lambda: self.delivery.finish_writing(self.timeout_seconds))[peers.rank]:
             log.warning("iostall: %s", failure)
-        threads = Threads(_THREADS)  # not those that write, since a hung mount may keep them
+        threads = Threads(_THREADS)  # not the writing threads, since a hung mount may block these for good
         try:
             ownership = None if only_reads else self._ownership
             restorer = Restorer(
-                self.store, self.destination, peers, threads, self._snapshot, self.link, ownership, self.timeout_seconds
+                self.store,
+                self.destination,
+                peers,
+                threads,
+                self._snapshot,
+                self.agent,
+                ownership,
+                self.timeout_seconds,
             )
-            name = restorer.restore(wish)
+            name = restorer.restore(request)
         except BaseException:
-            self._snapshot.lend([])  # a read that hangs may yet land in these buffers
+            self._snapshot.lend([])  # drops the buffers, since a read that hangs may still write into them
             raise
         finally:
             threads.close()
         self._serial = max(self._serial, restorer.newest_serial)
-        self.persister(alone=bool(wish.label)).base = name
+        self.persister(alone=bool(request.label)).base = name
         if not only_reads:
-            is_unflushed = any(one.name == name and one.serial == self._serial for one in self.store.pending())
+            is_unflushed = any(
+                pending.name == name and pending.serial == self._serial for pending in self.store.pending()
+            )
             self.delivery.restored(name if is_unflushed else None)
         step_clock().skip_step()
         return None if name is None else step_of(name)
 
     def remove(self, label: str) -> None:
-        """Once the save that replaces it is durable."""
+        """Asks the agent to remove a labelled checkpoint, once the save that replaces it is durable."""
         self._check_may_write()
         self.store.ask_removal(label, self._serial, self._options.job_token)
 
     def drain(self, timeout_seconds: float) -> None:
-        with api.span("checkpoint"), self.delivery.telling_job():
+        with api.span("checkpoint"), self.delivery.reporting_to_job():
             self._await_writers()
             self.peers().together(self.delivery.check_not_refused)
             self.peers().together(lambda: self.delivery.drain(timeout_seconds))
         step_clock().skip_step()
 
     def drain_alone(self, timeout_seconds: float) -> None:
-        with self.delivery.telling_job():
+        with self.delivery.reporting_to_job():
             self.delivery.drain(timeout_seconds)
 
     def announce_end(self) -> None:
@@ -204,11 +221,12 @@ class Engine:
         if not self.delivery.close():
             self._at_exit.cancel()
         self._ownership.close()
-        self.link.close()
+        self.agent.close()
         self._threads.close()
         self._background.close()
         self._snapshot.lend([])
-        self._groups, self._persisters = {}, {}
+        self._groups = {}
+        self._persisters = {}
 
     def _register_at_exit(self) -> "multiprocessing.util.Finalize[None]":
         """Unlike atexit, this also runs in a process that multiprocessing has forked, and never in its children."""
@@ -225,7 +243,7 @@ class Engine:
         sys.audit("iostall.checkpoint", self.destination)  # for isolate's guard, which cannot see the agent
 
     def _await_writers(self) -> None:
-        """dcp.async_save calls its writer from a thread, whose talk with the other ranks must not cross ours."""
+        """dcp.async_save calls its writer from a thread, whose collectives must not interleave with this thread's."""
         deadline = time.monotonic() + self.timeout_seconds
         while self.open_writers:
             if time.monotonic() > deadline:
@@ -236,16 +254,17 @@ class Engine:
         """Pinned checkpoints are never skipped, so only waiting can bound their backlog."""
         waiting = self.store.pinned_of_latest_run() if pin else []
         if len(waiting) >= _MOST_PINNED_WAITING:
-            with self.link.urgent():
-                self.link.await_durable(waiting[0], True, self.timeout_seconds)
+            with self.agent.urgent():
+                self.agent.await_durable(waiting[0], True, self.timeout_seconds)
 
     def _record_flush(self, flush: FlushRecord) -> None:
         if flush["start_ns"] > self._started_ns:
-            mode = max(flush["seconds_by_mode"], key=flush["seconds_by_mode"].__getitem__, default="free")
+            seconds_by_mode = flush["seconds_by_mode"]
+            mode = max(seconds_by_mode, key=seconds_by_mode.__getitem__, default="free")
             api.flushed(flush["start_ns"], round(flush["seconds"] * 1e9), flush["bytes"], flush["step"], mode)
 
     def _pass_on_warnings(self, rank: int) -> None:
-        status = self.link.status
+        status = self.agent.status
         requalify = status.get("governor_reason") if status.get("governor") == "requalify" else None
         for warning in filter(None, [status.get("problem"), requalify, *status.get("warnings", [])]):
             if not rank and time.monotonic() - self._warned.get(warning, -math.inf) > _WARN_AGAIN_SECONDS:

@@ -53,7 +53,7 @@ def connect(timeout: datetime.timedelta) -> tuple[Any, str]:
 
 
 def _allow_descriptors(ranks: int) -> None:
-    """Rank 0 hears from every rank, and the usual soft limit is 1,024 open files."""
+    """Rank 0 has a connection to every rank, and the usual soft limit is 1,024 open files."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     groups = 3  # for the trainer's thread, the background and the preemption vote
     needed = len(os.listdir("/proc/self/fd")) + groups * ranks + _SPARE_DESCRIPTORS
@@ -92,7 +92,7 @@ def _route_to(host: str) -> tuple[str, str] | None:
         addresses = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)
     except OSError:
         return None
-    for family, kind, _, _, address in sorted(addresses, key=lambda one: one[0] != socket.AF_INET):
+    for family, kind, _, _, address in sorted(addresses, key=lambda info: info[0] != socket.AF_INET):
         try:
             with socket.socket(family, kind) as probe:
                 probe.connect(address)

@@ -1,4 +1,4 @@
-"""One job's right to load from and save to its destination. Rank 0 speaks for the job to shared storage.
+"""One job's right to load from and save to its destination. Only rank 0 reads and writes claims on shared storage.
 
 A job claims the destination at its first save, so a process that only loads never keeps a restart out.
 """
@@ -17,7 +17,7 @@ from iostall.checkpoint.store.survey import Survey
 
 log = logging.getLogger("iostall")
 _PATIENCE_SECONDS = 15.0  # for shared storage to answer. After that the job goes on, and claims when it does
-_OUTAGE_PATIENCE_SECONDS = 3.0  # if the load has waited for it in vain already
+_OUTAGE_PATIENCE_SECONDS = 3.0  # the shorter wait, if shared storage already failed to answer during the load
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Permit:
 
     job: str
     identity: str | None
-    serial: int  # the checkpoint's must be higher
+    serial: int  # the new checkpoint's serial must be higher than this
     is_claimed: bool  # False during an outage that began before the first save
 
 
@@ -52,7 +52,7 @@ class Ownership:
 
         Returns whether it had to wait for one to end, which outdates the survey.
         """
-        rivals = [one for one in claims.rivals(found.claims, self.job) if not _is_evaluation(entries, one.job)]
+        rivals = [claim for claim in claims.rivals(found.claims, self.job) if not _is_evaluation(entries, claim.job)]
         if not rivals:
             return False
         log.warning("iostall: checking whether %s still saves to %s", rivals[-1].job.describe(), self._destination)

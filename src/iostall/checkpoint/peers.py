@@ -1,4 +1,4 @@
-"""How the ranks agree. It has gloo connections of its own, so it never takes part in the training's collectives."""
+"""Collectives between the ranks. They use gloo connections of their own, so they never mix with the training's."""
 
 import datetime
 import pickle
@@ -15,88 +15,98 @@ T = TypeVar("T")
 
 
 class Peers:
-    """For one thread at a time. The group is not registered, so it outlives destroy_process_group."""
+    """Only one thread may use it at a time. Its group is not registered, so it outlives destroy_process_group."""
 
     def __init__(self, timeout_seconds: float, *, alone: bool = False) -> None:
-        self.rank, self.size = 0, 1
+        self.rank = 0
+        self.size = 1
         self._group: Any = None
-        # Longer than any wait of a peer's that has a timeout of its own.
+        # Longer than any wait of another rank that has a timeout of its own.
         self._timeout = datetime.timedelta(seconds=2 * timeout_seconds + 60)
-        self.address: str | None = None  # or the interface, on which this rank listens
+        self.address: str | None = None  # the address or interface on which this rank listens
         if not alone and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-            self.rank, self.size = dist.get_rank(), dist.get_world_size()
-            self._group, self.address = _reaching(lambda: gloo.connect(self._timeout))
+            self.rank = dist.get_rank()
+            self.size = dist.get_world_size()
+            self._group, self.address = _communicate(lambda: gloo.connect(self._timeout))
 
     def gather(self, value: T) -> list[T]:
-        """Everyone's, for everyone."""
+        """Returns every rank's value, on every rank."""
         if not self._group:
             return [value]
         data = pickle.dumps(value)
-        longest = int(max(size.item() for size in self._all_gather(torch.tensor([len(data)], device="cpu"))))
+        sizes = self._all_gather(torch.tensor([len(data)], device="cpu"))
+        longest = int(max(size.item() for size in sizes))
         padded = torch.frombuffer(bytearray(data.ljust(longest)), dtype=torch.uint8)
-        return [pickle.loads(one.numpy()) for one in self._all_gather(padded)]
+        return [pickle.loads(received.numpy()) for received in self._all_gather(padded)]
 
     def collect(self, data: bytes) -> list[bytes]:
-        """Everyone's, for rank 0 alone."""
-        sizes, found = self.gather(len(data)), [data]
+        """Returns every rank's data on rank 0, and an empty list on the others."""
+        sizes = self.gather(len(data))
+        found = [data]
         if self.rank:
             self.send(torch.frombuffer(bytearray(data), dtype=torch.uint8), 0)
             return []
         for rank in range(1, self.size):
-            self.receive(received := torch.empty(sizes[rank], dtype=torch.uint8, device="cpu"), rank)
+            received = torch.empty(sizes[rank], dtype=torch.uint8, device="cpu")
+            self.receive(received, rank)
             found.append(received.numpy().tobytes())
         return found
 
     def together(self, work: Callable[[], T]) -> list[T]:
-        """Everyone's result. If the work fails anywhere, it fails everywhere."""
-        result, failure = None, None
+        """Runs ``work`` on every rank and returns all results. If it fails on any rank, all ranks raise."""
+        result = None
+        failure = None
         try:
             result = work()
         except Exception as error:
             failure = error
-        outcomes = self.gather((result, failure and _describe(failure)))
+        outcomes = self.gather((result, None if failure is None else _describe(failure)))
         for rank, (_, problem) in enumerate(outcomes):
             if problem:
-                raise CheckpointError(f"rank {rank}: " * (self.size > 1) + str(problem)) from failure
+                prefix = f"rank {rank}: " if self.size > 1 else ""
+                raise CheckpointError(prefix + problem) from failure
         return [result for result, _ in outcomes]  # type: ignore[misc]
 
-    def on(self, is_mine: bool, work: Callable[[], object]) -> None:
-        """Work for some ranks, whose failure is everyone's."""
+    def run_if(self, condition: bool, work: Callable[[], object]) -> None:
+        """Runs ``work`` on the ranks where ``condition`` holds. If it fails on any of them, all ranks raise."""
 
         def attempt() -> None:
-            if is_mine:
+            if condition:
                 work()
 
         self.together(attempt)
 
     def from_rank(self, rank: int, work: Callable[[], T]) -> T:
+        """Runs ``work`` on one rank and returns its result on every rank."""
         return cast(T, self.together(lambda: work() if rank == self.rank else None)[rank])
 
     def start_vote(self, yes: bool) -> Callable[[], bool]:
-        """Without waiting. What it returns says whether anyone said yes."""
+        """Starts a vote without waiting. The returned function waits, and says whether any rank voted yes."""
         votes = torch.tensor([int(yes)], device="cpu")
-        work = self._group and _reaching(lambda: self._group.allreduce([votes]))
+        work = None
+        if self._group:
+            work = _communicate(lambda: self._group.allreduce([votes]))
 
         def count() -> bool:
             if work:
-                _reaching(work.wait)
+                _communicate(work.wait)
             return bool(votes.item())
 
         return count
 
     def send(self, tensor: Any, rank: int) -> None:
-        _reaching(lambda: self._group.send([tensor], rank, 0).wait(self._timeout))
+        _communicate(lambda: self._group.send([tensor], rank, 0).wait(self._timeout))
 
     def receive(self, tensor: Any, rank: int) -> None:
-        _reaching(lambda: self._group.recv([tensor], rank, 0).wait(self._timeout))
+        _communicate(lambda: self._group.recv([tensor], rank, 0).wait(self._timeout))
 
     def _all_gather(self, tensor: Any) -> list[Any]:
         gathered = [torch.empty_like(tensor) for _ in range(self.size)]
-        _reaching(lambda: self._group.allgather([gathered], [tensor]).wait())
+        _communicate(lambda: self._group.allgather([gathered], [tensor]).wait())
         return gathered
 
 
-def _reaching(work: Callable[[], Any]) -> Any:
+def _communicate(work: Callable[[], Any]) -> Any:
     try:
         return work()
     except RuntimeError as error:
@@ -105,5 +115,5 @@ def _reaching(work: Callable[[], Any]) -> Any:
 
 def _describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename}: " * bool(error.filename) + error.strerror
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     return str(error) if isinstance(error, IostallError) else repr(error)

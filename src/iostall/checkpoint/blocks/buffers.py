@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,20 +27,22 @@ make_immortal(_mappings)
 
 
 class Threads:
-    """Unlike a ThreadPoolExecutor's, these still work while the interpreter exits, and never hold it up."""
+    """A thread pool. Unlike a ThreadPoolExecutor, it still works while the interpreter exits, and never delays that."""
 
     def __init__(self, count: int) -> None:
-        self._count, self._jobs = count, queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]()
+        self._count = count
+        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
         for _ in range(count):
             threading.Thread(target=self._work, name="iostall-checkpoint", daemon=True).start()
 
     def submit(self, work: Callable[[], Any]) -> Future[Any]:
-        self._jobs.put((future := Future[Any](), work))
+        future: Future[Any] = Future()
+        self._jobs.put((future, work))
         return future
 
     def map(self, work: Callable[[Any], Any], arguments: list[Any]) -> list[Any]:
-        """Even after an error, it returns only once all have ended."""
-        futures = [self.submit(lambda one=one: work(one)) for one in arguments]  # type: ignore[misc]
+        """Returns or raises only once all calls have ended, even if one fails early."""
+        futures = [self.submit(partial(work, argument)) for argument in arguments]
         for future in futures:
             future.exception()
         return [future.result() for future in futures]
@@ -58,7 +61,7 @@ class Threads:
 
 
 class Block:
-    """One file."""
+    """The bytes of one checkpoint file, in memory."""
 
     def __init__(self, size_bytes: int, descriptor: int = -1) -> None:
         """With the descriptor of a file in memory, other processes can map the same block."""
@@ -78,9 +81,9 @@ class Block:
         return len(self.bytes)
 
     def pin(self, gpu: Any) -> bool:
-        """In place, since PyTorch's own pinned allocator would round the size up to a power of two.
+        """Pins the block in place, since PyTorch's own pinned allocator would round the size up to a power of two.
 
-        False if the driver refuses. Copies to the block are then slower, and still right.
+        Returns False if the driver refuses. Copies to the block are then slower, but still correct.
         """
         if not self._is_pinned and not self._was_refused:
             # CUDA remembers a failure for the thread that had it, and the job's next kernel launch would raise it.
@@ -106,7 +109,7 @@ class Block:
     def write(self, path: Path, threads: Threads) -> None:
         descriptor = open_direct(path, os.O_WRONLY | os.O_CREAT, 0o666)
         try:
-            os.posix_fallocate(descriptor, 0, len(self))  # direct writes that extend a file take turns
+            os.posix_fallocate(descriptor, 0, len(self))  # the kernel serializes direct writes that extend a file
             threads.map(lambda start: write_fully(descriptor, self._piece(start), start), self._starts())
             os.fdatasync(descriptor)
         finally:
@@ -114,14 +117,18 @@ class Block:
 
     def read(self, path: Path, entry: Entry, threads: Threads, timeout_seconds: float) -> None:
         def read_piece(start: int) -> bytes:
-            done, piece = 0, self._piece(start)
-            while done < len(piece) and (size := os.preadv(descriptor, [piece[done:]], start + done)):
+            done = 0
+            piece = self._piece(start)
+            while done < len(piece):
+                size = os.preadv(descriptor, [piece[done:]], start + done)
+                if not size:
+                    break
                 done += size
             return digest.of_piece(piece[:done])
 
         descriptor = threads.submit(lambda: os.open(path, os.O_RDONLY)).result(timeout_seconds)
-        pieces = [threads.submit(lambda start=start: read_piece(start)) for start in self._starts()]  # type: ignore[misc]
-        for piece in pieces:  # after a timeout, the descriptor stays with the threads that are stuck
+        pieces = [threads.submit(partial(read_piece, start)) for start in self._starts()]
+        for piece in pieces:  # after a timeout, the descriptor stays open for the threads that are stuck
             piece.exception(timeout_seconds)
         threads.submit(lambda: os.close(descriptor))
         if digest.combined(piece.result() for piece in pieces) != entry.digest:
@@ -140,10 +147,17 @@ def _let_unmap(key: int, owner_pid: int) -> None:
 
 
 def refit(blocks: list[Block], sizes: list[int]) -> list[Block]:
-    """Those that fit are used again. The list given is emptied first, so that the memory is never held twice."""
+    """Returns blocks of these sizes, reusing those that fit. It empties ``blocks``, so memory is never held twice."""
     spare = blocks[:]
     blocks.clear()
-    kept = [next((spare.pop(n) for n, block in enumerate(spare) if len(block) == size), None) for size in sizes]
+    kept = [_take_block(spare, size) for size in sizes]
     while spare:
         spare.pop().release()
     return [Block(size) if block is None else block for block, size in zip(kept, sizes, strict=True)]
+
+
+def _take_block(spare: list[Block], size_bytes: int) -> Block | None:
+    for number, block in enumerate(spare):
+        if len(block) == size_bytes:
+            return spare.pop(number)
+    return None

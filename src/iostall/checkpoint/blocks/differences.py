@@ -107,4 +107,4 @@ def broadcast_buffers(parts: list[Part], *, by_name: bool) -> set[int]:
 
 def _is_unique_shard(item: Item, ranks: int) -> bool:
     """Each rank of the job holds another part of it."""
-    return bool(item.mesh and len(item.mesh[2]) == ranks and all(one.is_shard() for one in item.placements))
+    return bool(item.mesh and len(item.mesh[2]) == ranks and all(placement.is_shard() for placement in item.placements))

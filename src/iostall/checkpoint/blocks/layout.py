@@ -187,7 +187,8 @@ class Layout:
     def _place(self, stream: str, length: int, limit: float) -> tuple[int, int]:
         block = self._open_blocks.get(stream)
         if block is None or self._ends[block] + length > limit:
-            block = self._open_blocks[stream] = len(self._ends)
+            block = len(self._ends)
+            self._open_blocks[stream] = block
             self._ends.append(0)
             self.streams.append(stream)
         offset = _rounded(self._ends[block], _ITEM_ALIGNMENT)

@@ -1,4 +1,4 @@
-"""A DCP storage writer, whose items take the way of any other save.
+"""A DCP storage writer that saves its items like any other checkpoint.
 
 DCP's plan gives each key that is not sharded to one rank, whether or not the others hold the same. So each rank saves
 all that it holds, and the replicas that really are equal are stored once.
@@ -20,13 +20,15 @@ from iostall.errors import CheckpointError
 
 class Writer(StorageWriter):  # type: ignore[misc]
     def __init__(self, engine: Engine, step: int, pin: bool) -> None:
-        self._engine, self._step, self._pin = engine, step, pin
+        self._engine = engine
+        self._step = step
+        self._pin = pin
         self._own_items: list[Any] = []
         engine.open_writers.add(self)
         engine.persister()  # the ranks connect now, and not in the thread of async_save
 
     def write_data(self, plan: Any, planner: Any) -> Any:
-        """Its future is done once all nodes have the checkpoint on their disks."""
+        """The returned future is done: all nodes have the checkpoint on their disks by then."""
         try:
             _, writing = self._engine.save(self._step, lambda: self._flatten(plan, planner), pin=self._pin, kind=DCP)
         finally:
@@ -59,7 +61,7 @@ class Writer(StorageWriter):  # type: ignore[misc]
 
     def _flatten(self, plan: Any, planner: Any) -> FlatState:
         own_items = self._own_items
-        if isinstance(planner, DefaultSavePlanner):  # whose own plan is empty if it is cached
+        if isinstance(planner, DefaultSavePlanner):  # its local plan is empty if DCP has cached it
             own_items = create_default_local_save_plan(planner.state_dict, True).items
         items = {item.index: item for item in (*own_items, *plan.items)}
         return FlatState([_leaf(item, planner) for item in items.values()], is_copy=True)

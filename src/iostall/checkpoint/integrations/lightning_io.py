@@ -13,17 +13,17 @@ from iostall.checkpoint.restore.loading import RestoreRequest
 from iostall.checkpoint.state.flatten import flatten
 from iostall.errors import CheckpointError
 
-_DEFAULT_WEIGHTS_ONLY = False  # Lightning before 2.6 passes none, and trusts every checkpoint
+_DEFAULT_WEIGHTS_ONLY = False  # Lightning before 2.6 does not pass weights_only, and trusts every checkpoint
 
 
 def make_plugin(checkpointer: Any) -> Any:
     """Lightning comes under two names, each with a base class of its own."""
-    package = (
-        "lightning_fabric"
-        if "pytorch_lightning" in sys.modules and "lightning" not in sys.modules
-        else "lightning.fabric"
-    )
-    return type("CheckpointIO", (_Plugin, importlib.import_module(f"{package}.plugins").CheckpointIO), {})(checkpointer)
+    package = "lightning.fabric"
+    if "pytorch_lightning" in sys.modules and "lightning" not in sys.modules:
+        package = "lightning_fabric"
+    base = importlib.import_module(f"{package}.plugins").CheckpointIO
+    plugin_class = type("CheckpointIO", (_Plugin, base), {})
+    return plugin_class(checkpointer)
 
 
 class _Plugin:
@@ -49,9 +49,9 @@ class _Plugin:
     def load_checkpoint(
         self, path: Any, map_location: object = None, weights_only: bool | None = _DEFAULT_WEIGHTS_ONLY
     ) -> dict[str, Any]:
-        """All ranks call it. Tensors come on the CPU. ``weights_only`` is that of torch.load."""
+        """All ranks call it. Tensors are loaded to the CPU. ``weights_only`` means what it does in torch.load."""
         path = os.path.expanduser(path)
-        if os.path.isfile(path):  # one of Lightning's own, as when a run changes over
+        if os.path.isfile(path):  # a checkpoint that Lightning wrote itself, before the run began to use iostall
             return dict(torch.load(path, map_location="cpu", weights_only=weights_only))
         checkpoint: dict[str, Any] = {}
         self._engine.load(RestoreRequest(state=checkpoint, label=self._label(path), weights_only=weights_only))

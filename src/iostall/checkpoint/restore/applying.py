@@ -68,7 +68,7 @@ class RestorePlan:
             step()
 
     def _merge(self, key: str, current: Any, saved: Any, *, strict: bool = True) -> Any:
-        """What is to stand in the place of ``current``."""
+        """Returns what is to replace ``current``, which may be ``current`` itself."""
         if isinstance(current, torch.nn.Module):
             self._into_module(key, unwrap_module(current), as_branch(key, saved))
         elif is_stateful(current):
@@ -114,7 +114,7 @@ class RestorePlan:
         self._steps.append(partial(_update, current, merged, reorder=bool(prefix)))
 
     def _new_mapping(self, key: str, current: Any, saved: Branch, strict: bool) -> Any:
-        """One of the present one's type, such as a Counter, or else of the saved one's."""
+        """A mapping of the present one's type, such as a Counter, or else of the saved one's type."""
         template = current if isinstance(current, Mapping) else {}
         pairs = _paired(template, saved)
         for name, inner in template.items():
@@ -224,7 +224,7 @@ class RestorePlan:
                 raise cannot_restore(f"{key}.{name}", "it is not in the checkpoint")
         loading_modules = {name for name, part in module.named_modules() if _has_load_hooks(part)}
         parameters = {name for name, _ in module.named_parameters(remove_duplicate=False)} if loading_modules else set()
-        own_memory = {_address(one) for one in (*module.parameters(), *module.buffers())}
+        own_memory = {_address(tensor) for tensor in (*module.parameters(), *module.buffers())}
         needs_loader = bool(loading_modules)
         for name, inner in saved.items():
             if name not in names:
@@ -255,7 +255,7 @@ class RestorePlan:
 
     def _into_engine_without_state(self, key: str, engine: frameworks.EngineState) -> None:
         """A stored checkpoint may hold only an engine's state_dict, and perhaps its optimizer as another entry."""
-        has_optimizer = any(one is engine.optimizer for one in self._inventory.statefuls.values())
+        has_optimizer = any(stateful is engine.optimizer for stateful in self._inventory.statefuls.values())
         if engine.partitions() or (engine.layout()[0] == 3 and not has_optimizer):
             raise cannot_restore(key, "the checkpoint has only placeholders for its ZeRO-3 parameters")
         if engine.optimizer is not None and not has_optimizer:
@@ -264,7 +264,7 @@ class RestorePlan:
         self._last_steps.append(partial(engine.load, None, {}))
 
     def _into_optimizer(self, key: str, optimizer: Any, saved: Branch) -> None:
-        """A fresh one has no state to load into, and a dummy step could change the training. So it is made here."""
+        """Builds the optimizer's state, since a fresh one has none to fill and a dummy step could change training."""
         if "param_groups" not in saved:
             raise cannot_restore(key, "it is an optimizer here, and was not")
         content = self._build(key, saved.without("state"))
@@ -297,7 +297,7 @@ class RestorePlan:
         schedulers = [name for name, entry in self._inventory.mappings.items() if owners.is_scheduler_state(entry)]
         for name, stateful in self._inventory.statefuls.items():
             steered = getattr(stateful, "optimizers", [getattr(stateful, "optimizer", None)])
-            if isinstance(steered, list) and any(unwrap_optimizer(one) is optimizer for one in steered):
+            if isinstance(steered, list) and any(unwrap_optimizer(wrapper) is optimizer for wrapper in steered):
                 schedulers.append(name)
         if schedulers:
             raise cannot_restore(
@@ -311,7 +311,9 @@ def _templates(optimizer: Any, parameter: Any, saved: Any) -> dict[Any, Any]:
     """The tensors to fill with one parameter's state, on its device and sharded like it."""
     templates = {}
     present = optimizer.state.get(parameter, {})
-    for name, inner in saved.items() if isinstance(saved, Branch) else ():
+    if not isinstance(saved, Branch):
+        return {}
+    for name, inner in saved.items():
         if not isinstance(inner, Stored) or inner.item.dtype is None:
             continue
         item = inner.item

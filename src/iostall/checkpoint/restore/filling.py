@@ -93,9 +93,9 @@ def _may_overlap_itself(tensor: Any) -> bool:
     return False
 
 
-def _is_tied(one: Fill, other: Fill) -> bool:
-    """Both then and now."""
-    return one.place is not None and one.place == other.place and _view(one.target) == _view(other.target)
+def _is_tied(first: Fill, other: Fill) -> bool:
+    """Whether two tensors were tied when they were saved, and still are."""
+    return first.place is not None and first.place == other.place and _view(first.target) == _view(other.target)
 
 
 def _view(tensor: Any) -> tuple[Any, ...]:
@@ -122,7 +122,7 @@ def _rehearse(group: list[Fill]) -> None:
         views.append(view)
     for fill, view in zip(group, views, strict=True):
         if not torch.equal(as_bytes(view), as_bytes(fill.read())):
-            other = next((one.key for one in reversed(group) if one is not fill), None)
+            other = next((member.key for member in reversed(group) if member is not fill), None)
             if other is None:
                 raise cannot_restore(fill.key, "its elements share their memory here, and they differed")
             raise cannot_restore(other, f"it shares its memory with {fill.key}, and they differed")

@@ -7,6 +7,7 @@ from concurrent.futures import TimeoutError as HangError
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from iostall.checkpoint.blocks.buffers import Block, Threads
 from iostall.checkpoint.peers import Peers
@@ -17,11 +18,11 @@ from iostall.checkpoint.store.survey import Survey, survey
 from iostall.errors import CheckpointError, DamageError
 from iostall.units import format_duration
 
-_PATIENCE_SECONDS = 15.0  # for shared storage, where the local disks have something to offer
+_PATIENCE_SECONDS = 15.0  # how long to wait for shared storage, if the local disks hold a checkpoint
 
 
 class IncompleteError(CheckpointError):
-    """It never reached shared storage, and some of its nodes are gone. That is no damage."""
+    """A checkpoint never reached shared storage, and some of its nodes are gone. This does not count as damage."""
 
 
 @dataclass(frozen=True)
@@ -31,48 +32,70 @@ class Candidate:
     holders: list[int]  # one rank of each node that has it
 
 
+class _Transfer(NamedTuple):
+    """One file that a rank reads from its node's disk and sends to another rank."""
+
+    sender: int
+    receiver: int
+    block: int  # the number of the receiver's block
+    name: str
+
+
 class Finder:
     """All ranks make the same calls, and get the same answers and errors."""
 
     def __init__(
         self, store: LocalStore, destination: Path, peers: Peers, threads: Threads, timeout_seconds: float
     ) -> None:
-        self._store, self._destination, self._peers, self._threads = store, destination, peers, threads
+        self._store = store
+        self._destination = destination
+        self._peers = peers
+        self._threads = threads
         self._timeout_seconds = timeout_seconds
         # The checkpoint and the file that were read ahead into each block.
         self._in_memory: weakref.WeakKeyDictionary[Block, tuple[str, str]] = weakref.WeakKeyDictionary()
-        self.notes: list[str] = []  # on damage that another copy made up for
+        self.notes: list[str] = []  # the damaged copies for which a sound one was found
 
     def candidates(self, leads_node: bool, meanwhile: Callable[[], None]) -> tuple[list[Candidate], Survey]:
-        """Newest first. ``meanwhile`` runs while shared storage is asked."""
-        store, peers = self._store, self._peers
-        # The marks are read before the survey, so one that arrives meanwhile is not taken for deleted.
+        """Lists the checkpoints, newest first. ``meanwhile`` runs while rank 0 surveys shared storage."""
+        store = self._store
+        peers = self._peers
+        # The marks are read before the survey, so a checkpoint that is flushed meanwhile is not taken for deleted.
         sealed = store.sealed() if leads_node else []
-        were_durable = {one.name for one in sealed if one.has(DURABLE)}
+        were_durable = {checkpoint.name for checkpoint in sealed if checkpoint.has(DURABLE)}
         nodes = peers.together(lambda: (bool(sealed), store.mount))
         seconds = self._timeout_seconds
         if any(has_checkpoints for has_checkpoints, _ in nodes):
             seconds = min(seconds, _PATIENCE_SECONDS)
         mount = next(filter(None, (mount for _, mount in nodes)), None)
-        asking = self._threads.submit(lambda: None if peers.rank else survey(self._destination, mount, seconds))
+        surveying = self._threads.submit(lambda: None if peers.rank else survey(self._destination, mount, seconds))
         self._in_memory.clear()
         peers.together(meanwhile)
-        found: Survey = peers.from_rank(0, asking.result)
-        local = peers.together(
-            lambda: {one.name: self._belongs(one, one.name in were_durable, found) for one in sealed}
-        )
+        found: Survey = peers.from_rank(0, surveying.result)
+
+        def judge_local() -> dict[str, bool]:
+            return {
+                checkpoint.name: self._belongs(checkpoint, checkpoint.name in were_durable, found)
+                for checkpoint in sealed
+            }
+
+        local = peers.together(judge_local)
         if found.mount and leads_node:
             with contextlib.suppress(OSError):
                 store.remember_mount(found.mount)
         rejected = {name for own in local for name, belongs in own.items() if not belongs}
         names = ({name for own in local for name in own} - rejected) | set(found.complete)
-        return [
-            Candidate(name, name in found.complete, [rank for rank, own in enumerate(local) if name in own])
-            for name in sorted(names, key=serial_of, reverse=True)
-        ], found
+        candidates = []
+        for name in sorted(names, key=serial_of, reverse=True):
+            holders = [rank for rank, own in enumerate(local) if name in own]
+            candidates.append(Candidate(name, name in found.complete, holders))
+        return candidates, found
 
     def _belongs(self, checkpoint: LocalCheckpoint, was_durable: bool, found: Survey) -> bool:
-        """Shared storage decides. The answer is kept in a mark, for a restart during an outage."""
+        """Whether a local checkpoint belongs to the run on shared storage.
+
+        The answer is stored as a mark, which a restart uses if shared storage cannot be reached.
+        """
         if found.problem and not found.is_removed:
             return not checkpoint.has(STALE) and not checkpoint.has(REFUSED)
         if checkpoint.name in found.complete:
@@ -95,40 +118,44 @@ class Finder:
                 lineage.other_run_reason(self._store, checkpoint, self._destination, found.claims, names)
                 or lineage.too_late_reason(checkpoint.manifest, self._destination, found.claims)
             )
-        except (DamageError, FileNotFoundError):  # another node's manifest may tell, and else the restore reports it
+        except (DamageError, FileNotFoundError):  # another node's manifest may decide; if not, the restore reports it
             return False
 
     def manifest(self, candidate: Candidate) -> Manifest:
         problem = ""
-        sources = [(rank, self._store.root) for rank in candidate.holders] + [
-            (0, self._destination)
-        ] * candidate.is_shared
+        sources = [(rank, self._store.root) for rank in candidate.holders]
+        if candidate.is_shared:
+            sources.append((0, self._destination))
         for rank, folder in sources:
             path = folder / candidate.name / MANIFEST
             data = self._peers.from_rank(rank, partial(self._read, path))
             with contextlib.suppress(DamageError):
-                if (manifest := decode(data, path)).kind != FOLDER:
+                manifest = decode(data, path)
+                if manifest.kind != FOLDER:
                     return manifest
             problem = f"its {MANIFEST} is missing or damaged"
         raise DamageError(problem)
 
     def read_ahead(self, lend: Callable[[list[int]], list[Block]]) -> None:
-        """This rank's files of the newest local checkpoint, which is most often the one to restore."""
+        """Reads this rank's files of the newest local checkpoint, which is most often the one to restore."""
         for checkpoint in self._store.sealed()[-1:]:
             with contextlib.suppress(DamageError, OSError):
-                if (manifest := checkpoint.manifest).kind == STATE and self._has_node_to_itself(manifest):
+                manifest = checkpoint.manifest
+                if manifest.kind == STATE and self._has_node_to_itself(manifest):
                     names = manifest.ranks[self._peers.rank]
                     for number, block in enumerate(lend([manifest.files[name].size_bytes for name in names])):
                         if self.read_file(checkpoint.data / names[number], manifest, block, []):
                             self._in_memory[block] = (checkpoint.name, names[number])
 
     def _has_node_to_itself(self, manifest: Manifest) -> bool:
-        """Ranks that share a node first agree on who reads each replica."""
+        """Ranks that share a node cannot read ahead, since they must first agree on which reads each replica."""
         return len(manifest.ranks) == manifest.nodes == self._peers.size
 
     def fetch(self, candidate: Candidate, manifest: Manifest, names: list[str], blocks: list[Block]) -> None:
-        """Each is checked against its checksum."""
-        peers, local, damage = self._peers, self._store.checkpoint(candidate.name).data, list[str]()
+        """Reads files from the local disk, then from peers, then from shared storage, and checks their checksums."""
+        peers = self._peers
+        local = self._store.checkpoint(candidate.name).data
+        damage: list[str] = []
         wanted = {
             number: name
             for number, name in enumerate(names)
@@ -142,11 +169,12 @@ class Finder:
                     del wanted[number]
 
         peers.together(lambda: try_folder(local))
-        if len(candidate.holders) and peers.size > 1:
-            self._swap(candidate, manifest, wanted, blocks, damage)
-        peers.on(candidate.is_shared, lambda: try_folder(self._destination / candidate.name))
+        if candidate.holders and peers.size > 1:
+            self._fetch_from_peers(candidate, manifest, wanted, blocks, damage)
+        peers.run_if(candidate.is_shared, lambda: try_folder(self._destination / candidate.name))
         outcomes = peers.gather((list(wanted.values()), damage))
-        missing, damage = ([one for outcome in outcomes for one in outcome[side]] for side in (0, 1))
+        missing = [name for unread, _ in outcomes for name in unread]
+        damage = [problem for _, problems in outcomes for problem in problems]
         if missing and (damage or candidate.is_shared):
             raise DamageError(damage[-1] if damage else f"{missing[0]} is missing")
         if missing:
@@ -162,41 +190,32 @@ class Finder:
             return False
         except (DamageError, OSError) as error:
             if isinstance(error, OSError) and not path.is_relative_to(self._store.root):
-                raise  # the storage is in trouble, which says nothing about the checkpoint
+                raise  # an error of shared storage does not mean that the checkpoint is damaged
             damage.append(str(error))
             return False
         return True
 
-    def _swap(
+    def _fetch_from_peers(
         self, candidate: Candidate, manifest: Manifest, wanted: dict[int, str], blocks: list[Block], damage: list[str]
     ) -> None:
-        """Transfers go in one order that all ranks know, so none can wait for another in a circle."""
-        peers, local = self._peers, self._store.checkpoint(candidate.name).data
+        """All ranks go through the transfers in the same order, so they cannot deadlock."""
+        peers = self._peers
+        local = self._store.checkpoint(candidate.name).data
         if not any(peers.gather(bool(wanted))):
             return
         offers = peers.gather({path.name for path in local.glob("*")} if peers.rank in candidate.holders else set())
-        tried: set[tuple[int, int, int]] = set()
-        while transfers := [
-            (givers[(taker + number) % len(givers)], taker, number, name)
-            for taker, needs in enumerate(peers.gather(dict(wanted)))
-            for number, name in needs.items()
-            if (
-                givers := [
-                    one
-                    for one in candidate.holders
-                    if one != taker and name in offers[one] and (one, taker, number) not in tried
-                ]
-            )
-        ]:
-            for giver, taker, number, name in transfers:
-                tried.add((giver, taker, number))
-                if peers.rank == giver:
-                    self.read_file(local / name, manifest, block := Block(manifest.files[name].size_bytes), damage)
-                    peers.send(block.tensor, taker)
-                elif peers.rank == taker:
-                    peers.receive(blocks[number].tensor, giver)
-                    if blocks[number].digest(self._threads) == manifest.files[name].digest:
-                        del wanted[number]
+        tried: set[_Transfer] = set()
+        while transfers := _plan_transfers(peers.gather(dict(wanted)), offers, candidate.holders, tried):
+            for transfer in transfers:
+                tried.add(transfer)
+                if peers.rank == transfer.sender:
+                    block = Block(manifest.files[transfer.name].size_bytes)
+                    self.read_file(local / transfer.name, manifest, block, damage)
+                    peers.send(block.tensor, transfer.receiver)
+                elif peers.rank == transfer.receiver:
+                    peers.receive(blocks[transfer.block].tensor, transfer.sender)
+                    if blocks[transfer.block].digest(self._threads) == manifest.files[transfer.name].digest:
+                        del wanted[transfer.block]
 
     def _read(self, path: Path) -> bytes:
         try:
@@ -208,3 +227,21 @@ class Finder:
 
     def _hung(self, path: Path) -> CheckpointError:
         return CheckpointError(f"{path} has not answered for {format_duration(self._timeout_seconds)}")
+
+
+def _plan_transfers(
+    wanted: list[dict[int, str]], offers: list[set[str]], holders: list[int], tried: set[_Transfer]
+) -> list[_Transfer]:
+    """Chooses an untried sender for each missing file, and spreads the load. ``wanted`` and ``offers`` are by rank."""
+    transfers = []
+    for receiver, files in enumerate(wanted):
+        for block, name in files.items():
+            untried = []
+            for sender in holders:
+                if sender != receiver and name in offers[sender]:
+                    transfer = _Transfer(sender, receiver, block, name)
+                    if transfer not in tried:
+                        untried.append(transfer)
+            if untried:
+                transfers.append(untried[(receiver + block) % len(untried)])
+    return transfers

@@ -30,8 +30,8 @@ if TYPE_CHECKING:
 class RestoreRequest:
     state: MutableMapping[Any, Any]
     step: int | None = None
-    label: str | None = None  # then the state is filled with everything, and every rank gets that of rank 0
-    from_rank: int | None = None  # the saved rank whose entries this rank gets. By default its own
+    label: str | None = None  # with a label, the state gets every saved entry, and every rank gets those of rank 0
+    from_rank: int | None = None  # the saved rank whose entries this rank gets; by default its own
     weights_only: bool | None = False  # as in torch.load
 
 
@@ -43,7 +43,7 @@ class Loader:
         peers: Peers,
         threads: Threads,
         snapshot: Snapshot,
-        link: AgentSession,
+        agent: AgentSession,
         finder: Finder,
         timeout_seconds: float,
     ) -> None:
@@ -52,39 +52,43 @@ class Loader:
         self._peers = peers
         self._threads = threads
         self._snapshot = snapshot
-        self._link = link
+        self._agent = agent
         self._finder = finder
         self._timeout_seconds = timeout_seconds
 
-    def load(self, candidate: Candidate, manifest: Manifest, wish: RestoreRequest, nodes: int) -> None:
+    def load(self, candidate: Candidate, manifest: Manifest, request: RestoreRequest, nodes: int) -> None:
         peers = self._peers
-        is_trusted = wish.weights_only is False
+        is_trusted = request.weights_only is False
         has_same_ranks = len(manifest.ranks) == peers.size
-        is_chosen = all(peers.together(lambda: _has_chosen_rank(wish, manifest)))
+        is_chosen = all(peers.together(lambda: _has_chosen_rank(request, manifest)))
         inspection = None
-        if not wish.label and (manifest.kind == DCP or not (has_same_ranks or is_chosen)):
+        if not request.label and (manifest.kind == DCP or not (has_same_ranks or is_chosen)):
             inspection = self._inspect(candidate, manifest, nodes)
-        # Each rank reads one saved rank's files. Else all get what the saved ranks had in common.
+        # If is_by_rank, each rank reads one saved rank's files. Otherwise all get what the saved ranks had in common.
         is_by_rank = True
         if inspection:
             is_by_rank = bool(inspection.per_rank or inspection.on_some_ranks) and (has_same_ranks or is_chosen)
         if inspection and not is_by_rank:
             stored = inspection.stored
-            peers.together(partial(_refuse_per_rank, inspection, wish, manifest))
+            peers.together(partial(_refuse_per_rank, inspection, request, manifest))
         else:
-            stored = self._read_rank(candidate, manifest, wish)
+            stored = self._read_rank(candidate, manifest, request)
         plans: list[RestorePlan] = []
         direct: list[Fill] = []
         resharded: list[Fill] = []
 
         def make_plan() -> bool:
             try:
-                plan = RestorePlan(wish.state, stored, everything=bool(wish.label), weights_only=wish.weights_only)
+                plan = RestorePlan(
+                    request.state, stored, everything=bool(request.label), weights_only=request.weights_only
+                )
             except pickle.UnpicklingError as error:
-                raise CheckpointError(f"{wish.label or candidate.name} cannot be loaded: {error}") from error
+                raise CheckpointError(f"{request.label or candidate.name} cannot be loaded: {error}") from error
             for fill in plan.fills:
-                is_at_hand = fill.item is None or (is_by_rank and filling.fits(fill))
-                (direct if is_at_hand else resharded).append(fill)
+                if fill.item is None or (is_by_rank and filling.fits(fill)):
+                    direct.append(fill)
+                else:
+                    resharded.append(fill)
             if resharded and not is_trusted:
                 raise cannot_restore(resharded[0].key, "it is sharded, and weights_only does not allow DCP's metadata")
             filling.refuse_conflicts(direct)
@@ -109,25 +113,25 @@ class Loader:
             plans[0].finish()
             local = self._store.checkpoint(candidate.name)
             if peers.rank in candidate.holders and len(candidate.holders) == manifest.nodes and not local.has(READY):
-                local.mark(READY)  # its trainer died just before it could say so
+                local.mark(READY)  # the trainer that saved it died just before it could set this mark
 
         peers.together(apply)
-        peers.together(finish)  # which may run the job's collectives, so no rank may have failed before
+        peers.together(finish)  # this may run the job's collectives, so it starts only once no rank has failed
 
-    def _read_rank(self, candidate: Candidate, manifest: Manifest, wish: RestoreRequest) -> list[Stored]:
+    def _read_rank(self, candidate: Candidate, manifest: Manifest, request: RestoreRequest) -> list[Stored]:
         peers = self._peers
-        rank = peers.rank if wish.from_rank is None else wish.from_rank
-        if wish.label:
+        rank = peers.rank if request.from_rank is None else request.from_rank
+        if request.label:
             rank = 0
         fetch = partial(self._finder.fetch, candidate, manifest)
         blocks = node_reading.read_files(
             manifest.ranks[rank], manifest, fetch, self._store.node_id, peers, self._snapshot, self._threads
         )
         try:
-            items = items_in(blocks[0], is_trusted=wish.weights_only is False)
+            items = items_in(blocks[0], is_trusted=request.weights_only is False)
         except pickle.UnpicklingError as error:
-            raise CheckpointError(f"{wish.label or candidate.name} cannot be loaded: {error}") from error
-        return [Stored(item, partial(item.read, blocks, wish.weights_only), rank) for item in items]
+            raise CheckpointError(f"{request.label or candidate.name} cannot be loaded: {error}") from error
+        return [Stored(item, partial(item.read, blocks, request.weights_only), rank) for item in items]
 
     def _inspect(self, candidate: Candidate, manifest: Manifest, nodes: int) -> "Inspection":
         from iostall.checkpoint.restore import resharding  # DCP takes a second to import
@@ -135,34 +139,34 @@ class Loader:
         if not candidate.is_shared and not manifest.nodes == nodes == 1:
             if len(candidate.holders) < manifest.nodes:
                 raise IncompleteError("it was not flushed, and some of its nodes are gone")
-            self._peers.on(self._peers.rank in candidate.holders, partial(self._flush, manifest))
+            self._peers.run_if(self._peers.rank in candidate.holders, partial(self._flush, manifest))
         return resharding.inspect(self._folder(candidate, manifest, nodes), manifest, self._finder, self._peers)
 
     def _folder(self, candidate: Candidate, manifest: Manifest, nodes: int) -> Path:
-        """One that holds all files, and that all ranks see."""
+        """A folder that holds all of the checkpoint's files, and that all ranks can see."""
         if not candidate.is_shared and manifest.nodes == nodes == 1:
             return self._store.checkpoint(candidate.name).data
         return self._destination / candidate.name
 
     def _flush(self, manifest: Manifest) -> None:
-        """Only shared storage can serve another sharding."""
+        """Resharding needs all files in one folder, which only shared storage offers to several nodes."""
         self._store.checkpoint(manifest.name).mark(READY)
-        with self._link.urgent():
-            self._link.await_durable(manifest.name, manifest.pinned, self._timeout_seconds)
+        with self._agent.urgent():
+            self._agent.await_durable(manifest.name, manifest.pinned, self._timeout_seconds)
 
 
-def _has_chosen_rank(wish: RestoreRequest, manifest: Manifest) -> bool:
-    if wish.from_rank is not None and wish.from_rank >= len(manifest.ranks):
+def _has_chosen_rank(request: RestoreRequest, manifest: Manifest) -> bool:
+    if request.from_rank is not None and request.from_rank >= len(manifest.ranks):
         raise CheckpointError(
-            f"from_rank is {wish.from_rank}, but the last rank that saved is {len(manifest.ranks) - 1}"
+            f"from_rank is {request.from_rank}, but the last rank that saved is {len(manifest.ranks) - 1}"
         )
-    return wish.from_rank is not None
+    return request.from_rank is not None
 
 
-def _refuse_per_rank(inspection: "Inspection", wish: RestoreRequest, manifest: Manifest) -> None:
+def _refuse_per_rank(inspection: "Inspection", request: RestoreRequest, manifest: Manifest) -> None:
     """A key that only some ranks had may go to a module or tensor that names it, but would join any other container."""
-    entries = {str(key) for key in wish.state}
-    inventory = Inventory(wish.state)
+    entries = {str(key) for key in request.state}
+    inventory = Inventory(request.state)
     in_modules = tuple(f"{key}." for key in inventory.modules)
     for stored in inspection.stored:
         key = stored.item.key

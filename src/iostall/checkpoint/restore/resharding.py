@@ -36,7 +36,7 @@ class Inspection:
 
 @dataclass
 class _Findings:
-    """In the files of some of the saved ranks."""
+    """What the files of some of the saved ranks hold."""
 
     items: dict[str, tuple[int, Item, bytes]] = field(default_factory=dict)  # with its rank, and a value's bytes
     checksums: list[differences.Checksum] = field(default_factory=list)
@@ -46,7 +46,7 @@ class _Findings:
 
 
 def inspect(folder: Path, manifest: Manifest, finder: Finder, peers: Peers) -> Inspection:
-    """The ranks share the reading of every byte."""
+    """Reads and checks every byte of a checkpoint. The ranks share that work."""
     shares = peers.together(lambda: _inspect_share(folder, manifest, finder, peers))
     whole = _Findings()
     for share in shares:
@@ -74,7 +74,7 @@ def inspect(folder: Path, manifest: Manifest, finder: Finder, peers: Peers) -> I
 
 
 def load_alone(state: dict[str, Any], folder: Path) -> None:
-    """With stock DCP, and without the other ranks."""
+    """Loads with stock DCP, and without the other ranks."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that it runs alone, or that the older call is deprecated
         if "no_dist" in signature(dcp.load).parameters:
@@ -84,12 +84,12 @@ def load_alone(state: dict[str, Any], folder: Path) -> None:
 
 
 def fill(folder: Path, fills: list[Fill], threads: Threads, timeout_seconds: float) -> None:
-    state = {one.item.key: one.target for one in fills if one.item}
+    state = {entry.item.key: entry.target for entry in fills if entry.item}
     try:
         threads.submit(partial(load_alone, state, folder)).result(timeout_seconds)
     except HangError:
         raise CheckpointError(f"{folder} was not read within {format_duration(timeout_seconds)}") from None
-    except dcp.CheckpointException as error:  # which is no Exception
+    except dcp.CheckpointException as error:  # it does not derive from Exception
         raise CheckpointError(f"cannot read {folder}: {next(iter(error.failures.values()))[0]!r}") from error
 
 

@@ -12,7 +12,7 @@ from iostall.checkpoint.state.objects import cannot_restore
 class Stored:
     item: Item
     read: Callable[[], Any]
-    rank: int = 0  # whose index the item is from
+    rank: int = 0  # the saved rank whose index lists the item
 
     @property
     def place(self) -> tuple[int, int, int]:
@@ -34,19 +34,19 @@ class Branch(dict[Any, Any]):
 
 def build_tree(stored: list[Stored]) -> Branch:
     root = Branch()
-    for one in stored:
-        path = one.item.path
+    for leaf in stored:
+        path = leaf.item.path
         above = [root]
         for depth, part in enumerate(path, 1):
             branch = above[-1]
             branch.is_list = isinstance(part, list)
             name = part[0] if branch.is_list else part
             if depth == len(path):
-                branch.setdefault(name, one)
+                branch.setdefault(name, leaf)
             elif not isinstance(branch.get(name), Branch):  # perhaps in place of another rank's empty dict
                 branch[name] = Branch()
             above.append(branch[name])
-        for depth, kind, fact in one.item.notes:
+        for depth, kind, fact in leaf.item.notes:
             above[depth].notes[kind] = fact
     return root
 

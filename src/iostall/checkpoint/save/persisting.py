@@ -1,4 +1,4 @@
-"""From the ranks' snapshots to a checkpoint on every node's disk. It runs in the background, on all ranks in step."""
+"""Writes the ranks' snapshots as a checkpoint on every node's disk. All ranks run it together, in the background."""
 
 import contextlib
 import os
@@ -21,13 +21,18 @@ from iostall.system.durable import write_atomically
 
 class Persister:
     def __init__(self, store: LocalStore, peers: Peers, threads: Threads) -> None:
-        self._store, self._peers, self._threads = store, peers, threads
-        hellos = peers.together(lambda: (store.node_id, os.urandom(6).hex()))
-        numbers = {node: number for number, node in enumerate(dict.fromkeys(node for node, _ in hellos))}
-        self.node_of, self._run = [numbers[node] for node, _ in hellos], hellos[0][1]
-        self.nodes, self._node = len(numbers), self.node_of[peers.rank]
+        self._store = store
+        self._peers = peers
+        self._threads = threads
+        reports = peers.together(lambda: (store.node_id, os.urandom(6).hex()))
+        node_ids = [node_id for node_id, _ in reports]
+        numbers = {node_id: number for number, node_id in enumerate(dict.fromkeys(node_ids))}
+        self.node_of = [numbers[node_id] for node_id in node_ids]  # by rank
+        self._run = reports[0][1]  # rank 0's random token
+        self.nodes = len(numbers)
+        self._node = self.node_of[peers.rank]
         self.leads_node = self.node_of.index(self._node) == peers.rank
-        self.base: str | None = None  # the last one that was saved or restored, which stays until the next is whole
+        self.base: str | None = None  # the checkpoint last saved or restored, which is kept until the next is whole
         self._layout: Layout | None = None
         self._indices: list[bytes] = []
         self._metadata = b""
@@ -51,21 +56,21 @@ class Persister:
             files, ranks, writers = self._assign(contents)
             files[METADATA], kept = peers.from_rank(0, lambda: self._decide(ranks, per_rank))
             manifest = Manifest(**vars(order), run=self._run, nodes=self.nodes, files=files, ranks=ranks)
-            peers.on(self.leads_node, lambda: local_retention.make_room(self._store, checkpoint, kept, self._node))
+            peers.run_if(self.leads_node, lambda: local_retention.make_room(self._store, checkpoint, kept, self._node))
             own = {
                 name: block
                 for name, block in zip(ranks[peers.rank], snapshot.blocks, strict=True)
                 if block and writers[name] == peers.rank
             }
             peers.together(lambda: self._write(checkpoint, own))
-            peers.on(self.leads_node, lambda: checkpoint.seal(manifest))
+            peers.run_if(self.leads_node, lambda: checkpoint.seal(manifest))
         except CheckpointError:
             if self.leads_node:
                 with contextlib.suppress(OSError):
                     checkpoint.remove()
             raise
         self.base = order.name
-        peers.on(peers.rank == 0, lambda: checkpoint.mark(READY))
+        peers.run_if(peers.rank == 0, lambda: checkpoint.mark(READY))
 
     def _describe_blocks(self, snapshot: Snapshot) -> list[Content | Holder]:
         assert snapshot.layout
@@ -93,14 +98,18 @@ class Persister:
             node = min((self.node_of[rank] for rank in holders[checksum]), key=bytes_to_flush.__getitem__)
             files[names[checksum]] = Entry(sizes[checksum], checksum, node)
             bytes_to_flush[node] += sizes[checksum]
-            if near := [rank for rank in holders[checksum] if self.node_of[rank] == self._node]:
+            near = [rank for rank in holders[checksum] if self.node_of[rank] == self._node]
+            if near:
                 writer = min(near, key=bytes_to_write.__getitem__)
                 writers[names[checksum]] = writer
                 bytes_to_write[writer] += sizes[checksum]
         return files, [[names[content.digest] for content in blocks] for blocks in contents], writers
 
     def _decide(self, ranks: list[list[str]], per_rank: set[str]) -> tuple[Entry, set[str]]:
-        """Rank 0 chooses for all nodes which earlier checkpoints stay, so none drops what node 0 may yet name."""
+        """Rank 0 builds the metadata, and chooses the checkpoints that all nodes keep.
+
+        One choice for all means that no node drops a checkpoint that node 0 may still decide to flush.
+        """
         if self._metadata_source != (ranks, per_rank):
             self._metadata = build_metadata(self._indices, ranks, per_rank)
             self._metadata_source = (ranks, per_rank)

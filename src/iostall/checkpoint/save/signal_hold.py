@@ -58,7 +58,7 @@ class SignalHold:
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
-        """Apart from ``hold``, which may be called at exit, when Python 3.12 starts no thread."""
+        """Starts the thread ahead of ``hold``, which may be called at exit, when Python 3.12 starts no thread."""
         with self._lock:
             if not self._thread:
                 self._thread = threading.Thread(target=self._watch, name="iostall-signals", daemon=True)
@@ -82,7 +82,7 @@ class SignalHold:
             holder.await_local_write()
 
     def release(self, holder: Holder) -> None:
-        self._update(lambda one: one is holder)
+        self._update(lambda other: other is holder)
 
     def note_fork(self) -> None:
         self._came_before_fork = {number for number in list(self._held) if _has_come(number)}
@@ -98,7 +98,7 @@ class SignalHold:
         while True:
             self._wake.wait(_POLL_SECONDS if self._holders else None)
             self._wake.clear()
-            self._update(lambda one: one.is_safe())
+            self._update(lambda holder: holder.is_safe())
 
     def _update(self, is_done: Callable[[Holder], bool]) -> None:
         with self._lock:

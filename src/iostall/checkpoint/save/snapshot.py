@@ -34,7 +34,7 @@ class Snapshot:
         self._prepared: _Prepared | None = None
         self._signature: list[Any] = []
         self._views: list[tuple[int, Any]] = []  # by the number of the part that goes there
-        self._own_blocks: set[int] = set()  # of this layout, those that no other rank of the node had
+        self._own_blocks: set[int] = set()  # the blocks of this layout that no other rank of the node had
         self._rehearsed: set[tuple[str, type, bool]] = set()
         self._has_warned = False
 
@@ -75,7 +75,7 @@ class Snapshot:
         return sum(len(block) for block in self.blocks if block)
 
     def lend(self, sizes: list[int]) -> list[Block]:
-        """To a restore, which so needs no memory of its own, and leaves the pages warm for the first save."""
+        """Lends the buffers to a restore, which then needs no memory of its own and warms the pages for a save."""
         self.layout = None
         self._views = []
         held = [block for block in self.blocks if block]
@@ -92,7 +92,8 @@ class Snapshot:
         for number, leaf in enumerate(state.leaves):
             part = Part(leaf=leaf, twin=number)
             if isinstance(leaf.value, torch.Tensor):
-                part.tensor = tensor = _plain_tensor(leaf)
+                tensor = _plain_tensor(leaf)
+                part.tensor = tensor
                 form: Any = (tensor.dtype, tensor.shape, leaf.shard)
                 if tensor is not leaf.value and is_sharded(leaf.value):
                     form += (leaf.value.shape, leaf.value.placements, leaf.value.device_mesh)
@@ -109,7 +110,7 @@ class Snapshot:
         return parts, signature
 
     def _broadcast_buffers(self, parts: list[Part], state: FlatState) -> set[int]:
-        """The search walks the whole heap, so it is spared where only values have changed, as in a growing log."""
+        """The search walks the whole heap, so it is skipped if only values have changed, as in a growing log."""
         known = {item.key: item for item in self.layout.items if item.dtype is not None} if self.layout else {}
         tensors = {part.leaf.key: number for number, part in enumerate(parts) if part.tensor is not None}
         if tensors.keys() != known.keys():
@@ -128,13 +129,14 @@ class Snapshot:
         return data
 
     def _identify_blocks(self, prepared: _Prepared, has_neighbours: bool) -> list[tuple[int, str | None]]:
-        """The size of each, and the fingerprint of each that may be a replica."""
+        """The size of each block, and the fingerprint of each block that may be a replica."""
         layout = prepared.layout
         tensors: dict[int, list[Any]] = {}
-        for number, item in enumerate(layout.items) if has_neighbours else ():
-            part = prepared.parts[number]
-            if layout.streams[item.block] == LARGE and item.block not in self._own_blocks and part.twin == number:
-                tensors.setdefault(item.block, []).append(part.tensor)
+        if has_neighbours:
+            for number, item in enumerate(layout.items):
+                part = prepared.parts[number]
+                if layout.streams[item.block] == LARGE and item.block not in self._own_blocks and part.twin == number:
+                    tensors.setdefault(item.block, []).append(part.tensor)
         weights: dict[Any, Any] = {}
         fingerprints = {
             block: replicas.fingerprint(layout.block_forms[block], own, weights) for block, own in tensors.items()

@@ -106,8 +106,10 @@ class _Flattener:
 
     def _module_contents(self, key: str, module: Any) -> dict[str, Any]:
         is_engine = frameworks.is_engine(module)
-        if not is_engine and (problem := frameworks.problem_with_module(module, self._inventory)):
-            raise cannot_save(key, problem)
+        if not is_engine:
+            problem = frameworks.problem_with_module(module, self._inventory)
+            if problem:
+                raise cannot_save(key, problem)
         placeholders = frameworks.partitioned_names(module)
         contents = {}
         for name, inner in module.state_dict().items():
@@ -176,5 +178,5 @@ def _refuse_equal_keys(leaves: Iterable[Leaf]) -> None:
 def _hides_objects(value: Any) -> bool:
     """To DCP a tuple is one value, so whole modules would be pickled."""
     return isinstance(value, (tuple, list)) and any(
-        is_stateful(one) or isinstance(one, torch.nn.Parameter) or _hides_objects(one) for one in value
+        is_stateful(element) or isinstance(element, torch.nn.Parameter) or _hides_objects(element) for element in value
     )

@@ -124,7 +124,7 @@ class EngineState:
         elif hasattr(self.optimizer, "param_groups"):
             inner_groups = [group["params"] for group in self.optimizer.param_groups]
             for parameters in getattr(self.optimizer, "fp16_groups", inner_groups):
-                groups.append([(engine.param_names.get(one), tuple(one.shape)) for one in parameters])
+                groups.append([(engine.param_names.get(tensor), tuple(tensor.shape)) for tensor in parameters])
         stage = int(engine.zero_optimization_stage())
         return stage, engine.dp_world_size if stage else None, groups
 
@@ -139,7 +139,7 @@ class EngineState:
 
     def partitions(self) -> dict[str, Any]:
         """This rank's part of each ZeRO-3 parameter that has no master weight, such as a frozen one."""
-        optimized = {id(one) for group in getattr(self.optimizer, "fp16_groups", []) for one in group}
+        optimized = {id(tensor) for group in getattr(self.optimizer, "fp16_groups", []) for tensor in group}
         partitions = {}
         for name, parameter in self._engine.module.named_parameters():
             if hasattr(parameter, "ds_id") and id(parameter) not in optimized:

@@ -125,8 +125,10 @@ class _Pairing:
         elif _is_immutable(current, saved):
             if _is_frozen(current) and not _is_singleton(saved):
                 self._pair_attributes(key, current, saved)
-        elif (restore := self._restorer(key, current, saved, is_entry)) and self._claim(current, saved):
-            restore()
+        else:
+            restore = self._restorer(key, current, saved, is_entry)
+            if restore and self._claim(current, saved):
+                restore()
 
     def _restorer(self, key: str, current: Any, saved: Any, is_entry: bool) -> Callable[[], None] | None:
         """How a mutable object takes the saved state, if there is a way."""
@@ -195,10 +197,9 @@ class _Pairing:
                 self.live[id(part)] = parts[name]
         present = current.state_dict(keep_vars=True)
         stored = saved.state_dict(keep_vars=True)
-        if odd := sorted(present.keys() ^ stored.keys()):
-            raise cannot_restore(
-                f"{key}.{odd[0]}", f"it is not in the {'checkpoint' if odd[0] in present else 'module'}"
-            )
+        if unmatched := sorted(present.keys() ^ stored.keys()):
+            lacking = "checkpoint" if unmatched[0] in present else "module"
+            raise cannot_restore(f"{key}.{unmatched[0]}", f"it is not in the {lacking}")
         for name, value in present.items():
             if isinstance(value, torch.Tensor) and not name.endswith(EXTRA_STATE):
                 self.pair(f"{key}.{name}", value, stored[name], is_entry=False)
@@ -213,8 +214,10 @@ class _Pairing:
             return
 
         def checked_state() -> Any:
-            present = [[id(one) for one in group["params"]] for group in current.param_groups]
-            stored = [[id(self.live.get(id(one))) for one in group["params"]] for group in saved.param_groups]
+            present = [[id(parameter) for parameter in group["params"]] for group in current.param_groups]
+            stored = [
+                [id(self.live.get(id(parameter))) for parameter in group["params"]] for group in saved.param_groups
+            ]
             unpaired = id(None)
             if list(map(len, present)) != list(map(len, stored)) or any(
                 then not in (now, unpaired)
@@ -256,8 +259,8 @@ class _Pairing:
         self._pair_attributes(key, current, saved)
         self._later(partial(_set_attributes, current), lambda: self.resolve(_attributes(saved)))
 
-    def _refusal(self, key: str, why: str) -> CheckpointError:
-        return cannot_save(key, why) if self._is_rehearsal else cannot_restore(key, why)
+    def _refusal(self, key: str, reason: str) -> CheckpointError:
+        return cannot_save(key, reason) if self._is_rehearsal else cannot_restore(key, reason)
 
 
 def _is_immutable(current: Any, saved: Any) -> bool:
@@ -292,8 +295,8 @@ def _is_process_state(value: Any) -> bool:
 
 def _is_written_in_python(value: Any) -> bool:
     """Whether its attributes are all of its state. A class in C defines a built-in __new__."""
-    constructors = [vars(one).get("__new__") for one in type(value).__mro__[:-1]]
-    return not any(isinstance(one, types.BuiltinFunctionType) for one in constructors)
+    constructors = [vars(kind).get("__new__") for kind in type(value).__mro__[:-1]]
+    return not any(isinstance(constructor, types.BuiltinFunctionType) for constructor in constructors)
 
 
 def _attributes(value: Any) -> dict[str, Any]:

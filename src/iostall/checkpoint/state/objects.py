@@ -47,7 +47,7 @@ def as_bytes(tensor: Any) -> Any:
 
 def has_class(value: object, package: str, name: str) -> bool:
     """Like isinstance, without importing the package."""
-    return any(one.__name__ == name and one.__module__.startswith(package) for one in type(value).__mro__)
+    return any(kind.__name__ == name and kind.__module__.startswith(package) for kind in type(value).__mro__)
 
 
 def unwrap_module(module: Any) -> Any:
@@ -68,7 +68,7 @@ def unwrap_module(module: Any) -> Any:
 def unwrap_optimizer(value: Any) -> Any:
     """The optimizer inside the wrappers of Accelerate and Lightning. Anything else is returned as it is."""
     while isinstance(value, torch.optim.Optimizer) and any(
-        one.__name__ in _OPTIMIZER_WRAPPERS for one in type(value).__mro__
+        kind.__name__ in _OPTIMIZER_WRAPPERS for kind in type(value).__mro__
     ):
         value = value.optimizer
     return value
@@ -95,7 +95,7 @@ def live_instances(classes: set[type]) -> list[Any]:
     Each instance refers to its class. gc.get_objects would also hold on to tuples that other threads are still
     building, and make those threads fail.
     """
-    return [one for one in gc.get_referrers(*classes) if type(one) in classes]
+    return [referrer for referrer in gc.get_referrers(*classes) if type(referrer) in classes]
 
 
 class Inventory:
@@ -128,13 +128,13 @@ class Inventory:
 def is_branch(value: Any) -> bool:
     """Whether it is a list whose elements are saved one by one. A list of plain values is one value."""
     return isinstance(value, list) and any(
-        isinstance(one, (Mapping, torch.Tensor)) or is_stateful(one) or is_branch(one) for one in value
+        isinstance(element, (Mapping, torch.Tensor)) or is_stateful(element) or is_branch(element) for element in value
     )
 
 
-def cannot_save(key: str, why: str) -> CheckpointError:
-    return CheckpointError(f"{key} cannot be saved: {why}")
+def cannot_save(key: str, reason: str) -> CheckpointError:
+    return CheckpointError(f"{key} cannot be saved: {reason}")
 
 
-def cannot_restore(key: str, why: str) -> CheckpointError:
-    return CheckpointError(f"{key} cannot be restored: {why}")
+def cannot_restore(key: str, reason: str) -> CheckpointError:
+    return CheckpointError(f"{key} cannot be restored: {reason}")

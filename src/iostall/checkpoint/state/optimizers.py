@@ -24,7 +24,7 @@ class ParameterNames:
 
     def of(self, optimizer: Any) -> list[str] | list[int]:
         """As get_state_dict has them. Or their numbers, if some have no name or two have the same."""
-        names = [self._in_modules.get(id(one), ("", ""))[1] for one in parameters_of(optimizer)]
+        names = [self._in_modules.get(id(parameter), ("", ""))[1] for parameter in parameters_of(optimizer)]
         if _are_distinct(names):
             return names
         return list(range(len(names)))

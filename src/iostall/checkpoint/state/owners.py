@@ -59,7 +59,7 @@ def find_extra_state_owners(key: str, entry: Mapping[Any, Any], inventory: Inven
     if not names or not hasattr(entry, "_metadata"):
         return {}
     stock = torch.nn.Module.get_extra_state
-    classes = {one for one in subclasses(torch.nn.Module) if getattr(one, "get_extra_state", stock) is not stock}
+    classes = {kind for kind in subclasses(torch.nn.Module) if getattr(kind, "get_extra_state", stock) is not stock}
     in_state = {id(part) for module in inventory.modules.values() for part in module.modules()}
     gc.collect()
     by_memory: dict[frozenset[Any], list[Any]] = {}
@@ -81,11 +81,14 @@ def refuse_stale_optimizer_states(inventory: Inventory) -> None:
     for key, entry in inventory.mappings.items():
         if not is_optimizer_state(entry) or entry["state"]:
             continue
-        if any(not one.state and _group_sizes(one.param_groups) == _sizes_in(entry) for one in _stateless_optimizers):
+        sizes = _sizes_in(entry)
+        if any(not known.state and _group_sizes(known.param_groups) == sizes for known in _stateless_optimizers):
             continue
-        alike = [one for one in _live_optimizers(inventory) if _group_sizes(one.param_groups) == _sizes_in(entry)]
-        _stateless_optimizers.update(one for one in alike if not one.state)
-        if alike and all(one.state for one in alike):
+        alike = [
+            optimizer for optimizer in _live_optimizers(inventory) if _group_sizes(optimizer.param_groups) == sizes
+        ]
+        _stateless_optimizers.update(optimizer for optimizer in alike if not optimizer.state)
+        if alike and all(optimizer.state for optimizer in alike):
             raise cannot_save(key, f"it was taken before the optimizer's first step; {_PASS_THE_OBJECT}")
 
 
@@ -121,8 +124,10 @@ def _ambiguous_form(entry: Mapping[Any, Any]) -> Any:
 
 
 def _refuse_zero_copies(copies: dict[str, Mapping[Any, Any]], inventory: Inventory) -> None:
-    classes = {one for one in subclasses(torch.nn.Module) if one.__name__ == "DeepSpeedEngine"}
-    for engine in live_instances(set[type]().union(*map(subclasses, classes))) if classes else []:
+    classes = {kind for kind in subclasses(torch.nn.Module) if kind.__name__ == "DeepSpeedEngine"}
+    if not classes:
+        return
+    for engine in live_instances(set[type]().union(*map(subclasses, classes))):
         if problem := frameworks.problem_with_module(engine.module, inventory):
             own = {_memory_of(engine.state_dict(), ""), _memory_of(engine.module.state_dict(), "")}
             for key, entry in copies.items():
@@ -144,23 +149,23 @@ def _matching_objects(entry: Mapping[Any, Any], inventory: Inventory) -> list[An
 
 def _live_optimizers(inventory: Inventory) -> list[Any]:
     found = _live_outside(torch.optim.Optimizer, inventory)
-    return [one for one in found if is_plain_optimizer(one) and "param_groups" in vars(one)]
+    return [optimizer for optimizer in found if is_plain_optimizer(optimizer) and "param_groups" in vars(optimizer)]
 
 
 def _live_outside(base: type, inventory: Inventory) -> list[Any]:
     """An object that is in the state itself is restored from its own entry."""
     in_state = set(map(id, inventory.statefuls.values()))
-    return [one for one in live_instances(subclasses(base)) if id(one) not in in_state]
+    return [instance for instance in live_instances(subclasses(base)) if id(instance) not in in_state]
 
 
-def _is_same_state(one: Any, other: Any) -> bool:
-    if one is other:
+def _is_same_state(first: Any, second: Any) -> bool:
+    if first is second:
         return True
-    if isinstance(one, Mapping) and isinstance(other, Mapping):
-        return one.keys() == other.keys() and all(_is_same_state(one[name], other[name]) for name in one)
-    if isinstance(one, (list, tuple)) and type(one) is type(other):
-        return len(one) == len(other) and all(map(_is_same_state, one, other))
-    return isinstance(one, (int, float, str)) and type(one) is type(other) and one == other
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return first.keys() == second.keys() and all(_is_same_state(first[name], second[name]) for name in first)
+    if isinstance(first, (list, tuple)) and type(first) is type(second):
+        return len(first) == len(second) and all(map(_is_same_state, first, second))
+    return isinstance(first, (int, float, str)) and type(first) is type(second) and first == second
 
 
 def _is_connected(owner: Any, entry: Mapping[Any, Any], inventory: Inventory) -> bool:
@@ -171,7 +176,9 @@ def _is_connected(owner: Any, entry: Mapping[Any, Any], inventory: Inventory) ->
     for module in inventory.modules.values():
         tensors.extend(module.parameters())
     pointers = {local_part(tensor).data_ptr() for tensor in tensors}
-    return all(local_part(one).data_ptr() in pointers for group in owner.param_groups for one in group["params"])
+    return all(
+        local_part(parameter).data_ptr() in pointers for group in owner.param_groups for parameter in group["params"]
+    )
 
 
 def _memory_of(state: Mapping[Any, Any], prefix: str) -> frozenset[Any]:
