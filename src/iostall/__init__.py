@@ -12,7 +12,14 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["CheckpointError", "Checkpointer", "Stage", "iterate", "span", "step"]
-_HOMES = {"Checkpointer": ".checkpoint.checkpointer", "CheckpointError": ".errors", "Stage": ".stage.api"}
+_MODULES = {
+    "CheckpointError": ".errors",
+    "Checkpointer": ".checkpoint.checkpointer",
+    "Stage": ".stage.api",
+    "iterate": ".trace.api",
+    "span": ".trace.api",
+    "step": ".trace.api",
+}
 
 
 def __getattr__(name: str) -> object:
@@ -20,5 +27,6 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module 'iostall' has no attribute {name!r}")
     from importlib import import_module
 
-    value = globals()[name] = getattr(import_module(_HOMES.get(name, ".trace.api"), __name__), name)
+    value = getattr(import_module(_MODULES[name], __name__), name)
+    globals()[name] = value
     return value

@@ -36,7 +36,9 @@ def hook_backward(tracer: WaitRecorder, module: Any) -> None:
     marks: list[tuple[int, Any]] = []
 
     def graph_done() -> None:
-        marks.append((monotonic_ns(), tracer.device and tracer.device.mark(Kind.COLLECTIVE, always=True)))
+        start_ns = monotonic_ns()
+        device = tracer.device
+        marks.append((start_ns, device.mark(Kind.COLLECTIVE, always=True) if device else None))
 
     def graph_starts(_: Any) -> None:
         queue_callback(graph_done)
@@ -59,11 +61,12 @@ def hook_backward(tracer: WaitRecorder, module: Any) -> None:
 
 
 def _before_first_node(args: tuple[Any, ...], hook: Any) -> None:
-    """The hook goes when the graph does."""
+    """Registers a hook on the graph's first node. The hook is freed with the graph."""
     compiled = sys.modules.get("torch._dynamo.compiled_autograd")
     if getattr(compiled, "compiled_autograd_enabled", False):
         return  # it would become part of the compiled graph
-    try:  # noqa: SIM105 (this is a hot path)
-        (args[0][0] if isinstance(args[0], (tuple, list)) else args[0]).grad_fn.register_prehook(hook)
+    try:
+        loss = args[0][0] if isinstance(args[0], (tuple, list)) else args[0]
+        loss.grad_fn.register_prehook(hook)
     except Exception:
         pass  # backward itself says what is wrong with its arguments

@@ -6,11 +6,12 @@ from types import FrameType
 
 
 def pass_on_if_from_signal(error: Exception) -> None:
-    """A signal handler of the job, such as a timeout's, can run and raise in the middle of the tracer."""
+    """Re-raises an error that came from one of the job's signal handlers, which can run in the middle of the tracer."""
     entry = error.__traceback__
     while entry:
         for value in entry.tb_frame.f_locals.values():
             # Only a handler is given a frame, as an argument of its own or in *args.
-            if any(isinstance(item, FrameType) for item in (value if type(value) is tuple else (value,))):
+            items = value if type(value) is tuple else (value,)
+            if any(isinstance(item, FrameType) for item in items):
                 raise error
         entry = entry.tb_next

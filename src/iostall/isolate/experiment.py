@@ -21,7 +21,8 @@ from iostall.stage.settings import Settings
 from iostall.system import children
 from iostall.units import format_share, format_size, plural
 
-_LOCAL_ENOUGH, _CLEARLY_SLOWER = 0.95, 0.95
+_LOCAL_ENOUGH = 0.95  # the least hit fraction for which a run counts as being on local data
+_CLEARLY_SLOWER = 0.95
 _MOST_REPLAYED_BATCHES = 8
 
 
@@ -31,13 +32,15 @@ class _Run:
     recording: Path
     ending: Ending
     report: Report | None
-    step_seconds: Floats | None  # None if they are too few
+    step_seconds: Floats | None  # None if there are too few steps
 
 
 class Experiment:
     def __init__(self, trial: Trial, stage: Settings, progress: Callable[[str], None]) -> None:
         """The trial's recording is the folder for all runs."""
-        self._trial, self._stage, self._progress = trial, stage, progress
+        self._trial = trial
+        self._stage = stage
+        self._progress = progress
         self._notes: list[str] = []
 
     def run(self) -> Isolation:
@@ -71,12 +74,13 @@ class Experiment:
             )
             return None
         local = self._run("local", "on the local copy", stage=self._stage)
-        if _hits(local) < _LOCAL_ENOUGH:
+        if _hit_fraction(local) < _LOCAL_ENOUGH:
             self._copy_everything()
             local = self._run("local-whole", "on a copy of all the data", stage=self._stage)
-        if _hits(local) < _LOCAL_ENOUGH:
+        if _hit_fraction(local) < _LOCAL_ENOUGH:
             self._notes.append(
-                f"only {format_share(_hits(local))} of the reads could be served locally; --stage-size sets the room"
+                f"only {format_share(_hit_fraction(local))} of the reads could be served locally; "
+                "--stage-size sets the room"
             )
             return None
         return self._checked(local)
@@ -105,7 +109,8 @@ class Experiment:
     def _if_long_enough(self, run: _Run) -> _Run | None:
         if run.step_seconds is None:
             self._notes.append(f"the run '{run.name}' says nothing: {self._too_short(run)}")
-        return None if run.step_seconds is None else run
+            return None
+        return run
 
     def _copy_everything(self) -> None:
         def fill() -> None:
@@ -134,7 +139,8 @@ class Experiment:
         return _Run(name, recording, ending, diagnosis.report, seconds)
 
     def _too_short(self, run: _Run) -> str:
-        steps, ending = plural(run.report.steps.count if run.report else 0, "step"), run.ending
+        steps = plural(run.report.steps.count if run.report else 0, "step")
+        ending = run.ending
         text = f"the job took {steps}, and {FEWEST_STEPS} are needed; {ending.problem or 'it ended by itself'}"
         if ending.was_guarded:
             return f"{text}. Send that output to ${SCRATCH_VARIABLE}, or permit it with --allow-writes DIR"
@@ -142,21 +148,27 @@ class Experiment:
 
     def _conclude(self, *runs: _Run | None) -> Isolation:
         count = min(len(run.step_seconds) for run in runs if run and run.step_seconds is not None)
-        seconds = [
-            result.settled(run.step_seconds, count) if run and run.step_seconds is not None else None for run in runs
-        ]
-        as_is, local, replayed = (
-            Arm(run.report.steps.count, float(1 / one.mean()), run.report.verdict.cause, str(run.recording))
-            if run and run.report and one is not None
-            else None
-            for run, one in zip(runs, seconds, strict=True)
-        )
+        arms: list[Arm | None] = []
+        seconds: list[Floats | None] = []
+        for run in runs:
+            arm = None
+            settled = None
+            if run and run.report and run.step_seconds is not None:
+                settled = result.settled(run.step_seconds, count)
+                speed = float(1 / settled.mean())
+                arm = Arm(run.report.steps.count, speed, run.report.verdict.cause, str(run.recording))
+            arms.append(arm)
+            seconds.append(settled)
+        as_is, local, replayed = arms
         assert as_is
-        storage, loader = result.gain(seconds[0], seconds[1]), result.gain(seconds[1], seconds[2])
+        storage = result.gain(seconds[0], seconds[1])
+        loader = result.gain(seconds[1], seconds[2])
         if any(gain and (gain.ratio_high or 1) < _CLEARLY_SLOWER for gain in (storage, loader)):
             self._notes.append("a run with less to wait for was slower, so the machine's speed varied; repeat this")
         return Isolation(result.verdict_of(storage, loader), as_is, local, replayed, storage, loader, self._notes)
 
 
-def _hits(run: _Run) -> float:
-    return (run.report and run.report.staging and run.report.staging.hit_fraction) or 0.0
+def _hit_fraction(run: _Run) -> float:
+    if run.report and run.report.staging:
+        return run.report.staging.hit_fraction or 0.0
+    return 0.0

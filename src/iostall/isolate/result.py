@@ -38,7 +38,7 @@ class Isolation:
 
 
 def settled(step_seconds: Floats, count: int) -> Floats:
-    """The same steps of every run."""
+    """The steps after the warm-up, up to a count that all runs share."""
     return step_seconds[int(WARM_UP * count) : count]
 
 
@@ -46,19 +46,28 @@ def gain(before: Floats | None, after: Floats | None) -> Change | None:
     if before is None or after is None:
         return None
     rounds = rounds_for(len(before))
-    speeds = [
-        np.array([1 / seconds.mean(), *(1 / seconds[chosen].mean() for chosen in resamples(len(seconds), rounds, 0))])
-        for seconds in (before, after)
-    ]
-    return ratio_of(*speeds)
+    return ratio_of(_resampled_speeds(before, rounds), _resampled_speeds(after, rounds))
+
+
+def _resampled_speeds(step_seconds: Floats, rounds: int) -> Floats:
+    """Steps a second: first as measured, and then in each bootstrap resample."""
+    speeds = [1 / step_seconds.mean()]
+    for chosen in resamples(len(step_seconds), rounds, 0):
+        speeds.append(1 / step_seconds[chosen].mean())
+    return np.array(speeds)
 
 
 def verdict_of(storage: Change | None, loader: Change | None) -> str:
     if storage is None:
         return "inconclusive"
-    by_storage, by_loader = is_worthwhile(storage), loader is not None and is_worthwhile(loader)
-    if by_storage or by_loader:
-        return "both" if by_storage and by_loader else "storage" if by_storage else "loader"
+    by_storage = is_worthwhile(storage)
+    by_loader = loader is not None and is_worthwhile(loader)
+    if by_storage and by_loader:
+        return "both"
+    if by_storage:
+        return "storage"
+    if by_loader:
+        return "loader"
     return "neither" if loader else "inconclusive"
 
 

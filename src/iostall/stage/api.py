@@ -1,4 +1,4 @@
-"""iostall.Stage"""
+"""iostall.Stage, which stages a dataset from the job's own code."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Stage:
 
     ``size`` caps the cache, and ``reserve`` stays free on its disk. ``include`` and ``exclude`` are glob patterns.
     ``keep`` is ``"job"``, or how long the copies may stay after their last use. ``peers`` are the HOST:PORT of all
-    nodes that pool their caches, and ``listen`` is this node's, where that is not plain.
+    nodes that pool their caches, and ``listen`` is this node's, if more than one of them could be.
     """
 
     _job: Job | None
@@ -75,7 +75,8 @@ class Stage:
         The file is checked now, so ask again for each open.
         """
         path = self._absolute(path)
-        return (self._job and self._job.reader.path(path)) or path
+        copy = self._job.reader.path(path) if self._job else None
+        return copy or path
 
     def close(self) -> None:
         """Ends the job, as the end of the process would. Later reads go to the source."""
@@ -106,11 +107,11 @@ class Stage:
         }
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        """On another node, or once its job has ended, it begins a job of its own and so checks everything anew."""
+        """A copy on another node, or of a job that has ended, begins its own job and so checks every file anew."""
         self._settings = Settings(**cast(dict, state["settings"]))  # type: ignore[type-arg]
         self._source = str(state.get("source", self._settings.sources[0]))
         try:
-            self._job = Job.join(str(state["job"]), _tally_of_run())
+            self._job = Job.join(str(state["job"]), _counters_of_run())
         except (OSError, ValueError):
             self._settings = self._settings._replace(peers=(), listen=None)  # this may be another node
             self._begin()
@@ -118,7 +119,8 @@ class Stage:
     def _begin(self) -> None:
         self._job = None
         try:
-            self._job = job = Job.begin(self._settings, tally=_tally_of_run())
+            job = Job.begin(self._settings, tally=_counters_of_run())
+            self._job = job
             weakref.finalize(self, job.end)
             job.start_filler()
         except OSError as error:
@@ -134,13 +136,14 @@ class Stage:
             return path
         from_here = os.path.join(os.getcwd(), path)
         prefixes = (f"{self._settings.sources[0]}/", f"{os.path.normpath(self._source)}/")
-        is_inside = os.path.normpath(from_here).startswith(prefixes) or (
-            self._job and self._job.reader.locate(from_here)
-        )
-        return from_here if is_inside else os.path.join(self._source, path)
+        if os.path.normpath(from_here).startswith(prefixes):
+            return from_here
+        if self._job and self._job.reader.locate(from_here):
+            return from_here
+        return os.path.join(self._source, path)
 
 
-def _tally_of_run() -> SharedCounters | None:
+def _counters_of_run() -> SharedCounters | None:
     """Under `iostall run`, the counts go into its recording."""
     with contextlib.suppress(OSError, KeyError, ValueError):
         return SharedCounters(json.loads(os.readlink(f"{os.environ[SOCKET_VARIABLE]}.board")))

@@ -1,6 +1,6 @@
 """What the processes of one job on one node share: counters, a few signals, and a pipe to the background filler.
 
-It is anonymous memory, which others reach through its maker's /proc entry. So it cannot outlive the job, and a full
+It is anonymous memory, which others reach through its creator's /proc entry. So it cannot outlive the job, and a full
 or truncated disk cannot fault it.
 """
 
@@ -35,8 +35,10 @@ HIT, PEER, MISSED, PASSED, BACKGROUND, TIMED_BYTES, TIMED_NS, WAITED_NS, CHECKED
 # Words of the header, after its token. Times are monotonic.
 ENDED, JOB_WAITED_NS, SOURCE_USED_NS, FILLS_IN_FLIGHT, USUAL_NS_PER_MB = range(2, 7)
 
-_ROW_WORDS, _ROWS = 16, 4096  # a row for each process. Two that share one can only lose a count
-_NOTE_BYTES, _NOTES = 2048, 64
+_ROW_WORDS = 16
+_ROWS = 4096  # a row of counters for each process. Two processes that share a row can only lose a count
+_NOTE_BYTES = 2048
+_NOTES = 64
 _NOTES_AT = 8 * _ROW_WORDS * (1 + _ROWS)
 _SIZE_BYTES = _NOTES_AT + _NOTE_BYTES * _NOTES
 _F_SETPIPE_SZ = 1031
@@ -44,8 +46,9 @@ _F_SETPIPE_SZ = 1031
 
 class SharedCounters:
     def __init__(self, address: list[Any] | None = None) -> None:
-        """A new one, or the one at an address. Raises OSError if that is gone."""
-        self.pipe = self._memory_file = -1
+        """Creates the shared memory, or attaches to that at ``address``. Raises OSError if its job has ended."""
+        self.pipe = -1
+        self._memory_file = -1
         if address is None:
             address = self._create()
         else:
@@ -62,7 +65,8 @@ class SharedCounters:
         self._memory_file = memory_file("iostall-stage")
         os.ftruncate(self._memory_file, _SIZE_BYTES)
         self._memory = mmap.mmap(self._memory_file, _SIZE_BYTES)
-        self._memory[:16] = token = os.urandom(16)
+        token = os.urandom(16)
+        self._memory[:16] = token
         ends = os.pipe()
         self.pipe = _open_pipe(f"/proc/self/fd/{ends[0]}")
         for end in ends:
@@ -72,7 +76,7 @@ class SharedCounters:
         return [os.getpid(), self._memory_file, self.pipe, token.hex()]
 
     def _attach(self, pid: int, descriptor: int, pipe: int, token: str) -> None:
-        if not _is_board(pid, descriptor):
+        if not _is_shared_memory(pid, descriptor):
             raise FileNotFoundError("the job has ended")
         self._memory_file = posix.open(f"/proc/{pid}/fd/{descriptor}", os.O_RDWR)
         if os.pread(self._memory_file, 16, 0).hex() != token:
@@ -81,7 +85,7 @@ class SharedCounters:
         self.pipe = _open_pipe(f"/proc/{pid}/fd/{pipe}")
 
     def is_over(self) -> bool:
-        return bool(self.words[ENDED]) or not _is_board(*self.address[:2])
+        return bool(self.words[ENDED]) or not _is_shared_memory(*self.address[:2])
 
     def add(self, counter: int, amount: int) -> None:
         self.words[(1 + os.getpid() % _ROWS) * _ROW_WORDS + counter] += amount
@@ -91,18 +95,19 @@ class SharedCounters:
         return {name: sum(rows[index::_ROW_WORDS]) for index, name in enumerate(COUNTERS)}
 
     def send(self, *message: object) -> None:
-        """Never waits. What does not fit in the pipe, or in one write to it, is dropped."""
+        """Sends to the filler without waiting. A message too long for the pipe, or for one write to it, is dropped."""
         line = json.dumps(message, separators=(",", ":")).encode() + b"\n"
         if len(line) <= select.PIPE_BUF:
             with contextlib.suppress(BlockingIOError):
                 os.write(self.pipe, line)
 
-    def post(self, topic: str, value: object) -> None:
+    def publish(self, topic: str, value: object) -> None:
+        """Shares a small value with the job's other processes. Another topic may overwrite it."""
         text = json.dumps([topic, value]).encode().ljust(_NOTE_BYTES - 4)
         if len(text) == _NOTE_BYTES - 4:
             self._memory[_place_of(topic)] = zlib.crc32(text).to_bytes(4, "little") + text
 
-    def posted(self, topic: str) -> Any:
+    def lookup(self, topic: str) -> Any:
         note = self._memory[_place_of(topic)]
         if zlib.crc32(note[4:]).to_bytes(4, "little") != note[:4]:
             return None
@@ -115,7 +120,7 @@ def _place_of(topic: str) -> slice:
     return slice(start, start + _NOTE_BYTES)
 
 
-def _is_board(pid: int, descriptor: int) -> bool:
+def _is_shared_memory(pid: int, descriptor: int) -> bool:
     try:
         return os.readlink(f"/proc/{pid}/fd/{descriptor}").startswith("/memfd:iostall-stage")
     except OSError:
@@ -123,5 +128,5 @@ def _is_board(pid: int, descriptor: int) -> bool:
 
 
 def _open_pipe(path: str) -> int:
-    """Both ways, so that a write never meets SIGPIPE."""
+    """Opens the pipe for both reading and writing, so that a write never meets SIGPIPE."""
     return posix.open(path, os.O_RDWR | os.O_NONBLOCK)

@@ -16,7 +16,7 @@ from .names import Names
 from .source_file import SourceFile
 from .store.locks import BusyError, Lock
 from .store.records import BLOCKS, SEEN, WHOLE, WRITTEN, Record, key_of, suffix_of
-from .store.source_cache import charge_for, has_copy
+from .store.source_cache import footprint_of, has_copy
 
 if TYPE_CHECKING:
     from .counters import SharedCounters
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 SMALL_BYTES = 8 << 20  # up to here a file is copied whole when it is first opened
 _STREAM_BYTES = 512 << 10
-PATIENCE_SECONDS = 3.0  # with another process's fill of the same bytes
+PATIENCE_SECONDS = 3.0  # the longest wait for another process that is filling the same bytes
 
 
 class Dataset:
@@ -54,9 +54,12 @@ class Dataset:
         self._is_full = False
 
     def find(self, name: str, path: str = "", needs_own_copy: bool = False, version: str = "") -> Found | None:
-        """None if the job must open the source itself. A small file comes with its complete content, or else with
-        the open source. ``path`` is the job's own for the file. ``needs_own_copy`` keeps it here even if it is a
-        peer's to hold. ``version`` is the one that a peer has just seen at the source."""
+        """Checks a file against the source, and copies it if it is small. None means that the job opens the source.
+
+        A small file comes with its complete content, or else with the open source. ``path`` is the job's own path to
+        the file. ``needs_own_copy`` keeps a copy on this node even if a peer is the file's holder. ``version`` is the
+        one that a peer has just seen at the source.
+        """
         key = key_of(name)
         record = self.shelf.look(key)
         if record and record.generation < self._generation:
@@ -65,7 +68,8 @@ class Dataset:
             return None
         found = None
         if record and (self.is_immutable or (record.is_settled and record.version == version)):
-            if (copy := self.shelf.open_copy(key, record)) is not None:
+            copy = self.shelf.open_copy(key, record)
+            if copy is not None:
                 return Found(name, key, record, copy)
             if record.kind == SEEN:
                 found = Found(name, key, record)
@@ -90,16 +94,17 @@ class Dataset:
         return found
 
     def has_seen(self, name: str) -> bool:
-        """Whether this job has dealt with all of it."""
+        """Whether this job has already checked the file, and has no blocks of it left to fill."""
         record = self.shelf.look(key_of(name))
         return bool(record and record.generation >= self._generation and record.kind != BLOCKS)
 
     def has_copy(self, name: str) -> bool:
-        """From any job, and so perhaps stale."""
-        return bool((record := self.shelf.look(key_of(name))) and has_copy(record))
+        """Whether any job has left a copy of the file. That copy may be stale."""
+        record = self.shelf.look(key_of(name))
+        return record is not None and has_copy(record)
 
     def may_be_ours(self, name: str) -> bool:
-        """Every node holds a part of a large file."""
+        """Whether this node may be a holder of the file. Every node holds a part of each large file."""
         return self.is_ours(key_of(name)) or os.stat(self.names.prefix + name).st_size > SMALL_BYTES
 
     def note_write(self, name: str) -> None:
@@ -113,13 +118,14 @@ class Dataset:
                     return
                 self._drop(name, key, record)
             record = Record(WRITTEN, self._generation)
-            if self.charge(charge_for(record)):  # where not even this fits, neither does a copy
+            if self.allocate(footprint_of(record)):  # where not even this fits, neither does a copy
                 self.shelf.put(key, record)
 
     def hold_source(self, found: Found) -> SourceFile:
-        """The source's file is open already, unless the copy was served without a check."""
+        """Returns the source's open file. If the copy was served without a check, this opens and checks it now."""
         if found.source is None:
-            found.source = source = SourceFile(self.names.prefix + found.name, self._mounts)
+            source = SourceFile(self.names.prefix + found.name, self._mounts)
+            found.source = source
             if not source.has_content() or source.read_version() != found.record.version:
                 found.is_changed = True
                 # A new mode or hard link gives another version too, and breaks no promise about the content.
@@ -129,16 +135,17 @@ class Dataset:
         return found.source
 
     def look_for_change(self, found: Found) -> None:
-        """If there is none, all that was read of the file until now is of the version that was opened."""
+        """Updates ``found.is_changed``. While that is false, all bytes read so far belong to the opened version."""
         if found.source is not None and not found.is_changed and not self.is_immutable:
             found.is_changed = found.source.has_changed()
 
     def read_source(self, found: Found, start: int, end: int) -> bytes:
-        """It is short only if the source is. The bytes may join a copy only if ``found`` is unchanged afterwards."""
+        """The result is short only if the file is. It may join a copy only if ``found`` is unchanged afterwards."""
         source = self.hold_source(found)
         self.went_to_source()
         if found.record.size_bytes > SMALL_BYTES:
-            found.run = (found.run[0] if start == found.run[1] else start, end)
+            run_start = found.run[0] if start == found.run[1] else start
+            found.run = (run_start, end)
             source.advise(is_stream=start - found.run[0] >= _STREAM_BYTES)
         data = source.read(start, end)
         self.look_for_change(found)
@@ -148,7 +155,10 @@ class Dataset:
         return data
 
     def read_peer(self, found: Found, start: int, end: int, wanted: bool = True) -> bytes | None:
-        if not (self.peers and (peer := self.peers.holder(found.key, start))):
+        if not self.peers:
+            return None
+        peer = self.peers.holder(found.key, start)
+        if not peer:
             return None
         started_ns = time.monotonic_ns()
         data = self.peers.fetch(peer, self.names.prefix + found.name, found.record, start, end, wanted)
@@ -160,12 +170,12 @@ class Dataset:
         return not (self.peers and self.peers.holder(key, position))
 
     def has_room(self, size_bytes: int) -> bool:
-        """Not a promise. It spares a read whose bytes could not be kept."""
+        """A hint that avoids reading bytes which the cache could not keep. It allocates nothing."""
         self._is_full = self._is_full and not self.cache.make_room(size_bytes)
         return not self._is_full
 
-    def charge(self, size_bytes: int, files: int = 0) -> bool:
-        if self.cache.charge(self.shelf, size_bytes, files):
+    def allocate(self, size_bytes: int, files: int = 0) -> bool:
+        if self.cache.allocate(self.shelf, size_bytes, files):
             return True
         self._is_full = True
         self.tally.add(counters.REFUSALS, 1)
@@ -173,7 +183,8 @@ class Dataset:
         return False
 
     def went_to_source(self) -> None:
-        now = self.board.words[counters.SOURCE_USED_NS] = time.monotonic_ns()
+        now = time.monotonic_ns()
+        self.board.words[counters.SOURCE_USED_NS] = now
         if not self.in_background:
             self.board.words[counters.JOB_WAITED_NS] = now
 
@@ -182,13 +193,14 @@ class Dataset:
             self.tally.add(counters.WAITED_NS, int(lock.waited_seconds * 1e9))
 
     def count_time(self, size_bytes: int, duration_ns: int) -> None:
-        """What the source costs, from which a report works out what the hits have saved."""
-        if self.board.words[counters.FILLS_IN_FLIGHT] <= self.in_background:
+        """Times a source read that no other fill disturbed. A report works out from these what the hits have saved."""
+        own_fills = 1 if self.in_background else 0
+        if self.board.words[counters.FILLS_IN_FLIGHT] <= own_fills:
             self.tally.add(counters.TIMED_BYTES, size_bytes)
             self.tally.add(counters.TIMED_NS, duration_ns)
 
     def _look_at_source(self, name: str, key: str, path: str) -> Found:
-        """Its record is of the kind SEEN if the file may be copied, and else WRITTEN."""
+        """Opens the source's file. The result's record is SEEN if the file may be copied, and else WRITTEN."""
         # The filler must not wait on a pipe. The job gets this very descriptor if the file is not one to copy.
         try:
             source = SourceFile(path, self._mounts, os.O_NONBLOCK if self.in_background else 0)
@@ -222,10 +234,12 @@ class Dataset:
 
     def _attach(self, found: Found, record: Record) -> bool:
         """Whether the record's copy is intact and of the version that was found."""
-        if self._may_reuse(found, record) and (copy := self.shelf.open_copy(found.key, record)) is not None:
-            found.record = record
-            found.copy = copy
-            found.counter = counters.HIT
+        if self._may_reuse(found, record):
+            copy = self.shelf.open_copy(found.key, record)
+            if copy is not None:
+                found.record = record
+                found.copy = copy
+                found.counter = counters.HIT
         return found.copy is not None
 
     def _recall_or_stage(self, found: Found, needs_own_copy: bool) -> None:
@@ -241,7 +255,8 @@ class Dataset:
 
     def _recall(self, found: Found) -> bool:
         """Takes over what another process or an earlier job left, or drops it. Returns whether a record is left."""
-        if (record := self.shelf.look(found.key)) is None:
+        record = self.shelf.look(found.key)
+        if record is None:
             return False
         if record.kind == WRITTEN and record.generation >= self._generation:
             found.record = found.record._replace(kind=WRITTEN)
@@ -252,7 +267,7 @@ class Dataset:
             )
             if renewed.kind == SEEN or self._attach(found, renewed):
                 if renewed != record:
-                    self.shelf.note(found.key, renewed)
+                    self.shelf.write_record(found.key, renewed)
                 return True
             self.tally.add(counters.FAILURES, 1)  # the copy is damaged
         self._drop(found.name, found.key, record)
@@ -268,7 +283,7 @@ class Dataset:
             self._keep(found, BLOCKS)
             return
         keeps = needs_own_copy or self.is_ours(found.key)
-        if keeps and not self.has_room(charge_for(found.record._replace(kind=WHOLE))):
+        if keeps and not self.has_room(footprint_of(found.record._replace(kind=WHOLE))):
             return
         if not keeps and not is_recorded:
             self._keep(found, SEEN)
@@ -287,12 +302,12 @@ class Dataset:
                 found.hold_in_memory(data)
 
     def _keep(self, found: Found, kind: str, data: bytes = b"") -> None:
-        """If it cannot be kept, what was read for it still serves the job."""
+        """Adds the file to the cache. If that fails, the bytes already read still serve the job."""
         record = found.record._replace(kind=kind)
         try:
             if earlier := self.shelf.look(found.key):
                 self._drop(found.name, found.key, earlier)
-            if self.charge(charge_for(record), has_copy(record)):
+            if self.allocate(footprint_of(record), has_copy(record)):
                 found.record = self.shelf.put(found.key, record, data)
                 found.copy = self.shelf.open_copy(found.key, found.record)
         except OSError:
@@ -302,7 +317,8 @@ class Dataset:
         """Drops the copy of a file that is gone or has changed. Whoever holds the claim is dealing with it."""
         if self.shelf.look(key):
             with contextlib.suppress(BusyError), self.shelf.claim(key, 0):
-                if (record := self.shelf.look(key)) and record.kind != WRITTEN:
+                record = self.shelf.look(key)
+                if record and record.kind != WRITTEN:
                     self._drop(name, key, record)
 
     def _drop(self, name: str, key: str, record: Record) -> None:

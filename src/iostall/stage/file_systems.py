@@ -52,8 +52,10 @@ def file_system_of(real_path: str, mounts: Mounts) -> FileSystem:
 
 def read_status(descriptor: int, file_system: FileSystem) -> Status:
     """An open on FUSE reads the newest content, but leaves the kernel's cached status. So that cache is bypassed."""
-    if file_system.goes_by_name and (status := _read_uncached_status(descriptor)):
-        return status
+    if file_system.goes_by_name:
+        status = _read_uncached_status(descriptor)
+        if status:
+            return status
     found = os.fstat(descriptor)
     inode = found.st_ino if file_system.has_change_times else 0
     return Status(found.st_mode, inode, found.st_size, found.st_mtime_ns, found.st_ctime_ns)

@@ -14,7 +14,7 @@ from .store.source_cache import has_copy
 
 
 class Found:
-    """Its descriptors belong to whoever asked."""
+    """The caller that gets one owns its descriptors, and must close them."""
 
     __slots__ = ("copy", "counter", "is_changed", "is_lost", "key", "name", "record", "run", "source", "source_bytes")
 

@@ -20,9 +20,12 @@ from .store.locks import Lock
 if TYPE_CHECKING:
     from .peers.client import Peers
 
-VARIABLE, FILLER_VARIABLE = "_IOSTALL_STAGE", "_IOSTALL_FILL"
-_EARLIEST = 1  # a generation, for which every check holds
-_DEFAULT_SHARE, _RESERVED_SHARE = 0.5, 0.1  # of the space that is free or the cache's already
+VARIABLE = "_IOSTALL_STAGE"
+FILLER_VARIABLE = "_IOSTALL_FILL"
+_EARLIEST = 1  # a job of this generation trusts every other job's checks
+# Shares of the space that is free or that the cache holds already.
+_DEFAULT_SHARE = 0.5
+_RESERVED_SHARE = 0.1
 _RESERVED_CHECKPOINTS = 3  # one being written, one being flushed, and one to restart from
 
 
@@ -30,16 +33,21 @@ class Job:
     def __init__(
         self, settings: Settings, generation: int, board: SharedCounters, tally: SharedCounters | None = None
     ) -> None:
-        """``tally`` takes the counts, where they are wanted elsewhere than on the job's own board."""
-        self.settings, self.generation, self.board, self.tally = settings, generation, board, tally or board
+        """``board`` has the job's signals and its pipe to the filler. The counts go there too, or else to ``tally``."""
+        self.settings = settings
+        self.generation = generation
+        self.board = board
+        self.tally = tally or board
         self.cache = Cache(settings.local, settings.size_bytes or 0, settings.reserve_bytes or 0)
         self.peers: Peers | None = None
         if settings.peers:
             from .peers import client
 
             self.peers = client.Peers(settings.peers, settings.listen, board)
-        names = [Names(source, settings.include, settings.exclude) for source in settings.sources]
-        datasets = [Dataset(one, settings, generation, self.cache, board, self.tally, self.peers) for one in names]
+        datasets = []
+        for source in settings.sources:
+            names = Names(source, settings.include, settings.exclude)
+            datasets.append(Dataset(names, settings, generation, self.cache, board, self.tally, self.peers))
         self.reader = Reader(datasets, settings)
         self.step_subscriber: object = None  # held here, because the step clock keeps only a weak reference
         self._locks: list[Lock] = []
@@ -59,9 +67,8 @@ class Job:
             reserve_bytes=reserve if settings.reserve_bytes is None else settings.reserve_bytes,
             mounts=mounts_of(settings.sources),
         )
-        job = cls(
-            settings, _EARLIEST if settings.is_unchecked else cache.next_generation(), board or SharedCounters(), tally
-        )
+        generation = _EARLIEST if settings.is_unchecked else cache.next_generation()
+        job = cls(settings, generation, board or SharedCounters(), tally)
         job.cache.shrink([dataset.shelf for dataset in job.reader.datasets])
         try:
             for source in settings.sources:
@@ -77,13 +84,16 @@ class Job:
     def join(cls, handle: str, tally: SharedCounters | None = None) -> Job:
         """Raises OSError if that job has ended, or runs on another node."""
         settings, generation, node, address = json.loads(handle)
-        if node != boot_id() or (board := SharedCounters(address)).is_over():
+        if node != boot_id():
+            raise FileNotFoundError("the job has ended")
+        board = SharedCounters(address)
+        if board.is_over():
             raise FileNotFoundError("the job has ended")
         return cls(Settings(*settings), generation, board, tally)
 
     @staticmethod
     def cache_in(handle: str) -> tuple[str, str]:
-        """Its local folder and its generation, which hold after it has ended."""
+        """A job's local folder and generation, which stay valid after the job has ended."""
         settings, generation, *_ = json.loads(handle)
         return Settings(*settings).local, str(generation)
 
@@ -91,7 +101,7 @@ class Job:
         return json.dumps([self.settings, self.generation, boot_id(), self.board.address])
 
     def start_filler(self) -> None:
-        """It is no child of the job, which might wait for all of those, and it ends by itself after the job."""
+        """The filler is detached, because the job might wait for all its children. It ends by itself after the job."""
         import subprocess
 
         from ..system.programs import environment_for_iostall
@@ -106,17 +116,19 @@ class Job:
         )
 
     def end(self) -> None:
-        """Only in the process that began it. It removes what was to be kept no longer than the job."""
+        """Removes the copies that were kept only for this job. Only the process that began the job can end it."""
         if self.peers:
             self.peers.close()
         if os.getpid() != self._pid or not self._locks:
             return
         self.board.words[counters.ENDED] = 1
         totals = self.tally.totals()
-        cost = totals["timed_bytes"] and {"source_ns_per_mb": totals["timed_ns"] * 10**6 // totals["timed_bytes"]}
+        cost = {}
+        if totals["timed_bytes"]:
+            cost["source_ns_per_mb"] = totals["timed_ns"] * 10**6 // totals["timed_bytes"]
         for dataset in self.reader.datasets:
             with contextlib.suppress(OSError):
-                self.cache.amend(dataset.shelf, **(cost or {}))
+                self.cache.update_notes(dataset.shelf, **cost)
         while self._locks:
             self._locks.pop().release()
         with contextlib.suppress(OSError):
@@ -129,4 +141,6 @@ def _checkpoint_bytes(policy: str | None) -> int:
     from ..pacing.policy import find_policy
 
     found = find_policy(policy)
-    return (found and found.fingerprint.checkpoint_bytes_per_node) or 0
+    if not found:
+        return 0
+    return found.fingerprint.checkpoint_bytes_per_node or 0

@@ -25,9 +25,9 @@ if TYPE_CHECKING:
 
     from .source_file import SourceFile
 
-AT_ONCE_BYTES = 64 << 20  # a whole copy that lacks no more than this is finished while the job waits
+AT_ONCE_BYTES = 64 << 20  # a copy that lacks no more than this is finished while the job waits
 _MOST_AHEAD_BYTES = 2 << 20
-_STREAK = 3  # misses in a run, before it reads ahead. A buffer splits one large read in two
+_STREAK = 3  # misses in a row before read-ahead starts. A buffer splits one large read in two
 
 
 class LargeFile(io.RawIOBase):
@@ -39,12 +39,17 @@ class LargeFile(io.RawIOBase):
         self._dataset = dataset
         self._found = found
         self._on_read = on_read
-        self._copy, self._size_bytes = found.view_copy(), found.record.size_bytes
-        self._position = self._run_start = self._run_misses = 0  # a run is what has been read since the last jump
-        self._spare, self._spare_at, self._spare_counter = b"", 0, counters.MISSED  # read ahead, and not kept here
-        self._direct: io.FileIO | None = None  # once a descriptor has been handed out
-        self._is_diverted = False  # then, or once it is closed
-        self._has_served = False  # any bytes of the version that was opened
+        self._copy = found.view_copy()
+        self._size_bytes = found.record.size_bytes
+        self._position = 0
+        self._run_start = 0  # a run is what has been read since the last jump
+        self._run_misses = 0
+        self._spare = b""  # bytes that were read ahead, and that this node's cache does not keep
+        self._spare_at = 0
+        self._spare_counter = counters.MISSED
+        self._direct: io.FileIO | None = None  # takes over once the job has asked for a descriptor
+        self._is_diverted = False  # whether _direct has taken over, or the file is closed
+        self._has_served = False  # whether the job has got any bytes of the version that was opened
 
     def readable(self) -> bool:
         return True
@@ -54,7 +59,8 @@ class LargeFile(io.RawIOBase):
 
     def close(self) -> None:
         super().close()
-        self._copy, self._is_diverted = None, True
+        self._copy = None
+        self._is_diverted = True
         self._found.close()
         if self._direct:
             self._direct.close()
@@ -64,10 +70,12 @@ class LargeFile(io.RawIOBase):
             if self._is_diverted or whence not in (os.SEEK_CUR, os.SEEK_END):
                 return self._directly().seek(offset, whence)
             offset += self._position if whence == os.SEEK_CUR else self._find_end()
-        if (position := operator.index(offset)) != self._position:
+        position = operator.index(offset)
+        if position != self._position:
             if position < 0:
                 raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
-            self._position = self._run_start = position
+            self._position = position
+            self._run_start = position
             self._run_misses = 0
         return position
 
@@ -96,7 +104,7 @@ class LargeFile(io.RawIOBase):
         return count
 
     def fileno(self) -> int:
-        """Never of a copy with holes, which a map or C code would read as zeros."""
+        """Never returns the descriptor of a copy with holes, which a map or C code would read as zeros."""
         return self._directly().fileno()
 
     def before_change(self, dataset: Dataset, name: str) -> None:
@@ -166,7 +174,8 @@ class LargeFile(io.RawIOBase):
     def _read_pieces(self, view: memoryview, start: int) -> int:
         done = 0
         while done < len(view):
-            piece = view[done : ranges.piece_end(self._dataset, start + done, start + len(view)) - start]
+            piece_end = ranges.piece_end(self._dataset, start + done, start + len(view))
+            piece = view[done : piece_end - start]
             count, counter = self._read_piece(piece, start + done)
             self._dataset.tally.add(counter, count)
             done += count
@@ -175,19 +184,24 @@ class LargeFile(io.RawIOBase):
         return done
 
     def _read_piece(self, piece: memoryview, start: int) -> tuple[int, int]:
-        """How much was read, and what it counts as."""
-        dataset, found, end = self._dataset, self._found, start + len(piece)
+        """Returns the number of bytes read, and the counter to add them to."""
+        dataset = self._dataset
+        found = self._found
+        end = start + len(piece)
         if self._read_copy(piece, start):
             return len(piece), counters.HIT
         if not self._spare_at <= start <= end <= self._spare_at + len(self._spare):
             self._run_misses += 1
-            ahead = min(start - self._run_start, _MOST_AHEAD_BYTES) * (self._run_misses >= _STREAK)
+            ahead = 0
+            if self._run_misses >= _STREAK:
+                ahead = min(start - self._run_start, _MOST_AHEAD_BYTES)
             stop = ranges.piece_end(dataset, start, min(end + ahead, self._size_bytes))
             if dataset.is_ours(found.key, start) and self._fill(start, stop) and self._read_copy(piece, start):
                 return len(piece), counters.MISSED
             data = dataset.read_peer(found, start, stop)
             self._spare_counter = counters.PEER if data else counters.MISSED
-            self._spare, self._spare_at = data or dataset.read_source(found, start, stop), start
+            self._spare = data or dataset.read_source(found, start, stop)
+            self._spare_at = start
         data = self._spare[start - self._spare_at : end - self._spare_at]
         piece[: len(data)] = data
         return len(data), self._spare_counter
@@ -213,7 +227,7 @@ class LargeFile(io.RawIOBase):
 
 
 def is_whole(dataset: Dataset, found: Found) -> bool:
-    """After a try to make it so."""
+    """Tries to complete the copy, and returns whether it is whole."""
     try:
         return ranges.complete(dataset, found, AT_ONCE_BYTES)
     except OSError as error:
@@ -223,7 +237,7 @@ def is_whole(dataset: Dataset, found: Found) -> bool:
 
 
 def take_descriptor(dataset: Dataset, found: Found) -> int:
-    """Of a complete copy, opened anew so that no forked process shares its position, or else of the source's file."""
+    """A descriptor of the complete copy, or else of the source. A copy is reopened, so no fork shares its position."""
     if is_whole(dataset, found):
         dataset.tally.add(found.counter, found.record.size_bytes)
         return posix.open(f"/proc/self/fd/{found.copy}", os.O_RDONLY)

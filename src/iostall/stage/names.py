@@ -15,11 +15,12 @@ class Names:
     def __init__(self, source: str, include: Sequence[str], exclude: Sequence[str]) -> None:
         """``source`` has no links in it."""
         self.prefix = source.rstrip("/") + "/"
-        self._include, self._exclude = _compile(include), _compile(exclude)
+        self._include = _compile(include)
+        self._exclude = _compile(exclude)
         self._folders: dict[str, _Walk] = {}
 
     def name_of(self, path: str) -> str | None:
-        """None if it is outside, or not to be staged."""
+        """The path's name within the source. None if it lies outside, or is not to be staged."""
         if not path.startswith("/"):
             path = f"{os.getcwd()}/{path}"
         if not path.startswith(self.prefix) or "/." in path or "//" in path:
@@ -38,7 +39,7 @@ class Names:
         return bool(self._exclude and self._exclude.match(name))
 
     def holds(self, real_path: str) -> bool:
-        """Of where an open file really lies. A link may lead out of the source, or to a file that is excluded."""
+        """Whether an open file's real path may be staged. A link may lead out of the source, or to an excluded file."""
         return real_path.startswith(self.prefix) and not self.is_excluded(real_path[len(self.prefix) :])
 
     def _resolve(self, folder: str) -> str:
@@ -52,20 +53,26 @@ class Names:
         """Links are followed up to the source. Inside it only `..` needs a look, since it undoes a link."""
         if not folder:
             return "", ()
-        if (walk := self._folders.get(folder)) is None:
-            parent, _, last = folder.rpartition("/")
-            walk = above, links = self._walk(parent)
-            step = f"{above}/{last}"
-            if last == "..":
-                walk = os.path.realpath(step).rstrip("/"), links
-            elif last not in ("", "."):
-                walk = step, links
-                if not f"{above}/".startswith(self.prefix) and (target := _target(step)):
-                    resolved, further = self._walk(os.path.join(f"{above}/", target))
-                    walk = resolved, (*links, (step, target), *further)
-            if len(self._folders) >= _MOST_FOLDERS:
-                self._folders.clear()
-            self._folders[folder] = walk
+        walk = self._folders.get(folder)
+        if walk is not None:
+            return walk
+        parent, _, last = folder.rpartition("/")
+        above, links = self._walk(parent)
+        step = f"{above}/{last}"
+        if last in ("", "."):
+            walk = (above, links)
+        elif last == "..":
+            walk = (os.path.realpath(step).rstrip("/"), links)
+        else:
+            walk = (step, links)
+            is_in_source = f"{above}/".startswith(self.prefix)
+            target = None if is_in_source else _target(step)
+            if target:
+                resolved, further = self._walk(os.path.join(f"{above}/", target))
+                walk = (resolved, (*links, (step, target), *further))
+        if len(self._folders) >= _MOST_FOLDERS:
+            self._folders.clear()
+        self._folders[folder] = walk
         return walk
 
 
@@ -78,10 +85,10 @@ def _target(path: str) -> str | None:
 
 def _compile(patterns: Sequence[str]) -> re.Pattern[str] | None:
     """A pattern matches a file or a folder above it, at any depth unless it starts with a slash."""
-    globs = [
-        f"{head}{pattern.removeprefix('./').strip('/')}{tail}"
-        for pattern in patterns
-        for head in (("",) if pattern.startswith(("/", "./")) else ("", "*/"))
-        for tail in ("", "/*")
-    ]
+    globs = []
+    for pattern in patterns:
+        core = pattern.removeprefix("./").strip("/")
+        globs += [core, f"{core}/*"]
+        if not pattern.startswith(("/", "./")):
+            globs += [f"*/{core}", f"*/{core}/*"]
     return re.compile("|".join(map(fnmatch.translate, globs))) if globs else None

@@ -16,22 +16,28 @@ _PIECE_BYTES = 4 << 20
 
 
 def look_again(dataset: Dataset, found: Found) -> None:
-    """Another process may have made the copy whole, or replaced one that was damaged."""
+    """Reopens the copy, since another process may have made it whole or replaced a damaged one."""
     record = dataset.shelf.look(found.key)
-    if record and record.describes(found.record) and (copy := dataset.shelf.open_copy(found.key, record)) is not None:
-        earlier, found.copy, found.record = found.copy, copy, record
-        if earlier is not None:
-            os.close(earlier)
+    if not record or not record.describes(found.record):
+        return
+    copy = dataset.shelf.open_copy(found.key, record)
+    if copy is None:
+        return
+    earlier = found.copy
+    found.copy = copy
+    found.record = record
+    if earlier is not None:
+        os.close(earlier)
 
 
 def piece_end(dataset: Dataset, start: int, end: int) -> int:
-    """As far as one holder, and one request, reach."""
+    """The end of a range's first piece. A piece has one holder, and takes one request."""
     step = dataset.peers.stripe_bytes if dataset.peers else _PIECE_BYTES
     return min(end, (start // step + 1) * step)
 
 
 def fill(dataset: Dataset, found: Found, start: int, end: int) -> bool:
-    """Whether a range, within one piece, is in the copy afterwards."""
+    """Fills a range that lies within one piece. Returns whether the range is in the copy afterwards."""
     if found.is_changed:
         return False
     if found.record.kind != BLOCKS:
@@ -41,20 +47,21 @@ def fill(dataset: Dataset, found: Found, start: int, end: int) -> bool:
     with Claim(path, found.record.size_bytes, start, end, PATIENCE_SECONDS) as claim:
         dataset.count_wait(claim.lock)
         while claim.is_intact():
-            if (run := claim.missing(start, end)) is None:
+            run = claim.missing(start, end)
+            if run is None:
                 return True
-            charge = blocks_in(run[1] - run[0]) * BLOCK_BYTES
-            if not dataset.has_room(charge):
+            needed_bytes = blocks_in(run[1] - run[0]) * BLOCK_BYTES
+            if not dataset.has_room(needed_bytes):
                 break
             started_ns = time.monotonic_ns()
             data = dataset.read_peer(found, *run) or dataset.read_source(found, *run)
             dataset.count_time(len(data), time.monotonic_ns() - started_ns)
-            if len(data) != run[1] - run[0] or found.is_changed or not dataset.charge(charge):
+            if len(data) != run[1] - run[0] or found.is_changed or not dataset.allocate(needed_bytes):
                 break
             try:
                 claim.fill(data, run[0])
             except OSError:
-                dataset.shelf.book(-charge)
+                dataset.shelf.add_usage(-needed_bytes)
                 raise
     return False
 
@@ -62,7 +69,7 @@ def fill(dataset: Dataset, found: Found, start: int, end: int) -> bool:
 def missing_pieces(
     dataset: Dataset, found: Found, start: int, end: int, piece_bytes: int = _PIECE_BYTES
 ) -> Iterator[tuple[int, int]]:
-    """Each is looked for only when the last has been dealt with."""
+    """Yields the pieces that the copy lacks. Each is looked up only after the caller has dealt with the one before."""
     copy = found.view_copy()
     while copy and start < end:
         stop = min(piece_end(dataset, start, end), (start // piece_bytes + 1) * piece_bytes)
@@ -76,7 +83,8 @@ def complete(dataset: Dataset, found: Found, at_once_bytes: int) -> bool:
     if found.is_changed:
         return False
     look_again(dataset, found)
-    if (copy := found.view_copy()) is None or copy.is_whole:
+    copy = found.view_copy()
+    if copy is None or copy.is_whole:
         return copy is not None
     lacking = found.record.size_bytes - copy.filled_bytes()
     if lacking > 0 and not dataset.cache.make_room(lacking + BLOCK_BYTES):  # a part would be of no use

@@ -1,4 +1,4 @@
-"""Turns a job's request for a file into one on the cache. No fault of the cache leaves a method here."""
+"""Turns a job's request for a file into one on the cache. The cache's own errors never reach the job."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Reader:
     def __init__(self, datasets: list[Dataset], settings: Settings) -> None:
         self._settings = settings
         self.datasets = datasets
-        # While a list, it gets each path that is read and the range, or a length of 0 for the whole file.
+        # While this is a list, each read adds its path, offset and length. A length of 0 means the whole file.
         self.seen: list[tuple[str, int, int]] | None = None
         self._large_files: weakref.WeakValueDictionary[int, large_file.LargeFile] = weakref.WeakValueDictionary()
 
@@ -38,7 +38,7 @@ class Reader:
         return None
 
     def open(self, file: Any, mode: str = "rb", buffering: int = -1, *text: Any) -> Any:
-        """As the built-in, whose other arguments are ``text``. None if the source is to be opened as usual."""
+        """Like the built-in open, whose further arguments are ``text``. None means that the caller opens the source."""
         opened = self._guarded(file, self._open)
         if opened is None:
             return None
@@ -67,32 +67,41 @@ class Reader:
         return self._guarded(file, self._descriptor)
 
     def path(self, file: Any) -> str | None:
-        """Of a complete copy."""
+        """The path of a complete copy, or None."""
         return self._guarded(file, self._path, needs_own_copy=True)
 
     def note_write(self, file: Any) -> None:
         try:
-            if place := self.locate(os.fsdecode(file)):
-                for reference in self._large_files.valuerefs():
-                    if (large := reference()) is not None:
-                        with contextlib.suppress(OSError):
-                            large.before_change(*place)
-                place[0].note_write(place[1])
+            place = self.locate(os.fsdecode(file))
+            if place is None:
+                return
+            dataset, name = place
+            for reference in self._large_files.valuerefs():
+                large = reference()
+                if large is not None:
+                    with contextlib.suppress(OSError):
+                        large.before_change(dataset, name)
+            dataset.note_write(name)
         except Exception as error:
             pass_on_if_from_signal(error)
 
     def _guarded(self, file: Any, use: Callable[[Dataset, Found, str], _T], needs_own_copy: bool = False) -> _T | None:
-        place = None
+        dataset = None
         path = None
         try:
             path = file if type(file) is str else os.fsdecode(file)
-            if (place := self.locate(path)) and (found := place[0].find(place[1], path, needs_own_copy)):
-                return use(place[0], found, path)
+            place = self.locate(path)
+            if place is None:
+                return None
+            dataset, name = place
+            found = dataset.find(name, path, needs_own_copy)
+            if found:
+                return use(dataset, found, path)
         except Exception as error:
             pass_on_if_from_signal(error)
-            is_the_sources = getattr(error, "filename", None) == path
-            if place and not is_the_sources and not isinstance(error, (BusyError, ValueError)):
-                place[0].tally.add(counters.FAILURES, 1)
+            is_from_source = getattr(error, "filename", None) == path
+            if dataset and not is_from_source and not isinstance(error, (BusyError, ValueError)):
+                dataset.tally.add(counters.FAILURES, 1)
         return None
 
     def _open(self, dataset: Dataset, found: Found, path: str) -> int | large_file.LargeFile | None:
@@ -117,7 +126,8 @@ class Reader:
                 return large_file.take_descriptor(dataset, found)
             self._see(path)
             if found.copy is not None:
-                descriptor, found.copy = found.copy, None
+                descriptor = found.copy
+                found.copy = None
                 dataset.tally.add(found.counter, found.record.size_bytes)
                 return descriptor
             dataset.tally.add(counters.PASSED, found.record.size_bytes)
@@ -127,7 +137,8 @@ class Reader:
 
     def _path(self, dataset: Dataset, found: Found, path: str) -> str | None:
         try:
-            if large_file.is_whole(dataset, found) if _is_large(found) else found.record.kind == WHOLE:
+            is_whole = large_file.is_whole(dataset, found) if _is_large(found) else found.record.kind == WHOLE
+            if is_whole:
                 self._see(path)
                 dataset.tally.add(found.counter, found.record.size_bytes)
                 return dataset.shelf.copy_path(found.key, found.record)
@@ -137,7 +148,8 @@ class Reader:
             found.close()
 
     def _see(self, path: str, offset: int = 0, length: int = 0) -> None:
-        if (seen := self.seen) is not None:
+        seen = self.seen  # read once, since another thread may reset it
+        if seen is not None:
             seen.append((path, offset, length))
 
 
@@ -146,7 +158,7 @@ def _is_large(found: Found) -> bool:
 
 
 def _layered(raw: large_file.LargeFile, mode: str, buffering: int, *text: Any) -> Any:
-    """The layers that the built-in puts on a file, and its refusals."""
+    """Adds the buffering and text layers of the built-in open, and refuses the arguments that it would refuse."""
     is_binary = "b" in mode
     try:
         if text or not is_binary:

@@ -54,11 +54,14 @@ def check_settings(
     from .peers.addresses import check_peers
 
     folder = local_folder(local)
-    real = sorted({_held_source(source, folder) if unchecked else _source(source, folder) for source in sources})
+    check_source = _held_source if unchecked else _source
+    real = sorted({check_source(source, folder) for source in sources})
     for source in real:
-        if outer := next((other for other in real if source.startswith(f"{other}/")), None):
-            raise IostallError(f"{source} lies inside {outer}; stage only one of them")
-    if (size_bytes := _size("size", size)) == 0:
+        for outer in real:
+            if source.startswith(f"{outer}/"):
+                raise IostallError(f"{source} lies inside {outer}; stage only one of them")
+    size_bytes = _size("size", size)
+    if size_bytes == 0:
         raise IostallError("the cache's size must be more than 0")
     peers, listen = check_peers(peers, listen)
     policy = policy or os.environ.get("IOSTALL_POLICY")
@@ -102,8 +105,9 @@ def _read_mounts() -> list[Mount]:
 
 
 def _held_source(given: str, local: str) -> str:
-    """The source is not touched, since it may hang."""
-    if not Cache(local).shelf(source := os.path.abspath(os.path.expanduser(given))).notes():
+    """Checks that the cache holds the source. The source itself is not touched, since it may hang."""
+    source = os.path.abspath(os.path.expanduser(given))
+    if not Cache(local).shelf(source).notes():
         raise IostallError(f"{local} holds nothing of {source}; name it as `iostall stage status` does")
     return source
 
@@ -133,7 +137,7 @@ def _check_apart(source: str, local: str) -> None:
 
 
 def _lies_in(path: str, folder: str) -> bool:
-    """By identity, so that a bind mount does not hide it."""
+    """Compares by device and inode, so that a bind mount does not hide it."""
     if os.path.exists(path) and os.path.exists(folder) and os.path.samefile(path, folder):
         return True
     return path != "/" and _lies_in(os.path.dirname(path), folder)
@@ -155,8 +159,10 @@ def _size(what: str, given: str | int | None) -> int | None:
 def _keep(given: str | float | None) -> float | None:
     from ..units import parse_duration
 
-    if given is None or given == "job":
-        return None if given is None else 0.0
+    if given is None:
+        return None
+    if given == "job":
+        return 0.0
     try:
         return parse_duration(given if isinstance(given, str) else f"{given}s")
     except IostallError:
@@ -164,10 +170,12 @@ def _keep(given: str | float | None) -> float | None:
 
 
 def _patterns(given: Sequence[str], sources: Sequence[str]) -> list[str]:
-    """One that is written with the source's own path is anchored there."""
-    patterns = [os.path.expanduser(one) for one in ([given] if isinstance(given, str) else given)]
+    """A pattern that starts with the source's own path is anchored at the source."""
+    if isinstance(given, str):
+        given = [given]
+    patterns = [os.path.expanduser(pattern) for pattern in given]
     if not all(pattern.strip("/") for pattern in patterns):
         raise IostallError("a pattern to include or exclude is empty")
     for source in sources:
-        patterns = [one.removeprefix(source) if one.startswith(f"{source}/") else one for one in patterns]
+        patterns = [text.removeprefix(source) if text.startswith(f"{source}/") else text for text in patterns]
     return patterns

@@ -35,18 +35,22 @@ class CacheStatus:
 
 
 def read_holdings(local: str | None) -> CacheStatus:
-    """It first removes what has expired."""
-    host, cache = os.uname().nodename, Cache(local_folder(local))
+    """Removes what has expired, and describes the rest."""
+    host = os.uname().nodename
+    cache = Cache(local_folder(local))
     if not _exists(cache):
         return CacheStatus(host, cache.root, 0, None, [])
     cache.sweep()
-    held = sorted(filter(None, (_describe(cache, shelf) for shelf in cache.shelves())), key=lambda one: one.source)
-    return CacheStatus(host, cache.root, sum(one.size_bytes for one in held), cache.free_bytes(), held)
+    described = [_describe(cache, shelf) for shelf in cache.shelves()]
+    held = sorted(filter(None, described), key=lambda holding: holding.source)
+    size_bytes = sum(holding.size_bytes for holding in held)
+    return CacheStatus(host, cache.root, size_bytes, cache.free_bytes(), held)
 
 
 def clear(local: str | None, sources: Sequence[str]) -> tuple[list[Holding], list[Holding]]:
-    """Of these sources, or of all: what was removed, and what a running job keeps."""
-    cache, held = Cache(local_folder(local)), read_holdings(local).datasets
+    """Removes the copies of these sources, or of all. Returns what was removed, and what running jobs keep."""
+    cache = Cache(local_folder(local))
+    held = read_holdings(local).datasets
     chosen = [_held_for(source, held, cache) for source in sources] if sources else held
     kept = []
     for holding in chosen:
@@ -62,8 +66,9 @@ def clear(local: str | None, sources: Sequence[str]) -> tuple[list[Holding], lis
 def _held_for(source: str, held: list[Holding], cache: Cache) -> Holding:
     """Links are followed only if need be, since the source may hang."""
     for resolve in (os.path.abspath, os.path.realpath):
-        if found := next((one for one in held if one.source == resolve(os.path.expanduser(source))), None):
-            return found
+        for holding in held:
+            if holding.source == resolve(os.path.expanduser(source)):
+                return holding
     raise IostallError(f"{cache.root} holds nothing of {source}; `iostall stage status` shows what it does")
 
 
@@ -78,10 +83,18 @@ def _exists(cache: Cache) -> bool:
 
 
 def _describe(cache: Cache, shelf: SourceCache) -> Holding | None:
-    if (notes := shelf.notes()) is None:
+    notes = shelf.notes()
+    if notes is None:
         return None
     in_use = cache.is_in_use(shelf)
-    (size_bytes, files), used, keep = shelf.usage(), notes["used_unix_seconds"], notes["keep_seconds"]
+    size_bytes, files = shelf.usage()
     return Holding(
-        notes["source"], shelf.path, size_bytes, files, in_use, used, keep, None if in_use else expiry_of(notes)
+        source=notes["source"],
+        local=shelf.path,
+        size_bytes=size_bytes,
+        files=files,
+        in_use=in_use,
+        used_unix_seconds=notes["used_unix_seconds"],
+        keep_seconds=notes["keep_seconds"],
+        expires_unix_seconds=None if in_use else expiry_of(notes),
     )

@@ -34,14 +34,19 @@ _KEPT_EVENTS = 3 * _MOST_PENDING  # two for each pending duration, and room for 
 _MOST_PER_STEP = 16  # of collectives, and of copies: sharded models make hundreds
 # Copies are timed in short stretches, because wrapping Tensor.to taxes every cast in the model. Each
 # change to the class also uses up one of the version tags of Python's attribute cache, which are finite.
-_WATCH_FROM_STEP, _WATCH_STEPS, _WATCH_EVERY_NS, _MOST_WATCHES = 10, 20, 600 * 10**9, 150
+_WATCH_FROM_STEP = 10
+_WATCH_STEPS = 20
+_WATCH_EVERY_NS = 600 * 10**9
+_MOST_WATCHES = 150
 _COPY_METHODS = ("to", "cuda")
 _SMALL_COPY_BYTES = 4096
 
 
 class DeviceTimer:
     def __init__(self, torch: Any, device: Any, warn: Callable[[str], None]) -> None:
-        self._torch, self._device, self._warn = torch, device, warn
+        self._torch = torch
+        self._device = device
+        self._warn = warn
         self._working = True
         self._events: dict[int, Any] = {}
         make_immortal(self._events)
@@ -50,7 +55,10 @@ class DeviceTimer:
         self._made = {Kind.COLLECTIVE: 0, Kind.TRANSFER: 0}
         self._step_mark: int | None = None
         self._steps = 0
-        self._watches = self._watch_steps_left = self._next_watch_ns = self._step_ns = 0
+        self._watches = 0
+        self._watch_steps_left = 0
+        self._next_watch_ns = 0
+        self._step_ns = 0
         self._tid = 0
         os.register_at_fork(after_in_child=self.abandon)
 
@@ -65,11 +73,13 @@ class DeviceTimer:
         return self._record_event()
 
     def finish(self, mark: int, kind: int, tid: int, start_ns: int, size_bytes: int = 0, count: int = 0) -> None:
-        if (end := self._record_event()) is not None:
+        end = self._record_event()
+        if end is not None:
             self._pending.append((mark, end, kind, tid, start_ns, size_bytes, count))
 
     def step(self, ring: Ring, tid: int, start_ns: int) -> None:
-        last, self._step_mark = self._step_mark, self._record_event()
+        last = self._step_mark
+        self._step_mark = self._record_event()
         if last is not None and self._step_mark is not None:
             self._pending.append((last, self._step_mark, Kind.STEP, tid, start_ns, 0, 0))
         self._made = dict.fromkeys(self._made, 0)
@@ -77,7 +87,7 @@ class DeviceTimer:
         self._tid = tid
         try:
             if self._working and not self._torch.cuda.is_current_stream_capturing():
-                self._harvest(ring)
+                self._emit_completed(ring)
                 self._schedule_watch(ring)
         except Exception as error:
             self._give_up(error)
@@ -100,19 +110,19 @@ class DeviceTimer:
             self._give_up(error)
             return None
 
-    def _harvest(self, ring: Ring) -> None:
+    def _emit_completed(self, ring: Ring) -> None:
         while self._pending:
             first_mark, last_mark, kind, tid, start_ns, size_bytes, count = self._pending[0]
             first = self._events.get(first_mark)
             last = self._events.get(last_mark)
-            if first is not None and last is not None:  # else it is too old, and the host's time stands for it
+            if first is not None and last is not None:  # else the events were dropped, and the host's time is used
                 if not last.query():
                     return
                 ring.emit(kind, tid, start_ns, int(first.elapsed_time(last) * 1e6), Flag.DEVICE, 0, count, size_bytes)
             self._pending.popleft()
 
     def abandon(self) -> None:
-        """After a fault, or in a forked child, where CUDA must not be used."""
+        """Stops GPU timing for good: after a fault, or in a forked child, where CUDA must not be used."""
         self._working = False
         self._pending.clear()
         self._stop_watching()
@@ -130,7 +140,8 @@ class DeviceTimer:
             if not self._watch_steps_left:
                 self._stop_watching()
         elif self._steps >= _WATCH_FROM_STEP and now >= self._next_watch_ns and self._watches < _MOST_WATCHES:
-            self._watch_steps_left, self._next_watch_ns = _WATCH_STEPS, now + _WATCH_EVERY_NS
+            self._watch_steps_left = _WATCH_STEPS
+            self._next_watch_ns = now + _WATCH_EVERY_NS
             self._watches += 1
             tensor = self._torch.Tensor
             for name in _COPY_METHODS:
@@ -144,7 +155,8 @@ class DeviceTimer:
                 delattr(self._torch.Tensor, name)
 
     def _copy(self, method: Any, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
-        start_ns, size_bytes = monotonic_ns(), tensor.nbytes
+        start_ns = monotonic_ns()
+        size_bytes = tensor.nbytes
         mark = self.mark(Kind.TRANSFER) if size_bytes >= _SMALL_COPY_BYTES else None
         result = method(tensor, *args, **kwargs)
         if mark is not None and result.device == self._device:
@@ -153,12 +165,16 @@ class DeviceTimer:
 
 
 class _TimedMethod:
-    """Only plain tensors on the host get the timed method. The class, and so every table that is keyed by
-    ``torch.Tensor.to`` and every subclass's ``__torch_function__``, still sees the original.
+    """A descriptor that gives the timed method only to plain tensors on the host.
+
+    The class still sees the original method. So do tables keyed by ``torch.Tensor.to``, and each subclass's
+    ``__torch_function__``.
     """
 
     def __init__(self, method: Any, torch: Any, timed: Callable[..., Any]) -> None:
-        self._method, self._torch, self._timed = method, torch, timed
+        self._method = method
+        self._torch = torch
+        self._timed = timed
 
     def __get__(self, tensor: Any, owner: Any = None) -> Any:
         torch = self._torch

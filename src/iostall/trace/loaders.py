@@ -74,11 +74,14 @@ class TimedIterator:
 
 class _Epoch:
     def __init__(self, label: int, batch_size: int) -> None:
-        self.label, self.batch_size, self.flags = label, batch_size, Flag.FIRST
+        self.label = label
+        self.batch_size = batch_size
+        self.flags = Flag.FIRST
 
 
 def _start(tracer: Tracer, start: Any, loader: Any) -> tuple[Any, _Epoch]:
-    token, epoch = tracer.begin(Kind.LOADER_START), _Epoch(0, 0)
+    epoch = _Epoch(0, 0)
+    token = tracer.begin(Kind.LOADER_START)
     try:
         if token:
             with contextlib.suppress(Exception):  # a subclass may do anything when asked for these
@@ -99,7 +102,8 @@ def _describe(tracer: Tracer, loader: Any) -> _Epoch:
 
 
 def _next(tracer: Tracer, advance: Any, iterator: Any, epoch: _Epoch | None) -> Any:
-    token, flags = tracer.begin(Kind.WAIT), Flag.FAILED
+    token = tracer.begin(Kind.WAIT)
+    flags = Flag.FAILED
     try:
         batch = advance(iterator)
         flags = 0

@@ -22,9 +22,12 @@ ROW = struct.Struct(schema.struct_format(schema.EVENTS))
 
 # Byte offsets. The recorder sets the first byte when it cannot see which file a thread opens.
 WANTS_PATHS = 0
-SLOTS, SLOT_COUNT = 64, 64  # pairs of 32-bit words: a thread's id, and the Kind that it is in
-OPENED, OPENED_BYTES = 1024, 3072  # the path opened last, ended by a zero
-NOTES, NOTES_BYTES = 4096, 124 * 1024  # lines of JSON
+SLOTS = 64  # pairs of 32-bit words: a thread's id, and the Kind of event that it is in
+SLOT_COUNT = 64
+OPENED = 1024  # the path opened last, ended by a zero
+OPENED_BYTES = 3072
+NOTES = 4096  # lines of JSON
+NOTES_BYTES = 124 * 1024
 EVENTS = NOTES + NOTES_BYTES
 
 
@@ -69,7 +72,8 @@ class Ring:
 
     def note(self, record_type: str, /, **fields: object) -> None:
         line = json.dumps({"type": record_type, **fields}).encode() + b"\n"
-        start, end = self._notes_end, self._notes_end + len(line)
+        start = self._notes_end
+        end = start + len(line)
         if end <= EVENTS:
             self._notes_end = end
             self.memory[start:end] = line

@@ -19,7 +19,8 @@ def timed(tracer: Tracer, kind: int, name: str = "", unless: Any = None) -> Call
         def call(*args: Any, **kwargs: Any) -> Any:
             if Compiler.is_compiling() or (unless and unless(args, kwargs)):
                 return function(*args, **kwargs)
-            token, flags = tracer.begin(kind), Flag.FAILED
+            token = tracer.begin(kind)
+            flags = Flag.FAILED
             try:
                 result = function(*args, **kwargs)
                 flags = 0

@@ -1,4 +1,4 @@
-"""Times what one process does and puts the events in its ring. No fault of its own leaves a method here."""
+"""Times what one process does and puts the events in its ring. The tracer's own errors never reach the job."""
 
 from __future__ import annotations
 
@@ -20,14 +20,16 @@ if TYPE_CHECKING:
 
     from .cuda import DeviceTimer
 
-_TRAINER_EVENTS, _WORKER_EVENTS = 65536, 8192
+_TRAINER_EVENTS = 65536
+_WORKER_EVENTS = 8192
 _MOST_LABELS = 400
 _BRIEF_NS = 100_000  # collectives and collections shorter than this get no event of their own
 _WITH_TRAFFIC = (Kind.FETCH, Kind.CHECKPOINT)
+_UNREAD_SLOT = 2  # threads beyond the ring's last slot share this word, which nobody reads
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 
-# What is timed inside what. Anything else is part of the outer event: torch.save inside DCP, or a
-# DataLoader inside iterate().
+# For each kind of event, the kinds that are timed inside it. Anything else is part of the outer event, such as
+# torch.save inside DCP, or a DataLoader inside iterate().
 _INSIDE = {
     Kind.WAIT: (Kind.FETCH, Kind.COLLECTIVE),
     Kind.LOADER_START: (Kind.FETCH, Kind.COLLECTIVE),
@@ -44,13 +46,14 @@ class _Thread:
         self.activity = Kind.NONE
         self.last_step: tuple[int, int, int, int] | None = None
         self._pid = os.getpid()
-        # Threads beyond the last slot share a word that nobody reads.
-        self.slot = shared.free_slots.pop() if shared.free_slots else 2
+        self.slot = shared.free_slots.pop() if shared.free_slots else _UNREAD_SLOT
         shared.words[self.slot] = self.tid
 
-    def __del__(self, getpid: Any = os.getpid) -> None:
-        if self.slot != 2 and getpid() == self._pid:  # a forked child still shares its parent's memory
-            self.ring.words[self.slot] = self.ring.words[self.slot + 1] = 0
+    def __del__(self, getpid: Any = os.getpid, unread_slot: int = _UNREAD_SLOT) -> None:
+        """The defaults outlast the module's globals, which may be gone when Python exits."""
+        if self.slot != unread_slot and getpid() == self._pid:  # a forked child still shares its parent's memory
+            self.ring.words[self.slot] = 0
+            self.ring.words[self.slot + 1] = 0
             self.ring.free_slots.append(self.slot)
 
 
@@ -84,7 +87,8 @@ class Tracer:
             times = None if kind == Kind.COLLECTIVE else thread.counters.times(now)
             token = thread, kind, thread.activity, mark, traffic, times, self._gc_total_ns(thread), now
             if kind != Kind.SPAN:  # last, so that an interruption before it leaves nothing open
-                thread.activity = thread.ring.words[thread.slot + 1] = kind
+                thread.activity = kind
+                thread.ring.words[thread.slot + 1] = kind
             return token
         except Exception as error:
             self.fail(error)
@@ -97,16 +101,23 @@ class Tracer:
             return
         try:
             if kind != Kind.SPAN:
-                thread.activity = thread.ring.words[thread.slot + 1] = outer
-            cpu = delay = size = 0
+                thread.activity = outer
+                thread.ring.words[thread.slot + 1] = outer
+            cpu = 0
+            delay = 0
+            size = 0
             if times:
                 cpu, delay = thread.counters.times(now)
-                cpu, delay = cpu - times[0], delay - times[1]
+                cpu -= times[0]
+                delay -= times[1]
             if traffic:
                 read, calls, written = thread.counters.traffic(now)
-                size, count = (
-                    (read - traffic[0], calls - traffic[1]) if kind == Kind.FETCH else (written - traffic[2], 0)
-                )
+                if kind == Kind.FETCH:
+                    size = read - traffic[0]
+                    count = calls - traffic[1]
+                else:
+                    size = written - traffic[2]
+                    count = 0
             if times or mark or now - start >= _BRIEF_NS:
                 flags |= thread.flags
                 gc_ns = self._gc_total_ns(thread) - gc_ns
@@ -166,7 +177,8 @@ class Tracer:
         key = (name, *fields.values()) if fields else name
         label = self._labels.get(key, 0)
         if not label and len(self._labels) < _MOST_LABELS:
-            label = self._labels[key] = len(self._labels) + 1
+            label = len(self._labels) + 1
+            self._labels[key] = label
             self.note(record_type, label=label, name=name[:120], **fields)
         return label
 
@@ -178,7 +190,7 @@ class Tracer:
             self.fail(error)
 
     def warn(self, text: str) -> None:
-        """The recorder prints it, so that a thousand workers cost one warning."""
+        """Sends a warning to the recorder, which prints it once however many workers send it."""
         with contextlib.suppress(OSError):
             ring.send(self._address, {"warning": text[:300]})
 
@@ -186,7 +198,10 @@ class Tracer:
         pass_on_if_from_signal(error)
         if self.device:
             self.device.abandon()
-        self.enabled, self._ring, self.device, self._local = False, None, None, threading.local()
+        self.enabled = False
+        self._local = threading.local()
+        self._ring = None
+        self.device = None
         self.warn(f"tracing stopped in a process of the job: {error!r}")
 
     def _thread(self) -> _Thread | None:
@@ -195,7 +210,8 @@ class Tracer:
             with self._connecting:
                 self._ring = self._ring or self._connect()
             if self._ring:
-                thread = self._local.thread = _Thread(self._ring)
+                thread = _Thread(self._ring)
+                self._local.thread = thread
         elif thread and not self._watching_paths and thread.ring.words[ring.WANTS_PATHS]:
             self._watching_paths = True
             sys.addaudithook(self._on_audit)
@@ -210,16 +226,13 @@ class Tracer:
         except (FileNotFoundError, ConnectionError, PermissionError):
             self.enabled = False  # no recorder on this host, or it died and has been reported
             return None
-        ranks = [os.environ.get(name, "") for name in _RANK_VARIABLES]
-        if not parent and (rank := next(filter(str.isdecimal, ranks), None)):
-            world = os.environ.get("WORLD_SIZE", "")
-            master = ":".join(filter(None, map(os.environ.get, ("MASTER_ADDR", "MASTER_PORT"))))  # tells jobs apart
-            shared.note("rank", rank=int(rank), world_size=int(world) if world.isdecimal() else 0, master=master)
+        if not parent:
+            _note_rank(shared)
         self._collections.watch()
         return shared
 
     def _gc_total_ns(self, thread: _Thread) -> int:
-        """Of the whole process, since a collection in any thread holds the GIL."""
+        """The time spent in garbage collection by the whole process, since a collection in any thread holds the GIL."""
         if self._collections.stamps:
             for start_ns, duration_ns in self._collections.take():
                 self._gc_ns += duration_ns
@@ -231,3 +244,14 @@ class Tracer:
         if event in ("open", "os.listdir", "os.scandir") and self._ring:
             with contextlib.suppress(TypeError, ValueError):  # not a path
                 self._ring.show_opened(os.fsencode(arguments[0]))
+
+
+def _note_rank(shared: ring.Ring) -> None:
+    """Records the rank that the launcher gave this process, if there is one."""
+    values = [os.environ.get(name, "") for name in _RANK_VARIABLES]
+    rank = next(filter(str.isdecimal, values), None)
+    if rank is None:
+        return
+    world = os.environ.get("WORLD_SIZE", "")
+    master = ":".join(filter(None, map(os.environ.get, ("MASTER_ADDR", "MASTER_PORT"))))  # tells jobs apart
+    shared.note("rank", rank=int(rank), world_size=int(world) if world.isdecimal() else 0, master=master)

@@ -43,7 +43,7 @@ class _Boot:
         return self.feature("_IOSTALL_SOCKET")
 
     def feature(self, variable: "str") -> "Any":
-        """None if it is not asked for, or broken. A private name keeps it apart from the job's own iostall."""
+        """The feature's Hooks, or None if it is off or broken. It loads as _iostall, apart from the job's iostall."""
         if variable not in self._loaded:
             self._loaded[variable] = None
             try:
@@ -90,7 +90,8 @@ class _Loader:
         return getattr(object.__getattribute__(self, "_loader"), name)
 
     def exec_module(self, module: "Any") -> None:
-        module.__loader__ = module.__spec__.loader = self._loader
+        module.__loader__ = self._loader
+        module.__spec__.loader = self._loader
         self._loader.exec_module(module)
         for hooks in self._features:
             hooks.imported(module)

@@ -1,4 +1,7 @@
-"""What the processes of an isolated run tell each other and `isolate`: links in a folder, each made in one step."""
+"""Events that the processes of an isolated run report to each other and to `isolate`.
+
+Each event is a symbolic link in one folder, so it appears atomically.
+"""
 
 from __future__ import annotations
 
@@ -6,21 +9,25 @@ import contextlib
 import hashlib
 import os
 
-STOP, REPLAYED, BATCHES, FOLDER, LOG = "stop", "replayed", "batches", "folder", "log"
+STOP = "stop"  # the job is waiting to be killed, with the reason
+REPLAYED = "replayed"  # a loader's batches were replayed
+BATCHES = "batches"  # batches were counted in place of steps
+FOLDER = "folder"  # the job made this folder
+LOG = "log"  # the job made this log file
 
 
 class IsolationEvents:
     def __init__(self, folder: str) -> None:
         self.folder = folder
 
-    def tell(self, kind: str, text: str = "-") -> None:
+    def report(self, kind: str, text: str = "-") -> None:
         with contextlib.suppress(OSError):
             os.symlink(text[:2000], self._path(kind, text))
 
-    def was_told(self, kind: str, text: str = "-") -> bool:
+    def has(self, kind: str, text: str = "-") -> bool:
         return os.path.lexists(self._path(kind, text))
 
-    def told(self, kind: str) -> list[str]:
+    def texts(self, kind: str) -> list[str]:
         return [os.readlink(f"{self.folder}/{name}") for name in os.listdir(self.folder) if name.startswith(kind)]
 
     def _path(self, kind: str, text: str) -> str:

@@ -12,7 +12,7 @@ from ...inject.immortal import make_immortal
 
 
 class Replay:
-    """Of one loader. An epoch keeps its length, where that is known."""
+    """Replays one loader. An epoch keeps its length, where that is known."""
 
     def __init__(self, most_batches: int) -> None:
         self._most_batches = most_batches

@@ -22,7 +22,7 @@ _ORPHAN_SECONDS = 60.0  # a stopped process kills itself after this, in case `is
 class IsolatedRun:
     def __init__(self, plan: dict[str, Any]) -> None:
         self._plan = plan
-        self._events = IsolationEvents(plan["news"])
+        self._events = IsolationEvents(plan["events"])
         self.guard = Guard(plan["allowed"], self.stop, self._events)
         self.tracing = vars(sys)["_iostall_hooks"]()
         self.has_optimizer = False
@@ -36,7 +36,7 @@ class IsolatedRun:
             if not self._plan["replayed_batches"]:
                 return _CountingIterator(start(loader), loader, self._after_batch)
             _, replay = self._replays.setdefault(id(loader), (loader, Replay(self._plan["replayed_batches"])))
-            self._events.tell(REPLAYED)
+            self._events.report(REPLAYED)
             batches = TimedIterator(self.tracing.tracer, replay.epoch(loader, start))
             return _CountingIterator(batches, loader, self._after_batch)
 
@@ -50,12 +50,12 @@ class IsolatedRun:
     def _after_batch(self) -> None:
         self._batches += 1
         if self._batches > self._plan["steps"] and not self.has_optimizer:
-            self._events.tell(BATCHES)
+            self._events.report(BATCHES)
             self.stop(ENOUGH)
 
     def stop(self, reason: str) -> None:
         """Waits for `isolate` to kill the process. It neither raises nor returns: a job may save in its handlers."""
-        self._events.tell(STOP, reason)
+        self._events.report(STOP, reason)
         deadline = time.monotonic() + _ORPHAN_SECONDS
         while time.monotonic() < deadline:
             with contextlib.suppress(BaseException):

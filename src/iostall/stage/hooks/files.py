@@ -1,4 +1,4 @@
-"""Python's own ways to a file. Reads go to the cache. Whatever changes a file goes to the source, and is noted."""
+"""Hooks Python's file functions. Reads go to the cache. Changes go to the source, and the cache notes them."""
 
 from __future__ import annotations
 
@@ -18,11 +18,13 @@ _HARMLESS = os.O_CLOEXEC | os.O_NOCTTY | getattr(os, "O_NOATIME", 0)
 
 
 class _Builtin:
-    """Like the function that it stands for, and unlike one of Python's, it is no method when a class holds it."""
+    """Replaces a built-in function. Like a built-in, it does not become a method when a class holds it."""
 
     def __init__(self, original: Any, call: Callable[..., Any], module: str) -> None:
         functools.update_wrapper(self, original)
-        self._call, self._name, self.__module__ = call, original.__name__, module
+        self._call = call
+        self._name = original.__name__
+        self.__module__ = module
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(*args, **kwargs)
@@ -43,8 +45,9 @@ def hook_files(reader: Reader) -> None:
 
 def _replace(module: Any, name: str, call: Callable[..., Any]) -> None:
     original = getattr(module, name)
-    setattr(module, name, ours := _Builtin(original, call, module.__name__))
-    if original in os.supports_dir_fd:  # shutil asks
+    ours = _Builtin(original, call, module.__name__)
+    setattr(module, name, ours)
+    if original in os.supports_dir_fd:  # shutil checks this set
         os.supports_dir_fd.add(ours)
     # Until Python 3.11 pathlib keeps its own references, and a .pth file may have imported it already.
     accessor = getattr(sys.modules.get("pathlib"), "_NormalAccessor", None)
@@ -80,8 +83,10 @@ def _os_open(reader: Reader, original: Any) -> Callable[..., Any]:
     def call(path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> Any:
         if flags & _CHANGING:
             _note(reader, path, dir_fd)
-        elif not flags & ~_HARMLESS and dir_fd is None and (descriptor := reader.descriptor(path)) is not None:
-            return descriptor
+        elif not flags & ~_HARMLESS and dir_fd is None:
+            descriptor = reader.descriptor(path)
+            if descriptor is not None:
+                return descriptor
         return original(path, flags, mode, dir_fd=dir_fd)
 
     return call

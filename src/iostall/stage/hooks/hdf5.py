@@ -27,23 +27,34 @@ class _Positioned:
     """Forked workers share a descriptor's position, so this keeps its own, as HDF5 itself does."""
 
     def __init__(self, file: io.FileIO) -> None:
-        self._file, self._position, self.close = file, 0, file.close
+        self._file = file
+        self._position = 0
+        self.close = file.close
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        start = os.fstat(self._file.fileno()).st_size if whence == os.SEEK_END else self._position * bool(whence)
-        self._position = start + offset
+        if whence == os.SEEK_END:
+            offset += os.fstat(self._file.fileno()).st_size
+        elif whence != os.SEEK_SET:
+            offset += self._position
+        self._position = offset
         return self._position
 
     def tell(self) -> int:
         return self._position
 
     def read(self, count: int) -> bytes:
-        return bytes((buffer := bytearray(count))[: self.readinto(buffer)])
+        buffer = bytearray(count)
+        return bytes(buffer[: self.readinto(buffer)])
 
     def readinto(self, buffer: Any) -> int:
-        view, start = memoryview(buffer).cast("B"), self._position
-        while view and (count := os.preadv(self._file.fileno(), [view], self._position)):
-            view, self._position = view[count:], self._position + count
+        view = memoryview(buffer).cast("B")
+        start = self._position
+        while view:
+            count = os.preadv(self._file.fileno(), [view], self._position)
+            if not count:
+                break
+            view = view[count:]
+            self._position += count
         return self._position - start
 
 
@@ -52,8 +63,13 @@ class _Origin:
 
     def __init__(self, stream: Any, version: str, name: str, options: dict[str, Any]) -> None:
         stream = _Positioned(stream) if isinstance(stream, io.FileIO) else stream
-        self.read, self.readinto, self.seek, self.tell = stream.read, stream.readinto, stream.seek, stream.tell
-        self.name, self.path, self.options = name, os.path.join(os.getcwd(), name), options
+        self.read = stream.read
+        self.readinto = stream.readinto
+        self.seek = stream.seek
+        self.tell = stream.tell
+        self.name = name
+        self.path = os.path.join(os.getcwd(), name)
+        self.options = options
         self.version = version
         self.source: Any = None
         weakref.finalize(self, stream.close).atexit = False
@@ -61,28 +77,38 @@ class _Origin:
 
 class _Redirection:
     def __init__(self, job: Job, h5py: Any) -> None:
-        self._reader, self._h5py, self._initialize = job.reader, h5py, h5py.File.__init__
+        self._reader = job.reader
+        self._h5py = h5py
+        self._initialize = h5py.File.__init__
         self._origins: weakref.WeakValueDictionary[Any, _Origin] = weakref.WeakValueDictionary()
 
     def open(self, file: Any, name: Any, mode: str = "r", *args: Any, **options: Any) -> None:
         if isinstance(name, (str, bytes, os.PathLike)):
             if mode not in ("r", None):
                 self._reader.note_write(name)
-            elif (
-                not args and not any(map(options.get, _NEED_THE_SOURCE)) and (opened := self._reader.open_version(name))
-            ):
-                try:
-                    origin = _Origin(opened[0], opened[1], os.fsdecode(name), options)
-                    self._initialize(file, origin, "r", **options)
-                    self._origins[file.id.fileno] = origin
-                    return
-                except Exception as error:  # if the source gives it too, it then names the source
-                    pass_on_if_from_signal(error)
+            elif not args and not any(map(options.get, _NEED_THE_SOURCE)) and self._open_copy(file, name, options):
+                return
         self._initialize(file, name, mode, *args, **options)
+
+    def _open_copy(self, file: Any, name: Any, options: dict[str, Any]) -> bool:
+        """Returns False if the source must be opened instead."""
+        opened = self._reader.open_version(name)
+        if not opened:
+            return False
+        stream, version = opened
+        try:
+            origin = _Origin(stream, version, os.fsdecode(name), options)
+            self._initialize(file, origin, "r", **options)
+            self._origins[file.id.fileno] = origin
+        except Exception as error:  # retry on the source, so that a lasting error names the source's path
+            pass_on_if_from_signal(error)
+            return False
+        return True
 
     def looking_up(self, original: Any) -> Any:
         def call(group: Any, name: Any, *args: Any, **kwargs: Any) -> Any:
-            if (origin := self.origin_of(group)) is None:
+            origin = self.origin_of(group)
+            if origin is None:
                 return original(group, name, *args, **kwargs)
             if self._stays_inside(group, name):
                 found = original(group, name, *args, **kwargs)
@@ -94,7 +120,8 @@ class _Redirection:
 
     def closing(self, original: Any) -> Any:
         def close(file: Any) -> None:
-            if (origin := self.origin_of(file)) and origin.source:
+            origin = self.origin_of(file)
+            if origin and origin.source:
                 origin.source.close()
             original(file)
 
@@ -104,17 +131,19 @@ class _Redirection:
         return self._origins.get(group.id.fileno) if self._origins and group.id.valid else None
 
     def close_all(self) -> None:
-        """HDF5 would close them after Python has ended, and call into it."""
+        """Closes the staged files at exit. HDF5 would close them after Python has ended, and call into Python."""
         for file in self._h5py.h5f.get_obj_ids(types=self._h5py.h5f.OBJ_ALL & ~self._h5py.h5f.OBJ_DATATYPE):
             with contextlib.suppress(Exception):
-                if self.origin_of(opened := self._h5py.File(self._h5py.h5i.get_file_id(file))):
+                opened = self._h5py.File(self._h5py.h5i.get_file_id(file))
+                if self.origin_of(opened):
                     opened.close()
 
     def _stays_inside(self, group: Any, name: Any, soft_links: int = 0) -> bool:
-        """A soft link may lead through an external one."""
+        """Whether a name leads to an object in the same file. A soft link may lead through an external one."""
         if not isinstance(name, (str, bytes)):
             return True
-        path, links = name.encode("utf-8", "surrogateescape") if isinstance(name, str) else name, group.id.links
+        path = name.encode("utf-8", "surrogateescape") if isinstance(name, str) else name
+        links = group.id.links
         steps = path.split(b"/")
         for count, step in enumerate(steps, 1):
             if step not in (b"", b"."):
@@ -143,8 +172,9 @@ class _Redirection:
 
 
 def hook_h5py(job: Job, h5py: Any) -> None:
-    """The file is redirected last, so not unless all that makes it safe is in place."""
-    ours, filename = _Redirection(job, h5py), h5py.File.filename.fget
+    """File.__init__ is hooked last, so that no file is redirected unless all the other hooks are in place."""
+    ours = _Redirection(job, h5py)
+    filename = h5py.File.filename.fget
     for name in ("__getitem__", "__contains__", "get"):
         replace(h5py.Group, name, ours.looking_up)
     replace(h5py.File, "close", ours.closing)

@@ -1,4 +1,4 @@
-"""Prefetch: workers learn what an index reads, and the process with the sampler names what comes next to the filler."""
+"""Prefetch. Workers learn which files each index reads, and the sampler's process tells the filler what comes next."""
 
 from __future__ import annotations
 
@@ -16,8 +16,10 @@ from ..job import Job
 from . import recipes
 from .order import Order
 
-_AHEAD_SAMPLES, _FEWEST_AHEAD_BATCHES = 256, 4
-_MOST_STUDIED_BATCHES, _MOST_STUDIED_SAMPLES = 16, 64
+_AHEAD_SAMPLES = 256
+_FEWEST_AHEAD_BATCHES = 4
+_MOST_STUDIED_BATCHES = 16
+_MOST_STUDIED_SAMPLES = 64
 _WARM_NS = 5_000_000_000  # when nothing has gone to the source for so long, prefetch costs the loop nothing
 _MESSAGE_BYTES = select.PIPE_BUF - 32
 
@@ -25,19 +27,22 @@ _MESSAGE_BYTES = select.PIPE_BUF - 32
 def hook_fetcher(job: Job, module: Any) -> None:
     def wrapper(original: Any) -> Any:
         def fetch(fetcher: Any, indices: Any) -> Any:
-            study = vars(fetcher).get("_iostall_study") or vars(fetcher).setdefault("_iostall_study", _Study(job.board))
-            if study.is_over or Compiler.is_compiling():
+            learner = vars(fetcher).get("_iostall_learner")
+            if learner is None:
+                learner = vars(fetcher).setdefault("_iostall_learner", _RecipeLearner(job.board))
+            if learner.is_over or Compiler.is_compiling():
                 return original(fetcher, indices)
-            seen = job.reader.seen = []
+            seen: list[recipes.Read] = []
+            job.reader.seen = seen
             try:
                 batch = original(fetcher, indices)
             finally:
                 job.reader.seen = None
             try:
-                study.add(fetcher.dataset, _as_list(indices), seen)
+                learner.add(fetcher.dataset, _as_list(indices), seen)
             except Exception as error:  # a dataset may be anything
                 pass_on_if_from_signal(error)
-                study.is_over = True
+                learner.is_over = True
             return batch
 
         return fetch
@@ -60,16 +65,21 @@ def hook_sampling(job: Job, module: Any) -> None:
     replace(module._BaseDataLoaderIter, "_next_index", wrapper)
 
 
-class _Study:
+class _RecipeLearner:
     """One fetcher's attempt to find the recipes of the datasets that it reads."""
 
     def __init__(self, board: SharedCounters) -> None:
-        self.is_over, self._board, self._count = False, board, 0
+        self.is_over = False
+        self._board = board
+        self._count = 0
         self._batches: dict[str, list[tuple[list[int], list[recipes.Read]]]] = {}
 
     def add(self, dataset: Any, indices: list[Any], seen: list[recipes.Read]) -> None:
         leaves: dict[int, tuple[Any, list[int]]] = {}
-        for index in indices[:_MOST_STUDIED_SAMPLES] if not any(length for *_, length in seen) else indices:
+        reads_ranges = any(length for *_, length in seen)
+        if not reads_ranges:
+            indices = indices[:_MOST_STUDIED_SAMPLES]
+        for index in indices:
             leaf, index = recipes.leaf_of(dataset, index)
             leaves.setdefault(id(leaf), (leaf, []))[1].append(int(index))
         self._count += 1
@@ -77,23 +87,26 @@ class _Study:
         self.is_over = self._count >= _MOST_STUDIED_BATCHES or (all(results) and len(leaves) == 1)
 
     def _learn(self, leaf: Any, indices: list[int], seen: list[recipes.Read]) -> bool:
-        if self._board.posted(topic := _topic(leaf)):
+        topic = _topic(leaf)
+        if self._board.lookup(topic):
             return True
         batches = self._batches.setdefault(topic, [])
         batches.append((indices, seen))
         if not seen or sum(len(indices) for indices, _ in batches) < recipes.FEWEST_SAMPLES:
             return False
         if found := recipes.learn(leaf, self._batches.pop(topic)):
-            self._board.post(topic, found)
+            self._board.publish(topic, found)
         return bool(found)
 
 
-class _Ahead:
+class _Prefetch:
     """One epoch's prefetch."""
 
     def __init__(self, board: SharedCounters, iterator: Any) -> None:
-        self.order, self.is_over = Order(iterator._sampler_iter), False
-        self._board, self._dataset = board, iterator._dataset
+        self.order = Order(iterator._sampler_iter)
+        self.is_over = False
+        self._board = board
+        self._dataset = iterator._dataset
         self._recipes: dict[int, list[recipes.Recipe] | None] = {}
         # The workers are still at the batches that they were handed before anything was known.
         self._handed_out = (getattr(iterator, "_prefetch_factor", 0) or 0) * iterator._num_workers
@@ -103,7 +116,8 @@ class _Ahead:
         self._next = max(self._next - 1, -self._handed_out)
         if not self.order.follow(batch) or not self._recipes_for(recipes.leaf_of(self._dataset, batch[0])[0]):
             return
-        last, reads = max(_FEWEST_AHEAD_BATCHES, _AHEAD_SAMPLES // len(batch)), list[recipes.Read]()
+        last = max(_FEWEST_AHEAD_BATCHES, _AHEAD_SAMPLES // len(batch))
+        reads: list[recipes.Read] = []
         for ahead in range(self._next, last + 1):
             for index in self.order.batch(ahead, len(batch)):
                 leaf, index = recipes.leaf_of(self._dataset, index)
@@ -113,7 +127,7 @@ class _Ahead:
 
     def _recipes_for(self, leaf: Any) -> list[recipes.Recipe] | None:
         if not self._recipes.get(id(leaf)):
-            self._recipes[id(leaf)] = self._board.posted(_topic(leaf))
+            self._recipes[id(leaf)] = self._board.lookup(_topic(leaf))
         return self._recipes[id(leaf)]
 
     def _send(self, reads: list[recipes.Read]) -> None:
@@ -129,7 +143,8 @@ def _look_ahead(board: SharedCounters, iterator: Any, indices: Any) -> None:
     ahead = vars(iterator).get("_iostall_ahead")
     try:
         if ahead is None or ahead.order.sampling is not iterator._sampler_iter:
-            ahead = iterator._iostall_ahead = _Ahead(board, iterator)
+            ahead = _Prefetch(board, iterator)
+            iterator._iostall_ahead = ahead
         if not ahead.is_over:
             ahead.advance(_as_list(indices))
     except Exception as error:  # a sampler may be anything

@@ -15,32 +15,39 @@ from typing import Any
 
 _WALKS: tuple[type, ...] = (type(iter([])), type(iter(range(1))), type(iter(())))
 _WRAPPERS = (types.GeneratorType, types.FrameType, enumerate, itertools.islice)
-_DEEPEST, _MOST_SHARDS, _MOST_SEARCHES = 8, 4096, 4
+_DEEPEST = 8
+_MOST_SHARDS = 4096
+_MOST_SEARCHES = 4
 
 
 class _Cursor:
     """Stands in where a generator holds only the list, as `yield from` does from Python 3.15."""
 
     def __init__(self, items: list[Any]) -> None:
-        self.items, self.position = items, 0
+        self.items = items
+        self.position = 0
 
     def move_past(self, batch: list[Any]) -> bool:
         start = self.position
         with contextlib.suppress(ValueError):
-            while self.items[(start := self.items.index(batch[0], start)) : start + len(batch)] != batch:
-                start += 1
+            start = self.items.index(batch[0], start)
+            while self.items[start : start + len(batch)] != batch:
+                start = self.items.index(batch[0], start + 1)
             self.position = start + len(batch)
             return True
         return False
 
 
 class Order:
-    """Of one epoch. A shard's batches lie a stride apart in the order of all."""
+    """The order of one epoch's batches. With sharding, one rank's batches lie a fixed stride apart in it."""
 
     def __init__(self, sampling: Any) -> None:
         self.sampling = sampling
         self._walk: Any = None
-        self._back = self._stride = self._position = self._searches = 0
+        self._back = 0
+        self._stride = 0
+        self._position = 0
+        self._searches = 0
 
     def follow(self, batch: list[Any]) -> bool:
         """Call it with each batch as it is drawn. False while the order is not known."""
@@ -48,26 +55,34 @@ class Order:
             self._walk.move_past(batch)
         if self._walk is not None:
             items, position = _state_of(self._walk)
-            self._stride, self._position = position - self._position, position
+            self._stride = position - self._position
+            self._position = position
             if self._stride > 0 and list(items[position - self._back : position - self._back + len(batch)]) == batch:
                 return True
         self._walk = None
         found = list(_walks(self.sampling, _DEEPEST))
-        for walk in (one for one in found if type(one) is not list):
+        iterators = [walk for walk in found if type(walk) is not list]
+        lists = [walk for walk in found if type(walk) is list]
+        for walk in iterators:
             items, position = _state_of(walk)
             for back in range(len(batch), min(position, _MOST_SHARDS * len(batch)) + 1, len(batch)):
                 if list(items[position - back : position - back + len(batch)]) == batch:
-                    self._walk, self._back, self._position = walk, back, position
+                    self._walk = walk
+                    self._back = back
+                    self._position = position
                     return False
         self._searches += 1
-        longest = max((one for one in found if type(one) is list), key=len, default=[])
+        longest = max(lists, key=len, default=[])
         is_order = len(longest) > len(batch) and type(longest[0]) is int and self._searches <= _MOST_SEARCHES
-        if is_order and (cursor := _Cursor(longest)).move_past(batch):
-            self._walk, self._back, self._position = cursor, len(batch), cursor.position
+        cursor = _Cursor(longest)
+        if is_order and cursor.move_past(batch):
+            self._walk = cursor
+            self._back = len(batch)
+            self._position = cursor.position
         return False
 
     def batch(self, ahead: int, length: int) -> Sequence[Any]:
-        """0 is the one just drawn, and those before it are negative."""
+        """The indices of a batch, counted from the one just drawn. ``ahead`` is negative for earlier batches."""
         start = self._position - self._back + ahead * self._stride
         return _state_of(self._walk)[0][start : start + length] if start >= 0 else ()
 
@@ -77,7 +92,8 @@ def _walks(thing: Any, depth: int) -> Iterator[Any]:
         yield thing
     elif depth and (isinstance(thing, _WRAPPERS) or type(thing).__name__.endswith(("Iter", "Iterator"))):
         referents = gc.get_referents(thing)
-        for inner in itertools.chain(referents, *(one.values() for one in referents if _is_small_dict(one))):
+        attributes = [referent.values() for referent in referents if _is_small_dict(referent)]
+        for inner in itertools.chain(referents, *attributes):
             yield from _walks(inner, depth - 1)
 
 
@@ -86,10 +102,13 @@ def _is_small_dict(thing: Any) -> bool:
 
 
 def _state_of(walk: Any) -> tuple[Sequence[Any], int]:
-    """What it walks, and how far it has come. From Python 3.12 a range's iterator forgets what lies behind it."""
+    """An iterator's sequence and position. From Python 3.12, a range's iterator forgets the items behind it."""
     if isinstance(walk, _Cursor):
         return walk.items, walk.position
-    _, (items,), *position = walk.__reduce__()
+    _, (items,), *state = walk.__reduce__()
+    position = 0
+    if state and state[0]:
+        position = state[0]
     if isinstance(items, range) and items.step == 1:
-        return range(items.stop), items.start + (position[0] or 0 if position else 0)
-    return items, position[0] or 0 if position else 0
+        return range(items.stop), items.start + position
+    return items, position

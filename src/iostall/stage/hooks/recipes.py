@@ -21,18 +21,24 @@ Read = tuple[str, int, int]  # a path, a start, and a length that is 0 for the w
 Recipe = list[Any]
 
 FEWEST_SAMPLES = 4
-_DEEPEST, _MOST_FIELDS, _MOST_RECIPES, _WIDEST = 3, 32, 4, 16
+_DEEPEST = 3
+_MOST_FIELDS = 32
+_MOST_RECIPES = 4
+_WIDEST = 16
 
 
 def leaf_of(dataset: Any, index: Any) -> tuple[Any, Any]:
-    """Through PyTorch's Subset and ConcatDataset."""
+    """Follows an index through PyTorch's Subset and ConcatDataset, to the innermost dataset and its index."""
     while True:
         kinds = {kind.__name__ for kind in type(dataset).__mro__ if kind.__module__ == "torch.utils.data.dataset"}
         if "Subset" in kinds:
-            dataset, index = dataset.dataset, int(dataset.indices[index])
+            index = int(dataset.indices[index])
+            dataset = dataset.dataset
         elif "ConcatDataset" in kinds:
             number = bisect.bisect_right(dataset.cumulative_sizes, index)
-            dataset, index = dataset.datasets[number], index - (dataset.cumulative_sizes[number - 1] if number else 0)
+            if number:
+                index = index - dataset.cumulative_sizes[number - 1]
+            dataset = dataset.datasets[number]
         else:
             return dataset, index
 
@@ -48,31 +54,38 @@ def apply(recipes: list[Recipe], dataset: Any, index: int) -> Iterator[Read]:
 
 
 def learn(dataset: Any, batches: list[tuple[list[int], list[Read]]]) -> list[Recipe]:
-    """From some batches' indices and reads. Only what holds for every one of them counts."""
+    """Finds recipes from some batches' indices and reads. A recipe must hold for every one of the batches."""
     paths = list(dict.fromkeys(path for _, reads in batches for path, _, length in reads if not length))
     indices = list(dict.fromkeys(index for batch, _ in batches for index in batch))
     return [*_path_recipes(dataset, indices, paths), *_range_recipes(batches)][:_MOST_RECIPES]
 
 
 def _path_recipes(dataset: Any, indices: list[int], paths: list[str]) -> Iterator[Recipe]:
+    if not paths:
+        return
     unexplained = set(paths)
-    for route, field in _columns(dataset, indices[0]) if paths else ():
+    for route, field in _columns(dataset, indices[0]):
         cells = [_cell(dataset, route, field, index) for index in indices]
-        for width in range(1, _WIDEST) if isinstance(cells[0], numbers.Integral) else (0,):
+        widths = range(1, _WIDEST) if isinstance(cells[0], numbers.Integral) else (0,)
+        for width in widths:
             texts = [_text(cell, width) for cell in cells]
             if None in texts or len(set(texts)) < 2:
                 continue
             for prefix, suffix in _around(str(texts[0]), paths):
-                if (explained := {f"{prefix}{text}{suffix}" for text in texts}) <= unexplained:
+                explained = {f"{prefix}{text}{suffix}" for text in texts}
+                if explained <= unexplained:
                     unexplained -= explained
                     yield ["path", route, field, width, prefix, suffix]
 
 
 def _around(text: str, paths: list[str]) -> Iterator[tuple[str, str]]:
+    """Yields the prefix and suffix around the last, and the first, place where each path contains the text."""
     for path in paths:
-        if text and (start := path.rfind(text)) >= 0:
+        start = path.rfind(text)
+        if text and start >= 0:
             yield path[:start], path[start + len(text) :]
-            if 0 <= (first := path.find(text)) < start:
+            first = path.find(text)
+            if first < start:
                 yield path[:first], path[first + len(text) :]
 
 
@@ -80,12 +93,18 @@ def _columns(dataset: Any, index: int) -> Iterator[tuple[list[str] | None, Any]]
     for route, table in _tables(dataset, len(dataset), _DEEPEST):
         if _is_frame(table):
             fields: Sequence[Any] = range(table.shape[1])
-        elif isinstance(row := table[index], dict):
-            fields = [key for key in row if isinstance(key, str)]
         else:
-            fields = range(len(row)) if isinstance(row, (tuple, list)) else [None]
+            fields = _fields_of(table[index])
         yield from ((route, field) for field in fields[:_MOST_FIELDS])
     yield None, None
+
+
+def _fields_of(row: Any) -> Sequence[Any]:
+    if isinstance(row, dict):
+        return [key for key in row if isinstance(key, str)]
+    if isinstance(row, (tuple, list)):
+        return range(len(row))
+    return [None]
 
 
 def _tables(owner: Any, length: int, depth: int) -> Iterator[tuple[list[str], Any]]:
@@ -124,19 +143,24 @@ def _range_recipes(batches: list[tuple[list[int], list[Read]]]) -> Iterator[Reci
     for path in dict.fromkeys(path for path, _, length in batches[0][1] if length):
         points: dict[int, tuple[int, int]] = {}
         for indices, reads in batches:
-            spans = _joined([(start, length) for one, start, length in reads if one == path and length])
-            longest = sorted(sorted(range(len(spans)), key=lambda number: -spans[number][1])[: len(indices)])
+            spans = _joined([(start, length) for read_path, start, length in reads if read_path == path and length])
+            by_length = sorted(range(len(spans)), key=lambda number: -spans[number][1])
+            longest = sorted(by_length[: len(indices)])
             points.update(zip(indices, (spans[number] for number in longest)))  # noqa: B905 (the job's Python may be 3.9)
         if len(points) >= FEWEST_SAMPLES:
-            low, high, length = min(points), max(points), sorted(n for _, n in points.values())[len(points) // 2]
+            low = min(points)
+            high = max(points)
+            lengths = sorted(length for _, length in points.values())
+            length = lengths[len(lengths) // 2]
             stride = (points[high][0] - points[low][0]) / (high - low)
             firsts = [start - index * stride for index, (start, _) in points.items()]
-            if stride > 0 and (slack := max(firsts) - min(firsts)) <= length / 2:
+            slack = max(firsts) - min(firsts)
+            if stride > 0 and slack <= length / 2:
                 yield ["range", path, min(firsts), stride, int(length + slack) + 1]
 
 
 def _joined(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """A buffer splits a large read into its bulk and a short rest."""
+    """Rejoins each large read that a buffer has split into its bulk and a short rest."""
     joined: list[tuple[int, int]] = []
     for start, length in spans:
         if joined and start == sum(joined[-1]) and length < joined[-1][1] / 2:

@@ -26,8 +26,8 @@ def hook_safetensors(job: Job, module: Any) -> None:
     original = module.safe_open
     call = _reading(job, "filename", lambda _: True)(original)
 
-    class Kind(type):
-        """It is a class that cannot be inherited from, and that annotations and isinstance still name."""
+    class SafeOpenType(type):
+        """safe_open is a class that cannot be subclassed. Its stand-in must work in annotations and isinstance."""
 
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
             return call(*args, **kwargs)
@@ -35,7 +35,7 @@ def hook_safetensors(job: Job, module: Any) -> None:
         def __instancecheck__(cls, instance: Any) -> bool:
             return isinstance(instance, original)
 
-    module.safe_open = Kind("safe_open", (), {"__module__": module.__name__, "__doc__": original.__doc__})
+    module.safe_open = SafeOpenType("safe_open", (), {"__module__": module.__name__, "__doc__": original.__doc__})
 
 
 def _reading(job: Job, parameter: str, applies: Callable[[dict[str, Any]], bool]) -> Callable[[Any], Any]:
@@ -43,10 +43,15 @@ def _reading(job: Job, parameter: str, applies: Callable[[dict[str, Any]], bool]
 
     def wrapper(original: Any) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:
-            if applies(kwargs) and (copy := job.reader.path(args[0] if args else kwargs.get(parameter))):
+            copy = None
+            if applies(kwargs):
+                copy = job.reader.path(args[0] if args else kwargs.get(parameter))
+            if copy:
                 try:
-                    return original(copy, *args[1:], **kwargs) if args else original(**{**kwargs, parameter: copy})
-                except Exception as error:  # if the source gives it too, it then names the source
+                    if args:
+                        return original(copy, *args[1:], **kwargs)
+                    return original(**{**kwargs, parameter: copy})
+                except Exception as error:  # retry on the source, so that a lasting error names the source's path
                     pass_on_if_from_signal(error)
             return original(*args, **kwargs)
 

@@ -14,7 +14,7 @@ _SHORTEST_KEY = 16
 
 
 def check_peers(given: Sequence[str], listen: str | None) -> tuple[list[str], str | None]:
-    """Sorted, so that all nodes agree on who holds what."""
+    """Returns the peers and this node's address. The peers are sorted, so that all nodes agree on who holds what."""
     words = [given] if isinstance(given, str) else given
     peers = sorted({peer for word in words for peer in word.replace(",", " ").split()})
     if not peers:
@@ -30,7 +30,8 @@ def check_peers(given: Sequence[str], listen: str | None) -> tuple[list[str], st
         split(peer)
     if listen and listen not in peers:
         raise IostallError(f"the address to listen on, {listen}, is not one of the peers: {', '.join(peers)}")
-    own = [peer for peer in ([listen] if listen else peers) if _is_local(peer)]
+    candidates = [listen] if listen else peers
+    own = [peer for peer in candidates if _is_local(peer)]
     if len(own) != 1:
         problem = "several are" if own else "none is"
         raise IostallError(f"of {listen or ', '.join(peers)}, {problem} this node's; name the one to listen on")

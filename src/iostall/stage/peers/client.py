@@ -15,25 +15,29 @@ from .addresses import split
 from .channel import Channel
 
 HAVE = b"+"
-_PATIENCE_SECONDS, _SLOWEST_BYTES_PER_SECOND = 1.0, 10e6
-_FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 0.25, 60.0
+_PATIENCE_SECONDS = 1.0
+_SLOWEST_BYTES_PER_SECOND = 10e6
+_FIRST_BACKOFF_SECONDS = 0.25
+_LONGEST_BACKOFF_SECONDS = 60.0
 
 
 class Peers:
     stripe_bytes = 1 << 20  # of a large file, which is dealt out to the nodes in turn
 
     def __init__(self, addresses: Sequence[str], own: str | None, board: SharedCounters) -> None:
-        self._addresses, self._own, self._board = addresses, own, board
+        self._addresses = addresses
+        self._own = own
+        self._board = board
         self._idle: dict[tuple[int, str], list[Channel]] = {}  # by process, since a child must not share a connection
 
     def holder(self, key: str, position: int = 0) -> str | None:
-        """None for this node."""
+        """The peer that holds this position of a file, or None if this node holds it."""
         address = self._addresses[(int(key[-12:], 16) + position // self.stripe_bytes) % len(self._addresses)]
         return None if address == self._own else address
 
     def fetch(self, peer: str, path: str, record: Record, start: int, end: int, wanted: bool = True) -> bytes | None:
-        """None if it cannot be had there now. Unless it is ``wanted``, the peer is only asked to get it ready."""
-        until, rest_seconds = self._board.posted(peer) or (0, 0)  # shared, so that each worker need not find out
+        """None if the peer cannot serve the range now. Unless the bytes are ``wanted``, the peer only caches them."""
+        until, backoff_seconds = self._board.lookup(peer) or (0, 0)  # shared by all workers
         if time.monotonic() < until:
             return None
         request = json.dumps([path, record.size_bytes, record.version, start, end, wanted]).encode()
@@ -41,14 +45,17 @@ class Peers:
             answer = self._ask(peer, request, 1 + end - start)
         except OSError as error:
             pass_on_if_from_signal(error)
-            # One that refuses costs nothing to try, and may be starting.
-            rest_seconds = 0 if isinstance(error, ConnectionRefusedError) else 4 * (rest_seconds or 1)
-            rest_seconds = min(rest_seconds, _LONGEST_REST_SECONDS)
-            self._board.post(peer, (time.monotonic() + (rest_seconds or _FIRST_REST_SECONDS), rest_seconds))
+            # A peer that refuses the connection costs nothing to retry, and may just be starting.
+            backoff_seconds = 0 if isinstance(error, ConnectionRefusedError) else 4 * (backoff_seconds or 1)
+            backoff_seconds = min(backoff_seconds, _LONGEST_BACKOFF_SECONDS)
+            self._board.publish(peer, (time.monotonic() + (backoff_seconds or _FIRST_BACKOFF_SECONDS), backoff_seconds))
             return None
         if until:
-            self._board.post(peer, (0, 0))
-        return answer[1:] if answer[:1] == HAVE and len(answer) == 1 + wanted * (end - start) else None
+            self._board.publish(peer, (0, 0))
+        expected_bytes = end - start if wanted else 0
+        if answer[:1] == HAVE and len(answer) == 1 + expected_bytes:
+            return answer[1:]
+        return None
 
     def close(self) -> None:
         for channels in self._idle.values():
@@ -60,15 +67,17 @@ class Peers:
         idle = self._idle.setdefault((os.getpid(), peer), [])
         while True:
             try:
-                channel, is_new = idle.pop(), False
+                channel = idle.pop()
+                is_new = False
             except IndexError:
-                channel, is_new = _connect(peer, deadline), True
+                channel = _connect(peer, deadline)
+                is_new = True
             try:
                 channel.send(request)
                 answer = channel.receive(most_bytes, deadline)
             except BaseException as error:
                 channel.connection.close()
-                if is_new or not isinstance(error, ConnectionError):  # the peer closes those that lie idle
+                if is_new or not isinstance(error, ConnectionError):  # the peer closes idle connections
                     raise
             else:
                 idle.append(channel)

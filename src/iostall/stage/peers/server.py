@@ -15,14 +15,16 @@ from .client import HAVE
 
 _MOST_CONNECTIONS = 1024
 _LONGEST_REQUEST_BYTES = 32 * 1024
-_GREETING_SECONDS, _IDLE_SECONDS, _RETRY_SECONDS = 2.0, 60.0, 1.0
+_GREETING_SECONDS = 2.0
+_IDLE_SECONDS = 60.0
+_RETRY_SECONDS = 1.0
 
-# Of a path, a size, a version and a range: the bytes, if they are or can be cached here.
+# Takes a path, a size, a version and a range. Returns the bytes, if they are or can be cached on this node.
 Lookup = Callable[[str, int, str, int, int], "bytes | None"]
 
 
 def serve(address: str, lookup: Lookup) -> None:
-    """For ever. Of several tasks on a node one gets the port, and another takes over when that one ends."""
+    """Never returns. If several tasks share a node, one gets the port, and another takes over when that one ends."""
     room = threading.Semaphore(_MOST_CONNECTIONS)
     while True:
         with contextlib.suppress(OSError):
@@ -48,7 +50,12 @@ def _answer(connection: socket.socket, lookup: Lookup, room: threading.Semaphore
                 )
                 data = lookup(str(path), size_bytes, version, start, end)
                 connection.settimeout(_IDLE_SECONDS)
-                channel.send(b"-" if data is None else HAVE + data * bool(wanted))
+                if data is None:
+                    channel.send(b"-")
+                elif wanted:
+                    channel.send(HAVE + data)
+                else:
+                    channel.send(HAVE)
                 deadline = time.monotonic() + _IDLE_SECONDS
     finally:
         room.release()

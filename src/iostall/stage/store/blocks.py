@@ -25,10 +25,12 @@ def write_all(descriptor: int, data: bytes, position: int) -> None:
 
 
 class Copy:
-    """An open copy, whole or not. It does not own its descriptor."""
+    """An open copy, whole or not. The caller owns the descriptor."""
 
     def __init__(self, descriptor: int, size_bytes: int, is_whole: bool) -> None:
-        self.descriptor, self.size_bytes, self.is_whole = descriptor, size_bytes, is_whole
+        self.descriptor = descriptor
+        self.size_bytes = size_bytes
+        self.is_whole = is_whole
         self._filled_until = 0
 
     def is_complete(self) -> bool:
@@ -42,7 +44,7 @@ class Copy:
         return True
 
     def read_into(self, buffer: memoryview, position: int) -> bool:
-        """False unless all of it is there."""
+        """Fills the buffer from the copy. Returns False unless the copy holds the whole range."""
         length = buffer.nbytes
         if not self.is_whole:
             first = position // BLOCK_BYTES
@@ -58,9 +60,11 @@ class Copy:
         """The first run of unfilled blocks that meets a range, in bytes."""
         if self.is_whole:
             return None
-        first, count = start // BLOCK_BYTES, blocks_in(end) - start // BLOCK_BYTES
+        first = start // BLOCK_BYTES
+        count = blocks_in(end) - start // BLOCK_BYTES
         marks = os.pread(self.descriptor, count, self.size_bytes + first).ljust(count, b"\0")
-        if (begin := marks.find(0)) < 0:
+        begin = marks.find(0)
+        if begin < 0:
             return None
         stop = (marks + b"\1").find(1, begin)
         return (first + begin) * BLOCK_BYTES, min((first + stop) * BLOCK_BYTES, self.size_bytes)
@@ -89,7 +93,7 @@ class Claim(Copy):
         self.lock.release()
 
     def is_intact(self) -> bool:
-        """Not if it was truncated, or has become a whole copy since it was opened."""
+        """False if the copy was truncated, or has become whole since it was opened."""
         return os.fstat(self.descriptor).st_size == self.size_bytes + blocks_in(self.size_bytes)
 
     def fill(self, data: bytes, position: int) -> None:

@@ -1,4 +1,4 @@
-"""One user's cache in a local folder: its shelves, who uses them, and the room that they share.
+"""One user's cache in a local folder: each source's copies, the jobs that use them, and the space that they share.
 
 Everything lies in one private folder of the cache's own making, and nothing outside that is ever written or removed.
 """
@@ -19,12 +19,13 @@ from .locks import BusyError, Lock
 from .records import key_of
 from .source_cache import SourceCache
 
-# Bytes of the lock file. After these, each shelf has a range, in which a job holds the byte of its generation.
+# Bytes of the lock file. After these, each source has a range, in which a job locks the byte of its generation.
 _ROOM, _EVICTING, _JOINING, _FILLING = range(4)
 _GENERATIONS = 1 << 42
-_PATIENCE_SECONDS, _JOINING_SECONDS = 2.0, 30.0
+_PATIENCE_SECONDS = 2.0
+_JOINING_SECONDS = 30.0
 _FEWEST_EVICTED_BYTES = 0.002  # of the cap, so that a folder is not listed anew for each small file
-_SHELF = re.compile("[0-9a-f]{24}")
+_SOURCE_FOLDER = re.compile("[0-9a-f]{24}")
 
 
 def root_in(local: str) -> str:
@@ -38,7 +39,9 @@ def boot_id() -> str:
 
 class Cache:
     def __init__(self, local: str, size_bytes: int = 0, reserve_bytes: int = 0) -> None:
-        self.root, self.size_bytes, self.reserve_bytes = root_in(local), size_bytes, reserve_bytes
+        self.root = root_in(local)
+        self.size_bytes = size_bytes
+        self.reserve_bytes = reserve_bytes
         self._lock = f"{self.root}/lock"
 
     def prepare(self, create: bool = True) -> None:
@@ -53,7 +56,7 @@ class Cache:
         return SourceCache(f"{self.root}/{key_of(source)}")
 
     def shelves(self) -> list[SourceCache]:
-        return [SourceCache(f"{self.root}/{name}") for name in os.listdir(self.root) if _SHELF.fullmatch(name)]
+        return [SourceCache(f"{self.root}/{name}") for name in os.listdir(self.root) if _SOURCE_FOLDER.fullmatch(name)]
 
     def used_bytes(self) -> int:
         total = 0
@@ -70,7 +73,7 @@ class Cache:
         return min(self.size_bytes - self.used_bytes(), self.free_bytes() - self.reserve_bytes)
 
     def next_generation(self) -> int:
-        """It rises with each job, even if the clock is set back or this count is lost."""
+        """Generations rise with each job, even if the clock is set back or this count is lost."""
         with Lock(self._lock, _ROOM, 1, _PATIENCE_SECONDS) as lock:
             last = int.from_bytes(os.pread(lock.descriptor, 8, 0), "little") % (_GENERATIONS - 1)
             generation = max(last + 1, time.time_ns() // 1_000_000)
@@ -78,7 +81,7 @@ class Cache:
         return generation
 
     def join(self, source: str, generation: int, keep_seconds: float | None) -> Lock:
-        """While the lock is held, the source's shelf is neither evicted nor removed."""
+        """While the lock is held, the source's copies are neither evicted nor removed."""
         shelf = self.shelf(source)
         with Lock(self._lock, _JOINING, 1, _JOINING_SECONDS):
             with contextlib.suppress(BusyError), self._exclusively(shelf):
@@ -90,69 +93,79 @@ class Cache:
             try:
                 if not os.path.lexists(shelf.path):
                     shelf.create({"source": source, "boot_id": boot_id(), "keep_seconds": None})
-                if (notes := shelf.notes()) is None:
+                notes = shelf.notes()
+                if notes is None:
                     raise OSError(f"{shelf.path} is damaged, and another job uses it")
-                keep_seconds = notes["keep_seconds"] if keep_seconds is None else keep_seconds
+                if keep_seconds is None:
+                    keep_seconds = notes["keep_seconds"]
                 shelf.write_notes({**notes, "generation": generation, "keep_seconds": keep_seconds})
             except BaseException:
                 lock.release()
                 raise
         return lock
 
-    def amend(self, shelf: SourceCache, **news: object) -> None:
-        """It also counts as a use."""
+    def update_notes(self, shelf: SourceCache, **changes: object) -> None:
+        """Changes a source's notes, which also marks its copies as just used."""
         with Lock(self._lock, _JOINING, 1, _PATIENCE_SECONDS):
             if notes := shelf.notes():
-                shelf.write_notes({**notes, **news})
+                shelf.write_notes({**notes, **changes})
 
     def is_in_use(self, shelf: SourceCache, until_generation: int = _GENERATIONS - 1) -> bool:
         return locks.is_held(self._lock, _range_of(shelf), until_generation + 1)
 
     def serves_other_jobs(self, generation: int) -> bool:
-        return any(
-            locks.is_held(self._lock, _range_of(shelf) + start, length)
-            for shelf in self.shelves()
-            for start, length in ((0, generation), (generation + 1, _GENERATIONS - generation - 1))
-        )
+        for shelf in self.shelves():
+            start = _range_of(shelf)
+            if locks.is_held(self._lock, start, generation):
+                return True
+            if locks.is_held(self._lock, start + generation + 1, _GENERATIONS - generation - 1):
+                return True
+        return False
 
     def turn_to_fill(self) -> Lock:
         """One process at a time spends the node's budget for background reads."""
         return Lock(self._lock, _FILLING, 1, 0)
 
-    def charge(self, shelf: SourceCache, size_bytes: int, files: int = 0) -> bool:
-        """False if it does not fit. Nothing that a running job holds makes way: a cache that keeps beats one that
-        churns, since a shuffled epoch comes back to each file once."""
+    def allocate(self, shelf: SourceCache, size_bytes: int, files: int = 0) -> bool:
+        """Takes space for a source's copies. Returns False if there is not enough.
+
+        Nothing that a running job uses is evicted. A shuffled epoch reads each file once, so a cache that keeps its
+        files gets more hits than one that replaces them.
+        """
         for _ in range(3):  # another process may take the room that was made
             with Lock(self._lock, _ROOM, 1, _PATIENCE_SECONDS):
                 if size_bytes <= self.room_bytes():
-                    shelf.book(size_bytes, files)
+                    shelf.add_usage(size_bytes, files)
                     return True
             if not self.make_room(size_bytes):
                 break
         return False
 
     def make_room(self, size_bytes: int) -> bool:
-        """Takes from the shelves that no job uses, the least recently used first."""
+        """Evicts copies of the sources that no job uses, the least recently used source first."""
         if size_bytes <= self.room_bytes():
             return True
         if size_bytes > self.size_bytes:
             return False
         with contextlib.suppress(BusyError), Lock(self._lock, _EVICTING, 1, _PATIENCE_SECONDS):
             for shelf in self._unused():
-                if (lacking := size_bytes - self.room_bytes()) > 0:
+                lacking = size_bytes - self.room_bytes()
+                if lacking > 0:
                     with contextlib.suppress(BusyError), self._exclusively(shelf):
                         _evict(shelf, max(lacking, int(_FEWEST_EVICTED_BYTES * self.size_bytes)))
         return size_bytes <= self.room_bytes()
 
     def shrink(self, spared: list[SourceCache]) -> None:
-        """To a cap that is lower than the last job's. The shelves about to be used go last."""
-        for shelf in sorted(self._unused(), key=lambda shelf: any(shelf.path == one.path for one in spared)):
-            if (excess := self.used_bytes() - self.size_bytes) > 0:
+        """Evicts down to this job's cap, which may be lower than the last job's. The ``spared`` sources go last."""
+        spared_paths = {shelf.path for shelf in spared}
+        for shelf in sorted(self._unused(), key=lambda unused: unused.path in spared_paths):
+            excess = self.used_bytes() - self.size_bytes
+            if excess > 0:
                 with contextlib.suppress(BusyError), self._exclusively(shelf):
                     _evict(shelf, excess)
 
     def sweep(self) -> list[SourceCache]:
-        """Removes, and returns, the shelves whose time is up."""
+        """Removes, and returns, the sources' caches that have expired."""
         removed = []
         for shelf in self.shelves():
             if _is_due(shelf.notes()):
@@ -163,7 +176,7 @@ class Cache:
         return removed
 
     def remove(self, shelf: SourceCache) -> None:
-        """Raises BusyError if a job uses it."""
+        """Removes all copies of a source. Raises BusyError if a job uses them."""
         with self._exclusively(shelf):
             shelf.remove()
 
@@ -180,7 +193,7 @@ def expiry_of(notes: dict[str, Any]) -> float | None:
 
 
 def _is_due(notes: dict[str, Any] | None) -> bool:
-    """Copies are not synced, so none is trusted after a reboot."""
+    """Whether a source's copies are due for removal. They are not synced, so none is trusted after a reboot."""
     if notes is None or notes.get("boot_id") != boot_id():
         return True
     return notes["keep_seconds"] == 0 or (expiry_of(notes) or float("inf")) <= time.time()
@@ -191,7 +204,11 @@ def _range_of(shelf: SourceCache) -> int:
 
 
 def _evict(shelf: SourceCache, size_bytes: int) -> None:
-    for key in shelf.keys() if shelf.notes() else ():
-        if (record := shelf.look(key)) and (size_bytes := size_bytes - shelf.drop(key, record)) <= 0:
-            return
+    if shelf.notes():
+        for key in shelf.keys():  # noqa: SIM118 (not a dictionary)
+            record = shelf.look(key)
+            if record:
+                size_bytes -= shelf.drop(key, record)
+                if size_bytes <= 0:
+                    return
     shelf.remove()

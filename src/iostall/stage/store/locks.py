@@ -1,4 +1,4 @@
-"""Locks on byte ranges. They belong to an open file, so they part threads too, and end with their process."""
+"""Locks on byte ranges. They belong to an open file, so they also exclude other threads, and end with the process."""
 
 from __future__ import annotations
 
@@ -8,17 +8,19 @@ import posix  # the job's os.open may be ours
 import struct
 import time
 
-_F_OFD_GETLK, _F_OFD_SETLK = 36, 37
+_F_OFD_GETLK = 36
+_F_OFD_SETLK = 37
 _FLOCK = struct.Struct("hhqqi4x")
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.0002, 0.004
+_FIRST_PAUSE_SECONDS = 0.0002
+_LONGEST_PAUSE_SECONDS = 0.004
 
 
 class BusyError(OSError):
-    """Its holder may be stopped, or stuck on the source, so nobody waits for ever."""
+    """A lock was not free in time. Its holder may be stopped or stuck on the source, so no wait is unbounded."""
 
 
 class Lock:
-    """Held from its making. A length of 0 reaches to the end."""
+    """Creating a Lock acquires it. A length of 0 reaches to the end of the file."""
 
     def __init__(self, path: str, start: int, length: int, patience_seconds: float, shared: bool = False) -> None:
         self.descriptor = posix.open(path, os.O_RDWR)
@@ -42,7 +44,8 @@ class Lock:
             os.close(self.descriptor)
 
     def _take(self, request: bytes, patience_seconds: float) -> None:
-        started, pause = time.monotonic(), _FIRST_PAUSE_SECONDS
+        started = time.monotonic()
+        pause = _FIRST_PAUSE_SECONDS
         while True:
             try:
                 fcntl.fcntl(self.descriptor, _F_OFD_SETLK, request)
@@ -51,7 +54,8 @@ class Lock:
                 if self.waited_seconds >= patience_seconds:
                     raise BusyError("another process holds the lock") from None
             time.sleep(pause)
-            pause, self.waited_seconds = min(2 * pause, _LONGEST_PAUSE_SECONDS), time.monotonic() - started
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            self.waited_seconds = time.monotonic() - started
 
 
 def is_held(path: str, start: int, length: int) -> bool:

@@ -58,5 +58,5 @@ def suffix_of(name: str) -> str:
 
 
 def key_of(name: str) -> str:
-    """So no name of the user's, and none that a peer sends, ever becomes a path in the cache."""
+    """Hashes a name, so that no name from the user or from a peer ever becomes a path in the cache."""
     return blake2b(name.encode("utf-8", "surrogateescape"), digest_size=12).hexdigest()

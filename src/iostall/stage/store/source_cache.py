@@ -1,11 +1,11 @@
 """The folder that holds one source's copies.
 
-    notes.json    what it is, and how long it may stay
-    ledger        bytes and files charged to it
+    notes.json    which source this is, and how long its copies may stay
+    ledger        the bytes and files in use
     0/ to f/      a record for each file, and its copy
     parts/        what is being written, and a marker for each link that stands where a copy was
 
-Bytes are charged before they are written and refunded after they are gone, so a kill can only make the cache smaller.
+Bytes count as used before they are written and until they are gone, so a kill can only make the cache smaller.
 """
 
 from __future__ import annotations
@@ -28,28 +28,29 @@ PAGE_BYTES = 4096
 _RECORD_BYTES = 256  # an inode
 _LINK_BYTES = _RECORD_BYTES + PAGE_BYTES
 _SHARDS = "0123456789abcdef"
-_LEDGER = struct.Struct("<qq")
-_LEDGER_SECONDS = 2.0
+_USAGE = struct.Struct("<qq")
+_USAGE_LOCK_SECONDS = 2.0
 
 
-def charge_for(record: Record) -> int:
-    """The blocks of a copy with holes are charged as they are filled."""
+def footprint_of(record: Record) -> int:
+    """The disk space that a record and its copy take. The blocks of a copy with holes are added as they are filled."""
     held = {WHOLE: record.size_bytes, BLOCKS: blocks_in(record.size_bytes)}.get(record.kind, 0)
     return _RECORD_BYTES + -(-held // PAGE_BYTES) * PAGE_BYTES
 
 
 class SourceCache:
     def __init__(self, path: str) -> None:
-        self.path, self._ledger = path, f"{path}/ledger"
+        self.path = path
+        self._usage_path = f"{path}/ledger"
 
     def create(self, notes: dict[str, Any]) -> None:
         for folder in ("", "parts", *_SHARDS):
             os.mkdir(f"{self.path}/{folder}", 0o700)
-        self._write(self._ledger, _LEDGER.pack(0, 0))
+        self._write(self._usage_path, _USAGE.pack(0, 0))
         self.write_notes(notes)
 
     def notes(self) -> dict[str, Any] | None:
-        """None if it is damaged, or half made or removed."""
+        """The content of notes.json and the time of last use. None if the folder is damaged, half made or removed."""
         try:
             self.usage()
             with open(posix.open(f"{self.path}/notes.json", os.O_RDONLY), "rb") as file:
@@ -58,28 +59,29 @@ class SourceCache:
             return None
 
     def write_notes(self, notes: dict[str, Any]) -> None:
-        self._write(part := self._part(), json.dumps(notes).encode())
+        part = self._part()
+        self._write(part, json.dumps(notes).encode())
         posix.rename(part, f"{self.path}/notes.json")
 
     def touch(self) -> None:
         os.utime(f"{self.path}/notes.json")
 
     def usage(self) -> tuple[int, int]:
-        """Bytes, and files of which something is held."""
-        descriptor = posix.open(self._ledger, os.O_RDONLY)
+        """The bytes in use, and the number of files that have a whole or partial copy."""
+        descriptor = posix.open(self._usage_path, os.O_RDONLY)
         try:
-            return _read_ledger(descriptor)
+            return _read_usage(descriptor)
         finally:
             os.close(descriptor)
 
-    def book(self, size_bytes: int, files: int = 0) -> None:
-        with Lock(self._ledger, 0, 1, _LEDGER_SECONDS) as lock:
-            used, count = _read_ledger(lock.descriptor)
-            write_all(lock.descriptor, _LEDGER.pack(max(0, used + size_bytes), max(0, count + files)), 0)
+    def add_usage(self, size_bytes: int, files: int = 0) -> None:
+        with Lock(self._usage_path, 0, 1, _USAGE_LOCK_SECONDS) as lock:
+            used, count = _read_usage(lock.descriptor)
+            write_all(lock.descriptor, _USAGE.pack(max(0, used + size_bytes), max(0, count + files)), 0)
 
     def claim(self, key: str, patience_seconds: float) -> Lock:
-        """Whoever changes a record holds this."""
-        return Lock(self._ledger, 1 + int(key[:15], 16), 1, patience_seconds)
+        """Locks a file's record. Whoever changes a record must hold this lock."""
+        return Lock(self._usage_path, 1 + int(key[:15], 16), 1, patience_seconds)
 
     def look(self, key: str) -> Record | None:
         try:
@@ -96,7 +98,7 @@ class SourceCache:
         return f"{self.path}/{key[0]}/{key}-{record.version}{record.suffix if record.kind == WHOLE else '-blocks'}"
 
     def open_copy(self, key: str, record: Record) -> int | None:
-        """None if there is none, or it is not as it was left."""
+        """A descriptor of the copy. None if there is no copy, or if it has been changed since it was made."""
         if record.kind != WHOLE and record.kind != BLOCKS:
             return None
         try:
@@ -105,7 +107,8 @@ class SourceCache:
             if error.errno in (errno.ENOENT, errno.ELOOP):
                 return None
             raise
-        found, size_bytes = os.fstat(descriptor), record.size_bytes
+        found = os.fstat(descriptor)
+        size_bytes = record.size_bytes
         if record.kind == WHOLE:
             if found.st_size == size_bytes and found.st_mtime_ns == record.copy_mtime_ns:
                 return descriptor
@@ -114,12 +117,13 @@ class SourceCache:
         os.close(descriptor)
         return None
 
-    def note(self, key: str, record: Record) -> None:
-        os.symlink(record.encode(), part := self._part())
+    def write_record(self, key: str, record: Record) -> None:
+        part = self._part()
+        os.symlink(record.encode(), part)
         posix.rename(part, f"{self.path}/{key[0]}/{key}")
 
     def put(self, key: str, record: Record, data: bytes = b"") -> Record:
-        """Adds what has been charged for. The record goes first, so that no copy is ever without one."""
+        """Adds a file whose space is allocated. The record goes first, so that no copy is ever without one."""
         part = self._part()
         try:
             if record.kind == WHOLE:
@@ -128,72 +132,78 @@ class SourceCache:
             elif record.kind == BLOCKS:
                 self._write(part, b"")
                 posix.truncate(part, record.size_bytes + blocks_in(record.size_bytes))
-            self.note(key, record)
+            self.write_record(key, record)
         except OSError:
             with contextlib.suppress(OSError):
                 posix.unlink(part)
-            self.book(-charge_for(record), -has_copy(record))
+            self.add_usage(-footprint_of(record), -1 if has_copy(record) else 0)
             raise
         if has_copy(record):
             posix.rename(part, self.copy_path(key, record))
         return record
 
     def make_whole(self, key: str, record: Record, patience_seconds: float) -> Record | None:
-        """A copy whose every block is filled loses its map. Those who have it open then look again."""
-        path, whole = self.copy_path(key, record), record._replace(kind=WHOLE)
+        """Removes the block map of a copy that is completely filled. Readers that have it open then reopen it."""
+        path = self.copy_path(key, record)
+        whole = record._replace(kind=WHOLE)
         with Claim(path, record.size_bytes, 0, record.size_bytes, patience_seconds) as claim:
             if not claim.is_intact() or claim.missing(0, record.size_bytes):
                 return None
-            charged = charge_for(record) + claim.filled_bytes()
+            allocated = footprint_of(record) + claim.filled_bytes()
             os.ftruncate(claim.descriptor, record.size_bytes)
             whole = self._seal(path, whole)
             posix.rename(path, self.copy_path(key, whole))
-            self.note(key, whole)
-        self.book(charge_for(whole) - charged)
+            self.write_record(key, whole)
+        self.add_usage(footprint_of(whole) - allocated)
         return whole
 
     def drop(self, key: str, record: Record) -> int:
-        """Returns the bytes that it frees."""
-        freed = charge_for(record)
-        if record.kind == BLOCKS and (descriptor := self.open_copy(key, record)) is not None:
-            freed += Copy(descriptor, record.size_bytes, False).filled_bytes()
-            os.close(descriptor)
+        """Removes a record and its copy. Returns the bytes freed."""
+        freed = footprint_of(record)
+        if record.kind == BLOCKS:
+            descriptor = self.open_copy(key, record)
+            if descriptor is not None:
+                freed += Copy(descriptor, record.size_bytes, False).filled_bytes()
+                os.close(descriptor)
         with contextlib.suppress(FileNotFoundError):
             posix.unlink(self.copy_path(key, record))
         posix.unlink(f"{self.path}/{key[0]}/{key}")
-        self.book(-freed, -has_copy(record))
+        self.add_usage(-freed, -1 if has_copy(record) else 0)
         return freed
 
     def retire(self, key: str, record: Record, source_path: str) -> None:
         """Drops a whole copy whose path a running job may hold. A link to the source takes its place in one step."""
         path = self.copy_path(key, record)
-        freed = charge_for(record)
+        freed = footprint_of(record)
         with contextlib.suppress(FileExistsError):  # this version has been retired before
             self._write(f"{self.path}/parts/{os.path.basename(path)}", b"")
             freed -= _LINK_BYTES
-        os.symlink(source_path, part := self._part())
+        part = self._part()
+        os.symlink(source_path, part)
         posix.rename(part, path)
         posix.unlink(f"{self.path}/{key[0]}/{key}")
-        self.book(-freed, -1)
+        self.add_usage(-freed, -1)
 
     def drop_unchecked_since(self, generation: int) -> None:
         for key in self.keys():
             with contextlib.suppress(BusyError), self.claim(key, 0):
-                if (record := self.look(key)) and record.generation < generation:
+                record = self.look(key)
+                if record and record.generation < generation:
                     self.drop(key, record)
 
     def tidy(self) -> None:
-        """Removes what killed writers left, and the links of retired copies. No job may be using the shelf."""
+        """Removes what killed writers left, and the links of retired copies. No job may be using this source."""
         for name in os.listdir(f"{self.path}/parts"):
             is_marker = "-" in name
-            if is_marker and os.path.islink(link := f"{self.path}/{name[0]}/{name}"):
+            link = f"{self.path}/{name[0]}/{name}"
+            if is_marker and os.path.islink(link):
                 posix.unlink(link)
             posix.unlink(f"{self.path}/parts/{name}")
             if is_marker:
-                self.book(-_LINK_BYTES)
+                self.add_usage(-_LINK_BYTES)
 
     def remove(self) -> None:
-        """Without its notes it counts as damaged, so whoever comes next finishes a removal that was cut short."""
+        """The notes go first. A folder without them counts as damaged, so the next job finishes a partial removal."""
         import shutil
 
         for name in ("notes.json", "ledger"):
@@ -216,7 +226,7 @@ class SourceCache:
 
     @staticmethod
     def _seal(path: str, record: Record) -> Record:
-        """It gets the source's time, as nearly as this disk keeps it."""
+        """Makes a copy read-only, and gives it the source's modification time as precisely as this disk allows."""
         os.chmod(path, SEALED_MODE)
         os.utime(path, ns=(record.copy_mtime_ns, record.copy_mtime_ns))
         return record._replace(copy_mtime_ns=os.stat(path).st_mtime_ns)
@@ -226,7 +236,8 @@ def has_copy(record: Record) -> bool:
     return record.kind in (WHOLE, BLOCKS)
 
 
-def _read_ledger(descriptor: int) -> tuple[int, int]:
-    if len(data := os.pread(descriptor, _LEDGER.size, 0)) != _LEDGER.size:
+def _read_usage(descriptor: int) -> tuple[int, int]:
+    data = os.pread(descriptor, _USAGE.size, 0)
+    if len(data) != _USAGE.size:
         raise OSError("the cache's ledger is damaged")
-    return _LEDGER.unpack(data)
+    return _USAGE.unpack(data)
