@@ -27,7 +27,8 @@ Cache.free_bytes = lambda _: 10**9  # as when another writer takes the room at t
 stage = iostall.Stage("data", "local")
 for name in sorted(os.listdir("data")) * 2:
     assert stage.open(name).read() == pathlib.Path(stage.path(name)).read_bytes() == open("data/" + name, "rb").read()
-print(stage._job.tally.totals()["failures"], iostall.Stage("data", "local/more").path("big") == {str(source / "big")!r})
+failures = stage._job.counts.totals()["failures"]
+print(failures, iostall.Stage("data", "local/more").path("big") == {str(source / "big")!r})
 """
     result = subprocess.run(["unshare", "--mount", *python(code)], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

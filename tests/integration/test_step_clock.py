@@ -56,7 +56,7 @@ for _ in iostall.iterate(iostall.iterate(batches())):
     time.sleep(0.01)
     iostall.step()
 assert "torch" not in sys.modules
-messages = map(json.loads, os.read(stage._job.board.pipe, 65536).splitlines())
+messages = map(json.loads, os.read(stage._job.shared.pipe, 65536).splitlines())
 print(json.dumps([step for _, _, steps in messages for step in steps]))
 """
 MARKS_TAKE_OVER = """

@@ -20,7 +20,7 @@ HITS = """
 import iostall, json, sys
 with iostall.Stage(sys.argv[1], sys.argv[2], immutable=len(sys.argv) > 3) as stage:
     heads = [stage.open(name).read()[:3].decode() for name in ("small", "big")]
-    print(json.dumps([heads, stage._job.tally.totals()["hit_bytes"]]))
+    print(json.dumps([heads, stage._job.counts.totals()["hit_bytes"]]))
 """
 
 

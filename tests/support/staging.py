@@ -36,7 +36,7 @@ def read(stage, name):
 
 
 def counts(stage):
-    return stage._job.tally.totals()
+    return stage._job.counts.totals()
 
 
 def copies(local="local"):

@@ -97,9 +97,9 @@ def status(folder: _Folder = None, json: _Json = False) -> None:
     from iostall.render.as_json import as_json
     from iostall.render.staging import show_holdings
     from iostall.render.terminal import make_console
-    from iostall.stage.status import read_holdings
+    from iostall.stage.status import read_cache_status
 
-    holdings = read_holdings(folder)
+    holdings = read_cache_status(folder)
     print(as_json(holdings)) if json else show_holdings(make_console(stderr=False), holdings)
 
 

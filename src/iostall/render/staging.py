@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from iostall.render.terminal import Rows, labelled, show_rows, text
-from iostall.stage.status import CacheStatus, Holding
+from iostall.stage.status import CachedSource, CacheStatus
 from iostall.units import format_duration, format_moment, format_rate, format_size, plural
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def show_holdings(console: Console, status: CacheStatus) -> None:
     show_rows(console, rows)
 
 
-def _removal(dataset: Holding) -> str:
+def _removal(dataset: CachedSource) -> str:
     if dataset.keep_seconds is None:
         return "when its room is needed, or by `iostall stage clear`"
     if not dataset.keep_seconds:

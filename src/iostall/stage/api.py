@@ -119,7 +119,7 @@ class Stage:
     def _begin(self) -> None:
         self._job = None
         try:
-            job = Job.begin(self._settings, tally=_counters_of_run())
+            job = Job.begin(self._settings, counts=_counters_of_run())
             self._job = job
             weakref.finalize(self, job.end)
             job.start_filler()

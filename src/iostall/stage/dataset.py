@@ -36,16 +36,16 @@ class Dataset:
         settings: Settings,
         generation: int,
         cache: Cache,
-        board: SharedCounters,
-        tally: SharedCounters,
+        shared: SharedCounters,
+        counts: SharedCounters,
         peers: Peers | None,
     ) -> None:
         self.names = names
         self.cache = cache
-        self.board = board
-        self.tally = tally
+        self.shared = shared
+        self.counts = counts
         self.peers = peers
-        self.shelf = cache.shelf(names.prefix[:-1])
+        self.source_cache = cache.source_cache(names.prefix[:-1])
         self.is_immutable = settings.is_immutable or settings.is_unchecked
         self.in_background = False  # in the filler, which no read of the job waits for
         self.is_prefill = False  # in `stage fill`, whose copies are for later jobs
@@ -61,14 +61,14 @@ class Dataset:
         one that a peer has just seen at the source.
         """
         key = key_of(name)
-        record = self.shelf.look(key)
+        record = self.source_cache.read_record(key)
         if record and record.generation < self._generation:
             record = None
         if record and record.kind == WRITTEN:
             return None
         found = None
         if record and (self.is_immutable or (record.is_settled and record.version == version)):
-            copy = self.shelf.open_copy(key, record)
+            copy = self.source_cache.open_copy(key, record)
             if copy is not None:
                 return Found(name, key, record, copy)
             if record.kind == SEEN:
@@ -90,17 +90,17 @@ class Dataset:
         if found.counter == counters.MISSED:
             self.count_time(0, checked_ns)
         elif not self.in_background:
-            self.tally.add(counters.CHECKED_NS, checked_ns)
+            self.counts.add(counters.CHECKED_NS, checked_ns)
         return found
 
     def has_seen(self, name: str) -> bool:
         """Whether this job has already checked the file, and has no blocks of it left to fill."""
-        record = self.shelf.look(key_of(name))
+        record = self.source_cache.read_record(key_of(name))
         return bool(record and record.generation >= self._generation and record.kind != BLOCKS)
 
     def has_copy(self, name: str) -> bool:
         """Whether any job has left a copy of the file. That copy may be stale."""
-        record = self.shelf.look(key_of(name))
+        record = self.source_cache.read_record(key_of(name))
         return record is not None and has_copy(record)
 
     def may_be_ours(self, name: str) -> bool:
@@ -112,14 +112,14 @@ class Dataset:
         key = key_of(name)
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(BusyError):
-                stack.enter_context(self.shelf.claim(key, PATIENCE_SECONDS))
-            if record := self.shelf.look(key):
+                stack.enter_context(self.source_cache.claim(key, PATIENCE_SECONDS))
+            if record := self.source_cache.read_record(key):
                 if record.kind == WRITTEN and record.generation >= self._generation:
                     return
                 self._drop(name, key, record)
             record = Record(WRITTEN, self._generation)
             if self.allocate(footprint_of(record)):  # where not even this fits, neither does a copy
-                self.shelf.put(key, record)
+                self.source_cache.put(key, record)
 
     def hold_source(self, found: Found) -> SourceFile:
         """Returns the source's open file. If the copy was served without a check, this opens and checks it now."""
@@ -151,7 +151,7 @@ class Dataset:
         self.look_for_change(found)
         found.source_bytes += len(data)
         if self.in_background:
-            self.tally.add(counters.BACKGROUND, len(data))
+            self.counts.add(counters.BACKGROUND, len(data))
         return data
 
     def read_peer(self, found: Found, start: int, end: int, wanted: bool = True) -> bytes | None:
@@ -163,7 +163,7 @@ class Dataset:
         started_ns = time.monotonic_ns()
         data = self.peers.fetch(peer, self.names.prefix + found.name, found.record, start, end, wanted)
         if not self.in_background:
-            self.tally.add(counters.WAITED_NS, time.monotonic_ns() - started_ns)
+            self.counts.add(counters.WAITED_NS, time.monotonic_ns() - started_ns)
         return data
 
     def is_ours(self, key: str, position: int = 0) -> bool:
@@ -175,29 +175,29 @@ class Dataset:
         return not self._is_full
 
     def allocate(self, size_bytes: int, files: int = 0) -> bool:
-        if self.cache.allocate(self.shelf, size_bytes, files):
+        if self.cache.allocate(self.source_cache, size_bytes, files):
             return True
         self._is_full = True
-        self.tally.add(counters.REFUSALS, 1)
-        self.board.send("full")
+        self.counts.add(counters.REFUSALS, 1)
+        self.shared.send("full")
         return False
 
     def went_to_source(self) -> None:
         now = time.monotonic_ns()
-        self.board.words[counters.SOURCE_USED_NS] = now
+        self.shared.words[counters.SOURCE_USED_NS] = now
         if not self.in_background:
-            self.board.words[counters.JOB_WAITED_NS] = now
+            self.shared.words[counters.JOB_WAITED_NS] = now
 
     def count_wait(self, lock: Lock) -> None:
         if lock.waited_seconds and not self.in_background:
-            self.tally.add(counters.WAITED_NS, int(lock.waited_seconds * 1e9))
+            self.counts.add(counters.WAITED_NS, int(lock.waited_seconds * 1e9))
 
     def count_time(self, size_bytes: int, duration_ns: int) -> None:
         """Times a source read that no other fill disturbed. A report works out from these what the hits have saved."""
         own_fills = 1 if self.in_background else 0
-        if self.board.words[counters.FILLS_IN_FLIGHT] <= own_fills:
-            self.tally.add(counters.TIMED_BYTES, size_bytes)
-            self.tally.add(counters.TIMED_NS, duration_ns)
+        if self.shared.words[counters.FILLS_IN_FLIGHT] <= own_fills:
+            self.counts.add(counters.TIMED_BYTES, size_bytes)
+            self.counts.add(counters.TIMED_NS, duration_ns)
 
     def _look_at_source(self, name: str, key: str, path: str) -> Found:
         """Opens the source's file. The result's record is SEEN if the file may be copied, and else WRITTEN."""
@@ -235,7 +235,7 @@ class Dataset:
     def _attach(self, found: Found, record: Record) -> bool:
         """Whether the record's copy is intact and of the version that was found."""
         if self._may_reuse(found, record):
-            copy = self.shelf.open_copy(found.key, record)
+            copy = self.source_cache.open_copy(found.key, record)
             if copy is not None:
                 found.record = record
                 found.copy = copy
@@ -243,7 +243,7 @@ class Dataset:
         return found.copy is not None
 
     def _recall_or_stage(self, found: Found, needs_own_copy: bool) -> None:
-        with self.shelf.claim(found.key, PATIENCE_SECONDS) as claim:
+        with self.source_cache.claim(found.key, PATIENCE_SECONDS) as claim:
             self.count_wait(claim)
             is_recorded = self._recall(found)
             if found.copy is None and found.record.kind == SEEN:
@@ -255,7 +255,7 @@ class Dataset:
 
     def _recall(self, found: Found) -> bool:
         """Takes over what another process or an earlier job left, or drops it. Returns whether a record is left."""
-        record = self.shelf.look(found.key)
+        record = self.source_cache.read_record(found.key)
         if record is None:
             return False
         if record.kind == WRITTEN and record.generation >= self._generation:
@@ -267,9 +267,9 @@ class Dataset:
             )
             if renewed.kind == SEEN or self._attach(found, renewed):
                 if renewed != record:
-                    self.shelf.write_record(found.key, renewed)
+                    self.source_cache.write_record(found.key, renewed)
                 return True
-            self.tally.add(counters.FAILURES, 1)  # the copy is damaged
+            self.counts.add(counters.FAILURES, 1)  # the copy is damaged
         self._drop(found.name, found.key, record)
         return False
 
@@ -305,25 +305,25 @@ class Dataset:
         """Adds the file to the cache. If that fails, the bytes already read still serve the job."""
         record = found.record._replace(kind=kind)
         try:
-            if earlier := self.shelf.look(found.key):
+            if earlier := self.source_cache.read_record(found.key):
                 self._drop(found.name, found.key, earlier)
             if self.allocate(footprint_of(record), has_copy(record)):
-                found.record = self.shelf.put(found.key, record, data)
-                found.copy = self.shelf.open_copy(found.key, found.record)
+                found.record = self.source_cache.put(found.key, record, data)
+                found.copy = self.source_cache.open_copy(found.key, found.record)
         except OSError:
-            self.tally.add(counters.FAILURES, 1)
+            self.counts.add(counters.FAILURES, 1)
 
     def _forget(self, name: str, key: str) -> None:
         """Drops the copy of a file that is gone or has changed. Whoever holds the claim is dealing with it."""
-        if self.shelf.look(key):
-            with contextlib.suppress(BusyError), self.shelf.claim(key, 0):
-                record = self.shelf.look(key)
+        if self.source_cache.read_record(key):
+            with contextlib.suppress(BusyError), self.source_cache.claim(key, 0):
+                record = self.source_cache.read_record(key)
                 if record and record.kind != WRITTEN:
                     self._drop(name, key, record)
 
     def _drop(self, name: str, key: str, record: Record) -> None:
         """Only a job that began before the copy's last check can have been given its path."""
-        if record.kind == WHOLE and self.cache.is_in_use(self.shelf, record.generation):
-            self.shelf.retire(key, record, self.names.prefix + name)
+        if record.kind == WHOLE and self.cache.is_in_use(self.source_cache, record.generation):
+            self.source_cache.retire(key, record, self.names.prefix + name)
         else:
-            self.shelf.drop(key, record)
+            self.source_cache.drop(key, record)

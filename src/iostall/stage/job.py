@@ -31,30 +31,32 @@ _RESERVED_CHECKPOINTS = 3  # one being written, one being flushed, and one to re
 
 class Job:
     def __init__(
-        self, settings: Settings, generation: int, board: SharedCounters, tally: SharedCounters | None = None
+        self, settings: Settings, generation: int, shared: SharedCounters, counts: SharedCounters | None = None
     ) -> None:
-        """``board`` has the job's signals and its pipe to the filler. The counts go there too, or else to ``tally``."""
+        """``shared`` has the job's signals and the filler's pipe. It also takes the counts, unless ``counts`` does."""
         self.settings = settings
         self.generation = generation
-        self.board = board
-        self.tally = tally or board
+        self.shared = shared
+        self.counts = counts or shared
         self.cache = Cache(settings.local, settings.size_bytes or 0, settings.reserve_bytes or 0)
         self.peers: Peers | None = None
         if settings.peers:
             from .peers import client
 
-            self.peers = client.Peers(settings.peers, settings.listen, board)
+            self.peers = client.Peers(settings.peers, settings.listen, shared)
         datasets = []
         for source in settings.sources:
             names = Names(source, settings.include, settings.exclude)
-            datasets.append(Dataset(names, settings, generation, self.cache, board, self.tally, self.peers))
+            datasets.append(Dataset(names, settings, generation, self.cache, shared, self.counts, self.peers))
         self.reader = Reader(datasets, settings)
         self.step_subscriber: object = None  # held here, because the step clock keeps only a weak reference
         self._locks: list[Lock] = []
         self._pid = os.getpid()
 
     @classmethod
-    def begin(cls, settings: Settings, board: SharedCounters | None = None, tally: SharedCounters | None = None) -> Job:
+    def begin(
+        cls, settings: Settings, shared: SharedCounters | None = None, counts: SharedCounters | None = None
+    ) -> Job:
         """Raises OSError if the cache cannot be used."""
         checkpoint_bytes = _checkpoint_bytes(settings.policy)
         cache = Cache(settings.local)
@@ -68,28 +70,28 @@ class Job:
             mounts=mounts_of(settings.sources),
         )
         generation = _EARLIEST if settings.is_unchecked else cache.next_generation()
-        job = cls(settings, generation, board or SharedCounters(), tally)
-        job.cache.shrink([dataset.shelf for dataset in job.reader.datasets])
+        job = cls(settings, generation, shared or SharedCounters(), counts)
+        job.cache.shrink([dataset.source_cache for dataset in job.reader.datasets])
         try:
             for source in settings.sources:
                 job._locks.append(cache.join(source, job.generation, settings.keep_seconds))
         except BaseException:
             job.end()
             raise
-        notes = job.reader.datasets[0].shelf.notes() or {}
-        job.tally.words[counters.USUAL_NS_PER_MB] = notes.get("source_ns_per_mb", 0)
+        notes = job.reader.datasets[0].source_cache.notes() or {}
+        job.counts.words[counters.USUAL_NS_PER_MB] = notes.get("source_ns_per_mb", 0)
         return job
 
     @classmethod
-    def join(cls, handle: str, tally: SharedCounters | None = None) -> Job:
+    def join(cls, handle: str, counts: SharedCounters | None = None) -> Job:
         """Raises OSError if that job has ended, or runs on another node."""
         settings, generation, node, address = json.loads(handle)
         if node != boot_id():
             raise FileNotFoundError("the job has ended")
-        board = SharedCounters(address)
-        if board.is_over():
+        shared = SharedCounters(address)
+        if shared.is_over():
             raise FileNotFoundError("the job has ended")
-        return cls(Settings(*settings), generation, board, tally)
+        return cls(Settings(*settings), generation, shared, counts)
 
     @staticmethod
     def cache_in(handle: str) -> tuple[str, str]:
@@ -98,7 +100,7 @@ class Job:
         return Settings(*settings).local, str(generation)
 
     def handle(self) -> str:
-        return json.dumps([self.settings, self.generation, boot_id(), self.board.address])
+        return json.dumps([self.settings, self.generation, boot_id(), self.shared.address])
 
     def start_filler(self) -> None:
         """The filler is detached, because the job might wait for all its children. It ends by itself after the job."""
@@ -109,7 +111,7 @@ class Job:
         quiet: Any = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
         subprocess.run(
             ["/bin/sh", "-c", '"$@" &', "sh", sys.executable, "-m", "iostall.stage.fill.filler"],
-            env={**environment_for_iostall(), FILLER_VARIABLE: json.dumps([self.handle(), self.tally.address])},
+            env={**environment_for_iostall(), FILLER_VARIABLE: json.dumps([self.handle(), self.counts.address])},
             cwd="/",
             start_new_session=True,
             **quiet,
@@ -121,14 +123,14 @@ class Job:
             self.peers.close()
         if os.getpid() != self._pid or not self._locks:
             return
-        self.board.words[counters.ENDED] = 1
-        totals = self.tally.totals()
+        self.shared.words[counters.ENDED] = 1
+        totals = self.counts.totals()
         cost = {}
         if totals["timed_bytes"]:
             cost["source_ns_per_mb"] = totals["timed_ns"] * 10**6 // totals["timed_bytes"]
         for dataset in self.reader.datasets:
             with contextlib.suppress(OSError):
-                self.cache.update_notes(dataset.shelf, **cost)
+                self.cache.update_notes(dataset.source_cache, **cost)
         while self._locks:
             self._locks.pop().release()
         with contextlib.suppress(OSError):

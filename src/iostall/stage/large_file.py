@@ -97,7 +97,7 @@ class LargeFile(io.RawIOBase):
             data = self._changed_source().read(start, start + len(view))
             count = len(data)
             view[:count] = data
-            self._dataset.tally.add(counters.MISSED, count)
+            self._dataset.counts.add(counters.MISSED, count)
         elif count:
             self._has_served = True
         self._position = start + count
@@ -140,7 +140,7 @@ class LargeFile(io.RawIOBase):
             return
         started_ns = time.monotonic_ns()
         self._dataset.look_for_change(self._found)
-        self._dataset.tally.add(counters.CHECKED_NS, time.monotonic_ns() - started_ns)
+        self._dataset.counts.add(counters.CHECKED_NS, time.monotonic_ns() - started_ns)
 
     def _changed_source(self) -> SourceFile:
         self._refuse_to_mix()
@@ -157,7 +157,7 @@ class LargeFile(io.RawIOBase):
         source_bytes = self._found.source_bytes
         if view and self._read_copy(view, start):
             count = len(view)
-            self._dataset.tally.add(counters.HIT, count)
+            self._dataset.counts.add(counters.HIT, count)
         else:
             count = self._read_pieces(view, start)
         if self._found.source_bytes == source_bytes:  # a read of the source is checked as it is made
@@ -177,7 +177,7 @@ class LargeFile(io.RawIOBase):
             piece_end = ranges.piece_end(self._dataset, start + done, start + len(view))
             piece = view[done : piece_end - start]
             count, counter = self._read_piece(piece, start + done)
-            self._dataset.tally.add(counter, count)
+            self._dataset.counts.add(counter, count)
             done += count
             if count < len(piece) or self._found.is_changed:
                 break
@@ -217,13 +217,13 @@ class LargeFile(io.RawIOBase):
             return False
         except OSError as error:
             pass_on_if_from_signal(error)
-            self._dataset.tally.add(counters.FAILURES, 1)
+            self._dataset.counts.add(counters.FAILURES, 1)
             return False
 
     def _give_up_copy(self, error: OSError) -> None:
         pass_on_if_from_signal(error)
         self._copy = None
-        self._dataset.tally.add(counters.FAILURES, 1)
+        self._dataset.counts.add(counters.FAILURES, 1)
 
 
 def is_whole(dataset: Dataset, found: Found) -> bool:
@@ -232,14 +232,14 @@ def is_whole(dataset: Dataset, found: Found) -> bool:
         return ranges.complete(dataset, found, AT_ONCE_BYTES)
     except OSError as error:
         pass_on_if_from_signal(error)
-        dataset.tally.add(counters.FAILURES, 1)
+        dataset.counts.add(counters.FAILURES, 1)
         return False
 
 
 def take_descriptor(dataset: Dataset, found: Found) -> int:
     """A descriptor of the complete copy, or else of the source. A copy is reopened, so no fork shares its position."""
     if is_whole(dataset, found):
-        dataset.tally.add(found.counter, found.record.size_bytes)
+        dataset.counts.add(found.counter, found.record.size_bytes)
         return posix.open(f"/proc/self/fd/{found.copy}", os.O_RDONLY)
-    dataset.tally.add(counters.PASSED, found.record.size_bytes)
+    dataset.counts.add(counters.PASSED, found.record.size_bytes)
     return dataset.hold_source(found).hand_over()

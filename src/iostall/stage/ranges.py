@@ -17,10 +17,10 @@ _PIECE_BYTES = 4 << 20
 
 def look_again(dataset: Dataset, found: Found) -> None:
     """Reopens the copy, since another process may have made it whole or replaced a damaged one."""
-    record = dataset.shelf.look(found.key)
+    record = dataset.source_cache.read_record(found.key)
     if not record or not record.describes(found.record):
         return
-    copy = dataset.shelf.open_copy(found.key, record)
+    copy = dataset.source_cache.open_copy(found.key, record)
     if copy is None:
         return
     earlier = found.copy
@@ -42,7 +42,7 @@ def fill(dataset: Dataset, found: Found, start: int, end: int) -> bool:
         return False
     if found.record.kind != BLOCKS:
         return found.record.kind == WHOLE
-    path = dataset.shelf.copy_path(found.key, found.record)
+    path = dataset.source_cache.copy_path(found.key, found.record)
     dataset.went_to_source()
     with Claim(path, found.record.size_bytes, start, end, PATIENCE_SECONDS) as claim:
         dataset.count_wait(claim.lock)
@@ -61,7 +61,7 @@ def fill(dataset: Dataset, found: Found, start: int, end: int) -> bool:
             try:
                 claim.fill(data, run[0])
             except OSError:
-                dataset.shelf.add_usage(-needed_bytes)
+                dataset.source_cache.add_usage(-needed_bytes)
                 raise
     return False
 
@@ -88,18 +88,18 @@ def complete(dataset: Dataset, found: Found, at_once_bytes: int) -> bool:
         return copy is not None
     lacking = found.record.size_bytes - copy.filled_bytes()
     if lacking > 0 and not dataset.cache.make_room(lacking + BLOCK_BYTES):  # a part would be of no use
-        dataset.tally.add(counters.REFUSALS, 1)
+        dataset.counts.add(counters.REFUSALS, 1)
         return False
     if lacking > at_once_bytes:
         if not dataset.in_background:
-            dataset.board.send("whole", dataset.names.prefix + found.name)
+            dataset.shared.send("whole", dataset.names.prefix + found.name)
         return False
     if lacking > 0:
         found.counter = counters.MISSED
     if all(fill(dataset, found, *piece) for piece in missing_pieces(dataset, found, 0, found.record.size_bytes)):
-        with dataset.shelf.claim(found.key, PATIENCE_SECONDS):
-            record = dataset.shelf.look(found.key)
+        with dataset.source_cache.claim(found.key, PATIENCE_SECONDS):
+            record = dataset.source_cache.read_record(found.key)
             if record and record.kind == BLOCKS and record.describes(found.record):
-                dataset.shelf.make_whole(found.key, record, PATIENCE_SECONDS)
+                dataset.source_cache.make_whole(found.key, record, PATIENCE_SECONDS)
     look_again(dataset, found)
     return found.record.kind == WHOLE and not found.is_changed

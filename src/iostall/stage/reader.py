@@ -101,7 +101,7 @@ class Reader:
             pass_on_if_from_signal(error)
             is_from_source = getattr(error, "filename", None) == path
             if dataset and not is_from_source and not isinstance(error, (BusyError, ValueError)):
-                dataset.tally.add(counters.FAILURES, 1)
+                dataset.counts.add(counters.FAILURES, 1)
         return None
 
     def _open(self, dataset: Dataset, found: Found, path: str) -> int | large_file.LargeFile | None:
@@ -114,7 +114,7 @@ class Reader:
     def _open_version(self, dataset: Dataset, found: Found, path: str) -> tuple[Any, str] | None:
         if found.is_changed or (found.copy is None and not _is_large(found)):
             self._see(path)
-            dataset.tally.add(counters.PASSED, found.record.size_bytes)
+            dataset.counts.add(counters.PASSED, found.record.size_bytes)
             found.close()
             return None
         opened = self._open(dataset, found, path)
@@ -128,9 +128,9 @@ class Reader:
             if found.copy is not None:
                 descriptor = found.copy
                 found.copy = None
-                dataset.tally.add(found.counter, found.record.size_bytes)
+                dataset.counts.add(found.counter, found.record.size_bytes)
                 return descriptor
-            dataset.tally.add(counters.PASSED, found.record.size_bytes)
+            dataset.counts.add(counters.PASSED, found.record.size_bytes)
             return found.source.hand_over() if found.source else None
         finally:
             found.close()
@@ -140,9 +140,9 @@ class Reader:
             is_whole = large_file.is_whole(dataset, found) if _is_large(found) else found.record.kind == WHOLE
             if is_whole:
                 self._see(path)
-                dataset.tally.add(found.counter, found.record.size_bytes)
-                return dataset.shelf.copy_path(found.key, found.record)
-            dataset.tally.add(counters.PASSED, found.record.size_bytes)
+                dataset.counts.add(found.counter, found.record.size_bytes)
+                return dataset.source_cache.copy_path(found.key, found.record)
+            dataset.counts.add(counters.PASSED, found.record.size_bytes)
             return None
         finally:
             found.close()

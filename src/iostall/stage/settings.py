@@ -107,7 +107,7 @@ def _read_mounts() -> list[Mount]:
 def _held_source(given: str, local: str) -> str:
     """Checks that the cache holds the source. The source itself is not touched, since it may hang."""
     source = os.path.abspath(os.path.expanduser(given))
-    if not Cache(local).shelf(source).notes():
+    if not Cache(local).source_cache(source).notes():
         raise IostallError(f"{local} holds nothing of {source}; name it as `iostall stage status` does")
     return source
 

@@ -14,7 +14,7 @@ from .store.source_cache import SourceCache
 
 
 @dataclass(frozen=True)
-class Holding:
+class CachedSource:
     source: str
     local: str
     size_bytes: int
@@ -31,44 +31,44 @@ class CacheStatus:
     local: str
     size_bytes: int
     free_bytes: int | None
-    datasets: list[Holding]
+    datasets: list[CachedSource]
 
 
-def read_holdings(local: str | None) -> CacheStatus:
+def read_cache_status(local: str | None) -> CacheStatus:
     """Removes what has expired, and describes the rest."""
     host = os.uname().nodename
     cache = Cache(local_folder(local))
     if not _exists(cache):
         return CacheStatus(host, cache.root, 0, None, [])
     cache.sweep()
-    described = [_describe(cache, shelf) for shelf in cache.shelves()]
-    held = sorted(filter(None, described), key=lambda holding: holding.source)
-    size_bytes = sum(holding.size_bytes for holding in held)
+    described = [_describe(cache, source_cache) for source_cache in cache.source_caches()]
+    held = sorted(filter(None, described), key=lambda cached: cached.source)
+    size_bytes = sum(cached.size_bytes for cached in held)
     return CacheStatus(host, cache.root, size_bytes, cache.free_bytes(), held)
 
 
-def clear(local: str | None, sources: Sequence[str]) -> tuple[list[Holding], list[Holding]]:
+def clear(local: str | None, sources: Sequence[str]) -> tuple[list[CachedSource], list[CachedSource]]:
     """Removes the copies of these sources, or of all. Returns what was removed, and what running jobs keep."""
     cache = Cache(local_folder(local))
-    held = read_holdings(local).datasets
+    held = read_cache_status(local).datasets
     chosen = [_held_for(source, held, cache) for source in sources] if sources else held
     kept = []
-    for holding in chosen:
+    for cached in chosen:
         try:
-            cache.remove(SourceCache(holding.local))
+            cache.remove(SourceCache(cached.local))
         except BusyError:
-            kept.append(holding)
+            kept.append(cached)
         except OSError as error:
-            raise IostallError(f"{holding.local} cannot be removed: {error.strerror}") from None
-    return [holding for holding in chosen if holding not in kept], kept
+            raise IostallError(f"{cached.local} cannot be removed: {error.strerror}") from None
+    return [cached for cached in chosen if cached not in kept], kept
 
 
-def _held_for(source: str, held: list[Holding], cache: Cache) -> Holding:
+def _held_for(source: str, held: list[CachedSource], cache: Cache) -> CachedSource:
     """Links are followed only if need be, since the source may hang."""
     for resolve in (os.path.abspath, os.path.realpath):
-        for holding in held:
-            if holding.source == resolve(os.path.expanduser(source)):
-                return holding
+        for cached in held:
+            if cached.source == resolve(os.path.expanduser(source)):
+                return cached
     raise IostallError(f"{cache.root} holds nothing of {source}; `iostall stage status` shows what it does")
 
 
@@ -82,15 +82,15 @@ def _exists(cache: Cache) -> bool:
     return True
 
 
-def _describe(cache: Cache, shelf: SourceCache) -> Holding | None:
-    notes = shelf.notes()
+def _describe(cache: Cache, source_cache: SourceCache) -> CachedSource | None:
+    notes = source_cache.notes()
     if notes is None:
         return None
-    in_use = cache.is_in_use(shelf)
-    size_bytes, files = shelf.usage()
-    return Holding(
+    in_use = cache.is_in_use(source_cache)
+    size_bytes, files = source_cache.usage()
+    return CachedSource(
         source=notes["source"],
-        local=shelf.path,
+        local=source_cache.path,
         size_bytes=size_bytes,
         files=files,
         in_use=in_use,

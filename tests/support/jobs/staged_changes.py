@@ -111,7 +111,7 @@ class ChangingSource(RuleBasedStateMachine):
     def _end_job(self):
         while self.handles:
             self.handles.pop().close()
-        SEEN["hit_bytes"] += self.stage._job.tally.totals()["hit_bytes"]
+        SEEN["hit_bytes"] += self.stage._job.counts.totals()["hit_bytes"]
         self.stage.close()
 
     def _expect(self, path, read):

@@ -154,6 +154,6 @@ def test_the_filler_follows_a_file_that_was_replaced():
             with stage.open("big") as file:
                 before = counts(stage)
                 for _ in range(40):  # so that each of the filler's threads has the file open
-                    stage._job.board.send("ahead", str(source), [["big", 0, 1 << 20]])
+                    stage._job.shared.send("ahead", str(source), [["big", 0, 1 << 20]])
                 wait_for(lambda before=before: counts(stage)["background_bytes"] > before["background_bytes"])
                 assert file.read() == content(version, LARGE)

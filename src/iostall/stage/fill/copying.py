@@ -129,7 +129,7 @@ class Copier:
         return last.found
 
     def _is_current(self, found: Found, version: str) -> bool:
-        if not version and (record := self.dataset.shelf.look(found.key)):
+        if not version and (record := self.dataset.source_cache.read_record(found.key)):
             version = record.version
         return not found.is_changed and found.record.kind != WRITTEN and found.record.version == version
 

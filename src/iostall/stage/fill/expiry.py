@@ -14,7 +14,7 @@ def await_expiry(cache: Cache, generation: int) -> None:
     while True:
         cache.sweep()
         times = []
-        for source_cache in cache.shelves():
+        for source_cache in cache.source_caches():
             notes = source_cache.notes()
             if notes and notes.get("generation") == generation:
                 expiry = expiry_of(notes)

@@ -56,7 +56,7 @@ class _WorkQueue:
 class _Filler:
     def __init__(self, job: Job) -> None:
         self._job = job
-        window = Window(job.board, yields=True)
+        window = Window(job.shared, yields=True)
         self._copiers = {
             dataset: Copier(dataset, FillPace(job, dataset.names.prefix, lambda: True), window)
             for dataset in job.reader.datasets
@@ -76,10 +76,10 @@ class _Filler:
         if job.settings.listen:
             threading.Thread(target=serve, args=(job.settings.listen, self._for_peer), daemon=True).start()
         pipe = select.poll()
-        pipe.register(job.board.pipe, select.POLLIN)
-        while not job.board.is_over():
+        pipe.register(job.shared.pipe, select.POLLIN)
+        while not job.shared.is_over():
             if pipe.poll(1000 * _POLL_SECONDS):
-                *lines, partial_line = (partial_line + os.read(job.board.pipe, 1 << 20)).split(b"\n")
+                *lines, partial_line = (partial_line + os.read(job.shared.pipe, 1 << 20)).split(b"\n")
                 for kind, *arguments in map(json.loads, lines):
                     getattr(self, f"_on_{kind}")(*arguments)
             for copier in self._copiers.values():
@@ -87,7 +87,7 @@ class _Filler:
                     copier.pace.release_if_idle()
                 if time.monotonic() - touched_at > _TOUCH_SECONDS:
                     with contextlib.suppress(OSError):
-                        copier.dataset.shelf.touch()
+                        copier.dataset.source_cache.touch()
             if time.monotonic() - touched_at > _TOUCH_SECONDS:
                 touched_at = time.monotonic()
 
@@ -148,23 +148,23 @@ class _Filler:
         oldest = self._job.generation - _ABANDONED_MILLISECONDS
         for dataset in self._copiers:
             with contextlib.suppress(OSError):
-                if not self._job.cache.is_in_use(dataset.shelf, oldest):
-                    dataset.shelf.drop_unchecked_since(oldest)
+                if not self._job.cache.is_in_use(dataset.source_cache, oldest):
+                    dataset.source_cache.drop_unchecked_since(oldest)
 
 
 def main() -> None:
-    handle, tally = json.loads(os.environ[FILLER_VARIABLE])
+    handle, counts = json.loads(os.environ[FILLER_VARIABLE])
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)  # a scheduler sends them to all, and the job's end is still to be seen
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name:
         name.write("iostall-fill")
     try:
-        job = Job.join(handle, SharedCounters(tally))
+        job = Job.join(handle, SharedCounters(counts))
         try:
             _Filler(job).run()
         finally:
-            while not job.board.is_over():
+            while not job.shared.is_over():
                 time.sleep(_POLL_SECONDS)
     finally:
         # A new program, since a thread may be stuck on the source, and the peers' port must close.

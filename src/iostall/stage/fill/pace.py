@@ -72,7 +72,7 @@ class FillPace:
             limits.inspect()
             self._admission.slot = limits.new_slot(f"fill-{self._job.generation}")
             self._is_inspected = True
-        waited_ago = (time.monotonic_ns() - self._job.board.words[counters.JOB_WAITED_NS]) / 1e9
+        waited_ago = (time.monotonic_ns() - self._job.shared.words[counters.JOB_WAITED_NS]) / 1e9
         if is_next and waited_ago < _PRIORITY_SECONDS and governor.state in (NORMAL, REQUALIFY):
             return limits.ceiling(self._reading_nodes)
         self._ask_agent()

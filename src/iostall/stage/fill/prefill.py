@@ -46,18 +46,18 @@ class Prefill:
         self._job = job
         (dataset,) = job.reader.datasets
         dataset.is_prefill = True
-        self.result = Filled(settings.sources[0], dataset.shelf.path)
+        self.result = Filled(settings.sources[0], dataset.source_cache.path)
         self.done_files = 0
         self.is_listed = False
         pace = FillPace(
             job, dataset.names.prefix, lambda: job.cache.serves_other_jobs(job.generation), bytes_per_second
         )
-        self._copier = copying.Copier(dataset, pace, Window(job.board, job.cache.serves_other_jobs(job.generation)))
+        self._copier = copying.Copier(dataset, pace, Window(job.shared, job.cache.serves_other_jobs(job.generation)))
         self._lock = threading.Lock()
 
     @property
     def copied_bytes(self) -> int:
-        return self._job.tally.totals()["background_bytes"]
+        return self._job.counts.totals()["background_bytes"]
 
     @property
     def held_by(self) -> str | None:
@@ -86,7 +86,7 @@ class Prefill:
     def close(self) -> None:
         self._copier.pace.release_if_idle()
         self._job.end()
-        if (self._copier.dataset.shelf.notes() or {}).get("keep_seconds"):
+        if (self._copier.dataset.source_cache.notes() or {}).get("keep_seconds"):
             self._job.start_filler()  # which finds the job ended, and waits for the expiry
 
     def _walk(self, names: Names) -> Iterator[str]:

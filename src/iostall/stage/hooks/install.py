@@ -31,4 +31,4 @@ class Hooks(HookRegistry):
 
     def on_failure(self, hook: Hook, error: Exception) -> None:
         """The library's reads go to the source."""
-        self._job.tally.add(FAILURES, 1)
+        self._job.counts.add(FAILURES, 1)

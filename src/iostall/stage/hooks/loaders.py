@@ -29,7 +29,7 @@ def hook_fetcher(job: Job, module: Any) -> None:
         def fetch(fetcher: Any, indices: Any) -> Any:
             learner = vars(fetcher).get("_iostall_learner")
             if learner is None:
-                learner = vars(fetcher).setdefault("_iostall_learner", _RecipeLearner(job.board))
+                learner = vars(fetcher).setdefault("_iostall_learner", _RecipeLearner(job.shared))
             if learner.is_over or Compiler.is_compiling():
                 return original(fetcher, indices)
             seen: list[recipes.Read] = []
@@ -54,8 +54,8 @@ def hook_sampling(job: Job, module: Any) -> None:
     def wrapper(original: Any) -> Any:
         def _next_index(iterator: Any) -> Any:
             indices = original(iterator)
-            if not Compiler.is_compiling() and time.monotonic_ns() - job.board.words[SOURCE_USED_NS] < _WARM_NS:
-                _look_ahead(job.board, iterator, indices)
+            if not Compiler.is_compiling() and time.monotonic_ns() - job.shared.words[SOURCE_USED_NS] < _WARM_NS:
+                _look_ahead(job.shared, iterator, indices)
             else:
                 vars(iterator).pop("_iostall_ahead", None)
             return indices
@@ -68,9 +68,9 @@ def hook_sampling(job: Job, module: Any) -> None:
 class _RecipeLearner:
     """One fetcher's attempt to find the recipes of the datasets that it reads."""
 
-    def __init__(self, board: SharedCounters) -> None:
+    def __init__(self, shared: SharedCounters) -> None:
         self.is_over = False
-        self._board = board
+        self._shared = shared
         self._count = 0
         self._batches: dict[str, list[tuple[list[int], list[recipes.Read]]]] = {}
 
@@ -88,24 +88,24 @@ class _RecipeLearner:
 
     def _learn(self, leaf: Any, indices: list[int], seen: list[recipes.Read]) -> bool:
         topic = _topic(leaf)
-        if self._board.lookup(topic):
+        if self._shared.lookup(topic):
             return True
         batches = self._batches.setdefault(topic, [])
         batches.append((indices, seen))
         if not seen or sum(len(indices) for indices, _ in batches) < recipes.FEWEST_SAMPLES:
             return False
         if found := recipes.learn(leaf, self._batches.pop(topic)):
-            self._board.publish(topic, found)
+            self._shared.publish(topic, found)
         return bool(found)
 
 
 class _Prefetch:
     """One epoch's prefetch."""
 
-    def __init__(self, board: SharedCounters, iterator: Any) -> None:
+    def __init__(self, shared: SharedCounters, iterator: Any) -> None:
         self.order = Order(iterator._sampler_iter)
         self.is_over = False
-        self._board = board
+        self._shared = shared
         self._dataset = iterator._dataset
         self._recipes: dict[int, list[recipes.Recipe] | None] = {}
         # The workers are still at the batches that they were handed before anything was known.
@@ -127,7 +127,7 @@ class _Prefetch:
 
     def _recipes_for(self, leaf: Any) -> list[recipes.Recipe] | None:
         if not self._recipes.get(id(leaf)):
-            self._recipes[id(leaf)] = self._board.lookup(_topic(leaf))
+            self._recipes[id(leaf)] = self._shared.lookup(_topic(leaf))
         return self._recipes[id(leaf)]
 
     def _send(self, reads: list[recipes.Read]) -> None:
@@ -136,14 +136,14 @@ class _Prefetch:
             self._send(reads[: len(reads) // 2])
             self._send(reads[len(reads) // 2 :])
         elif reads:
-            self._board.send("ahead", folder, reads)
+            self._shared.send("ahead", folder, reads)
 
 
-def _look_ahead(board: SharedCounters, iterator: Any, indices: Any) -> None:
+def _look_ahead(shared: SharedCounters, iterator: Any, indices: Any) -> None:
     ahead = vars(iterator).get("_iostall_ahead")
     try:
         if ahead is None or ahead.order.sampling is not iterator._sampler_iter:
-            ahead = _Prefetch(board, iterator)
+            ahead = _Prefetch(shared, iterator)
             iterator._iostall_ahead = ahead
         if not ahead.is_over:
             ahead.advance(_as_list(indices))

@@ -18,8 +18,8 @@ _BATCH_STEPS = 32
 
 
 class _StepSender(StepSubscriber):
-    def __init__(self, board: SharedCounters) -> None:
-        self._board = board
+    def __init__(self, shared: SharedCounters) -> None:
+        self._shared = shared
         self._unsent_seconds = 0.0
         super().__init__()
 
@@ -29,13 +29,13 @@ class _StepSender(StepSubscriber):
         if self._unsent_seconds > _BATCH_SECONDS or len(self.steps) >= _BATCH_STEPS:
             self._unsent_seconds = 0.0
             try:
-                self._board.send("steps", os.getpid(), self.take())
+                self._shared.send("steps", os.getpid(), self.take())
             except OSError as error:  # the job may have closed the pipe's descriptor
                 pass_on_if_from_signal(error)
 
 
 def report_steps(job: Job) -> None:
-    job.step_subscriber = _StepSender(job.board)
+    job.step_subscriber = _StepSender(job.shared)
 
 
 def hook_torch(_job: Job, _torch: Any) -> None:

@@ -24,10 +24,10 @@ _LONGEST_BACKOFF_SECONDS = 60.0
 class Peers:
     stripe_bytes = 1 << 20  # of a large file, which is dealt out to the nodes in turn
 
-    def __init__(self, addresses: Sequence[str], own: str | None, board: SharedCounters) -> None:
+    def __init__(self, addresses: Sequence[str], own: str | None, shared: SharedCounters) -> None:
         self._addresses = addresses
         self._own = own
-        self._board = board
+        self._shared = shared
         self._idle: dict[tuple[int, str], list[Channel]] = {}  # by process, since a child must not share a connection
 
     def holder(self, key: str, position: int = 0) -> str | None:
@@ -37,7 +37,7 @@ class Peers:
 
     def fetch(self, peer: str, path: str, record: Record, start: int, end: int, wanted: bool = True) -> bytes | None:
         """None if the peer cannot serve the range now. Unless the bytes are ``wanted``, the peer only caches them."""
-        until, backoff_seconds = self._board.lookup(peer) or (0, 0)  # shared by all workers
+        until, backoff_seconds = self._shared.lookup(peer) or (0, 0)  # shared by all workers
         if time.monotonic() < until:
             return None
         request = json.dumps([path, record.size_bytes, record.version, start, end, wanted]).encode()
@@ -48,10 +48,12 @@ class Peers:
             # A peer that refuses the connection costs nothing to retry, and may just be starting.
             backoff_seconds = 0 if isinstance(error, ConnectionRefusedError) else 4 * (backoff_seconds or 1)
             backoff_seconds = min(backoff_seconds, _LONGEST_BACKOFF_SECONDS)
-            self._board.publish(peer, (time.monotonic() + (backoff_seconds or _FIRST_BACKOFF_SECONDS), backoff_seconds))
+            self._shared.publish(
+                peer, (time.monotonic() + (backoff_seconds or _FIRST_BACKOFF_SECONDS), backoff_seconds)
+            )
             return None
         if until:
-            self._board.publish(peer, (0, 0))
+            self._shared.publish(peer, (0, 0))
         expected_bytes = end - start if wanted else 0
         if answer[:1] == HAVE and len(answer) == 1 + expected_bytes:
             return answer[1:]

@@ -52,17 +52,17 @@ class Cache:
             raise PermissionError(f"{self.root} is not a private folder of this user")
         os.close(posix.open(self._lock, os.O_WRONLY | os.O_CREAT, 0o600))
 
-    def shelf(self, source: str) -> SourceCache:
+    def source_cache(self, source: str) -> SourceCache:
         return SourceCache(f"{self.root}/{key_of(source)}")
 
-    def shelves(self) -> list[SourceCache]:
+    def source_caches(self) -> list[SourceCache]:
         return [SourceCache(f"{self.root}/{name}") for name in os.listdir(self.root) if _SOURCE_FOLDER.fullmatch(name)]
 
     def used_bytes(self) -> int:
         total = 0
-        for shelf in self.shelves():
+        for source_cache in self.source_caches():
             with contextlib.suppress(FileNotFoundError):  # being made or removed
-                total += shelf.usage()[0]
+                total += source_cache.usage()[0]
         return total
 
     def free_bytes(self) -> int:
@@ -82,40 +82,40 @@ class Cache:
 
     def join(self, source: str, generation: int, keep_seconds: float | None) -> Lock:
         """While the lock is held, the source's copies are neither evicted nor removed."""
-        shelf = self.shelf(source)
+        source_cache = self.source_cache(source)
         with Lock(self._lock, _JOINING, 1, _JOINING_SECONDS):
-            with contextlib.suppress(BusyError), self._exclusively(shelf):
-                if _is_due(shelf.notes()):
-                    shelf.remove()
+            with contextlib.suppress(BusyError), self._exclusively(source_cache):
+                if _is_due(source_cache.notes()):
+                    source_cache.remove()
                 else:
-                    shelf.tidy()
-            lock = Lock(self._lock, _range_of(shelf) + generation, 1, _JOINING_SECONDS, shared=True)
+                    source_cache.tidy()
+            lock = Lock(self._lock, _range_of(source_cache) + generation, 1, _JOINING_SECONDS, shared=True)
             try:
-                if not os.path.lexists(shelf.path):
-                    shelf.create({"source": source, "boot_id": boot_id(), "keep_seconds": None})
-                notes = shelf.notes()
+                if not os.path.lexists(source_cache.path):
+                    source_cache.create({"source": source, "boot_id": boot_id(), "keep_seconds": None})
+                notes = source_cache.notes()
                 if notes is None:
-                    raise OSError(f"{shelf.path} is damaged, and another job uses it")
+                    raise OSError(f"{source_cache.path} is damaged, and another job uses it")
                 if keep_seconds is None:
                     keep_seconds = notes["keep_seconds"]
-                shelf.write_notes({**notes, "generation": generation, "keep_seconds": keep_seconds})
+                source_cache.write_notes({**notes, "generation": generation, "keep_seconds": keep_seconds})
             except BaseException:
                 lock.release()
                 raise
         return lock
 
-    def update_notes(self, shelf: SourceCache, **changes: object) -> None:
+    def update_notes(self, source_cache: SourceCache, **changes: object) -> None:
         """Changes a source's notes, which also marks its copies as just used."""
         with Lock(self._lock, _JOINING, 1, _PATIENCE_SECONDS):
-            if notes := shelf.notes():
-                shelf.write_notes({**notes, **changes})
+            if notes := source_cache.notes():
+                source_cache.write_notes({**notes, **changes})
 
-    def is_in_use(self, shelf: SourceCache, until_generation: int = _GENERATIONS - 1) -> bool:
-        return locks.is_held(self._lock, _range_of(shelf), until_generation + 1)
+    def is_in_use(self, source_cache: SourceCache, until_generation: int = _GENERATIONS - 1) -> bool:
+        return locks.is_held(self._lock, _range_of(source_cache), until_generation + 1)
 
     def serves_other_jobs(self, generation: int) -> bool:
-        for shelf in self.shelves():
-            start = _range_of(shelf)
+        for source_cache in self.source_caches():
+            start = _range_of(source_cache)
             if locks.is_held(self._lock, start, generation):
                 return True
             if locks.is_held(self._lock, start + generation + 1, _GENERATIONS - generation - 1):
@@ -126,7 +126,7 @@ class Cache:
         """One process at a time spends the node's budget for background reads."""
         return Lock(self._lock, _FILLING, 1, 0)
 
-    def allocate(self, shelf: SourceCache, size_bytes: int, files: int = 0) -> bool:
+    def allocate(self, source_cache: SourceCache, size_bytes: int, files: int = 0) -> bool:
         """Takes space for a source's copies. Returns False if there is not enough.
 
         Nothing that a running job uses is evicted. A shuffled epoch reads each file once, so a cache that keeps its
@@ -135,7 +135,7 @@ class Cache:
         for _ in range(3):  # another process may take the room that was made
             with Lock(self._lock, _ROOM, 1, _PATIENCE_SECONDS):
                 if size_bytes <= self.room_bytes():
-                    shelf.add_usage(size_bytes, files)
+                    source_cache.add_usage(size_bytes, files)
                     return True
             if not self.make_room(size_bytes):
                 break
@@ -148,44 +148,44 @@ class Cache:
         if size_bytes > self.size_bytes:
             return False
         with contextlib.suppress(BusyError), Lock(self._lock, _EVICTING, 1, _PATIENCE_SECONDS):
-            for shelf in self._unused():
+            for source_cache in self._unused():
                 lacking = size_bytes - self.room_bytes()
                 if lacking > 0:
-                    with contextlib.suppress(BusyError), self._exclusively(shelf):
-                        _evict(shelf, max(lacking, int(_FEWEST_EVICTED_BYTES * self.size_bytes)))
+                    with contextlib.suppress(BusyError), self._exclusively(source_cache):
+                        _evict(source_cache, max(lacking, int(_FEWEST_EVICTED_BYTES * self.size_bytes)))
         return size_bytes <= self.room_bytes()
 
     def shrink(self, spared: list[SourceCache]) -> None:
         """Evicts down to this job's cap, which may be lower than the last job's. The ``spared`` sources go last."""
-        spared_paths = {shelf.path for shelf in spared}
-        for shelf in sorted(self._unused(), key=lambda unused: unused.path in spared_paths):
+        spared_paths = {source_cache.path for source_cache in spared}
+        for source_cache in sorted(self._unused(), key=lambda unused: unused.path in spared_paths):
             excess = self.used_bytes() - self.size_bytes
             if excess > 0:
-                with contextlib.suppress(BusyError), self._exclusively(shelf):
-                    _evict(shelf, excess)
+                with contextlib.suppress(BusyError), self._exclusively(source_cache):
+                    _evict(source_cache, excess)
 
     def sweep(self) -> list[SourceCache]:
         """Removes, and returns, the sources' caches that have expired."""
         removed = []
-        for shelf in self.shelves():
-            if _is_due(shelf.notes()):
-                with contextlib.suppress(BusyError), self._exclusively(shelf):
-                    if _is_due(shelf.notes()):
-                        shelf.remove()
-                        removed.append(shelf)
+        for source_cache in self.source_caches():
+            if _is_due(source_cache.notes()):
+                with contextlib.suppress(BusyError), self._exclusively(source_cache):
+                    if _is_due(source_cache.notes()):
+                        source_cache.remove()
+                        removed.append(source_cache)
         return removed
 
-    def remove(self, shelf: SourceCache) -> None:
+    def remove(self, source_cache: SourceCache) -> None:
         """Removes all copies of a source. Raises BusyError if a job uses them."""
-        with self._exclusively(shelf):
-            shelf.remove()
+        with self._exclusively(source_cache):
+            source_cache.remove()
 
-    def _exclusively(self, shelf: SourceCache) -> Lock:
-        return Lock(self._lock, _range_of(shelf), _GENERATIONS, 0)
+    def _exclusively(self, source_cache: SourceCache) -> Lock:
+        return Lock(self._lock, _range_of(source_cache), _GENERATIONS, 0)
 
     def _unused(self) -> Iterator[SourceCache]:
-        unused = [shelf for shelf in self.shelves() if not self.is_in_use(shelf)]
-        return iter(sorted(unused, key=lambda shelf: (shelf.notes() or {}).get("used_unix_seconds", 0)))
+        unused = [source_cache for source_cache in self.source_caches() if not self.is_in_use(source_cache)]
+        return iter(sorted(unused, key=lambda source_cache: (source_cache.notes() or {}).get("used_unix_seconds", 0)))
 
 
 def expiry_of(notes: dict[str, Any]) -> float | None:
@@ -199,16 +199,16 @@ def _is_due(notes: dict[str, Any] | None) -> bool:
     return notes["keep_seconds"] == 0 or (expiry_of(notes) or float("inf")) <= time.time()
 
 
-def _range_of(shelf: SourceCache) -> int:
-    return (1 + int(shelf.path[-5:], 16)) * _GENERATIONS
+def _range_of(source_cache: SourceCache) -> int:
+    return (1 + int(source_cache.path[-5:], 16)) * _GENERATIONS
 
 
-def _evict(shelf: SourceCache, size_bytes: int) -> None:
-    if shelf.notes():
-        for key in shelf.keys():  # noqa: SIM118 (not a dictionary)
-            record = shelf.look(key)
+def _evict(source_cache: SourceCache, size_bytes: int) -> None:
+    if source_cache.notes():
+        for key in source_cache.keys():  # noqa: SIM118 (not a dictionary)
+            record = source_cache.read_record(key)
             if record:
-                size_bytes -= shelf.drop(key, record)
+                size_bytes -= source_cache.drop(key, record)
                 if size_bytes <= 0:
                     return
-    shelf.remove()
+    source_cache.remove()

@@ -83,7 +83,7 @@ class SourceCache:
         """Locks a file's record. Whoever changes a record must hold this lock."""
         return Lock(self._usage_path, 1 + int(key[:15], 16), 1, patience_seconds)
 
-    def look(self, key: str) -> Record | None:
+    def read_record(self, key: str) -> Record | None:
         try:
             return records.decode(os.readlink(f"{self.path}/{key[0]}/{key}"))
         except (FileNotFoundError, ValueError):
@@ -187,7 +187,7 @@ class SourceCache:
     def drop_unchecked_since(self, generation: int) -> None:
         for key in self.keys():
             with contextlib.suppress(BusyError), self.claim(key, 0):
-                record = self.look(key)
+                record = self.read_record(key)
                 if record and record.generation < generation:
                     self.drop(key, record)
 
