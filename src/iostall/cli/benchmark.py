@@ -21,10 +21,10 @@ Directory = Annotated[str, typer.Argument(metavar="DIR", help="A folder on the s
 
 
 @contextlib.contextmanager
-def leading(setup: "Setup", output: str | None, html: str | None) -> Iterator["RankGroup"]:
-    """Only rank 0 enters the block, and the others serve it. All of them then exit with the crew's code.
+def lead_ranks(setup: "Setup", output: str | None, html: str | None) -> Iterator["RankGroup"]:
+    """Only rank 0 enters the block, while the other ranks follow its orders. All then exit with the group's code.
 
-    So results are printed inside it: a launcher ends all ranks as soon as one exits with an error.
+    Print results inside the block, because a launcher ends all ranks as soon as one exits with an error.
     """
     from iostall.bench.ranks.leader import RankGroup
     from iostall.bench.ranks.member import follow
@@ -36,26 +36,27 @@ def leading(setup: "Setup", output: str | None, html: str | None) -> Iterator["R
     folder = Path(output or time.strftime(f"iostall-{setup.kind}-%Y%m%d-%H%M%S"))
 
     def check_page(path: Path) -> dict[str, object]:
-        if folder.exists() or os.path.abspath(path.parent) != os.path.abspath(folder):  # that one is yet to be made
+        is_in_new_folder = not folder.exists() and os.path.abspath(path.parent) == os.path.abspath(folder)
+        if not is_in_new_folder:  # the recording's folder is created later
             page_file(path).check()
         return {}
 
-    with RankGroup(setup, folder) as crew:
+    with RankGroup(setup, folder) as group:
         if html is not None:
             call_in_child(lambda: check_page(Path(html)), html, setup.timeout_seconds)
-        yield crew
-    raise typer.Exit(crew.exit_code)
+        yield group
+    raise typer.Exit(group.exit_code)
 
 
-def leave_page(crew: "RankGroup", html: str, render: Callable[[], str]) -> None:
-    """It is an errand, since the storage may hang. A page that cannot be written does not change the exit code."""
+def write_page(group: "RankGroup", html: str, render: Callable[[], str]) -> None:
+    """Writes from a child process, since the storage may hang. A failure to write does not change the exit code."""
     from iostall.render.output_file import page_file
     from iostall.system.children import warn
     from iostall.system.deadline import call_in_child
 
     file = page_file(Path(html))
     try:
-        written = call_in_child(lambda: {"bytes": file.write([render()])}, html, crew.setup.timeout_seconds)
+        written = call_in_child(lambda: {"bytes": file.write([render()])}, html, group.setup.timeout_seconds)
     except IostallError as error:
         warn(f"{error}; `iostall report --html` writes the page from the recording")
     else:
@@ -63,7 +64,7 @@ def leave_page(crew: "RankGroup", html: str, render: Callable[[], str]) -> None:
 
 
 def progress_since(started: float) -> Callable[[str], None]:
-    """Whole lines, so that they read the same in a terminal and in a job's log."""
+    """A function that prints progress as whole, timed lines, which read the same in a terminal and in a log."""
     from iostall.system.children import say
 
     def progress(line: str) -> None:

@@ -10,15 +10,21 @@ from typing import Annotated
 import typer
 
 from iostall.cli.benchmark import progress_since
+from iostall.cli.outputs import Json, print_result
 from iostall.errors import IostallError
 from iostall.units import parse_duration, parse_size
 
-app = typer.Typer(help="Flush, watch, verify and rehearse checkpoints.", no_args_is_help=True, rich_markup_mode=None)
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+app = typer.Typer(help="Flush, monitor, verify and rehearse checkpoints.", no_args_is_help=True, rich_markup_mode=None)
 Timeout = Annotated[str, typer.Option(metavar="TIME", help="Give up after this long.")]
-Policy = Annotated[str | None, typer.Option(metavar="FILE", help="From `matrix --tune`. [default: IOSTALL_POLICY]")]
+Policy = Annotated[
+    str | None, typer.Option(metavar="FILE", help="A pacing policy from `matrix --tune`. [default: IOSTALL_POLICY]")
+]
 Coordinator = Annotated[
-    str | None, typer.Option(metavar="URL", help="A Valkey or Redis server. [default: IOSTALL_COORDINATOR]")
+    str | None,
+    typer.Option(
+        metavar="URL",
+        help="A Valkey or Redis server that coordinates the nodes' flushes. [default: IOSTALL_COORDINATOR]",
+    ),
 ]
 
 
@@ -26,16 +32,19 @@ Coordinator = Annotated[
 def push(
     local: Annotated[str, typer.Argument(metavar="LOCAL", help="A finished checkpoint folder on this node.")],
     # Not Path, because Typer would stat it, and it may lie on a mount that hangs.
-    destination: Annotated[str, typer.Argument(metavar="DEST", help="As for cp: the copy, or a folder to put it in.")],
-    wait: Annotated[bool, typer.Option(help="Wait until it is durable. The agent goes on either way.")] = True,
+    destination: Annotated[
+        str, typer.Argument(metavar="DEST", help="The path of the copy, or a folder to put it in, as with cp.")
+    ],
+    wait: Annotated[bool, typer.Option(help="Wait until the copy is durable. The flush continues either way.")] = True,
     policy: Policy = None,
     coordinator: Coordinator = None,
     timeout: Timeout = "1h",
 ) -> None:
-    """Flush a folder of any framework: paced, checked, and complete or absent.
+    """Flush any framework's checkpoint folder to shared storage.
 
-    It prints where the copy will be. LOCAL may be removed as soon as that is printed. A folder that is still being
-    written is refused, and so is a DEST that holds a different checkpoint.
+    The copy is paced and checksummed, and appears complete or not at all. The command prints the copy's path, and
+    from then on you may remove LOCAL. It refuses a folder that is still being written, and a DEST that holds a
+    different checkpoint.
     """
     from iostall.checkpoint.store.agent_session import AgentSession
     from iostall.checkpoint.store.local import REPORTED
@@ -44,13 +53,13 @@ def push(
 
     seconds = parse_duration(timeout)
     store, checkpoint, target = queue_folder(local, destination, policy, coordinator)
-    with contextlib.closing(AgentClient.starting_one()) as contact:
-        contact.update_queue(store.root)
+    with contextlib.closing(AgentClient.starting_one()) as client:
+        client.update_queue(store.root)
     print(target, flush=True)
     if wait:
-        with contextlib.closing(AgentSession(store)) as link:
+        with contextlib.closing(AgentSession(store)) as session:
             try:
-                link.await_durable(checkpoint.name, True, seconds)
+                session.await_durable(checkpoint.name, True, seconds)
             finally:
                 if checkpoint.failure:
                     checkpoint.mark(REPORTED)
@@ -58,24 +67,28 @@ def push(
 
 @app.command()
 def status(json: Json = False) -> None:
-    """Show this node's queues, the governor's state and the age of the newest durable checkpoint."""
-    from iostall.checkpoint.agent.status import read_status
-    from iostall.render.as_json import as_json
-    from iostall.render.checkpoints import show_status
-    from iostall.render.terminal import make_console
+    """Show this node's flush queues.
 
-    result = read_status()
-    return print(as_json(result)) if json else show_status(make_console(stderr=False), result)
+    The output includes the governor's state and the age of the newest durable checkpoint.
+    """
+    from iostall.checkpoint.agent.status import read_status
+    from iostall.render.checkpoints import show_status
+
+    print_result(read_status(), show_status, json)
 
 
 @app.command()
 def drain(
     destination: Annotated[
-        str | None, typer.Argument(metavar="DEST", help="Only the queues for this folder or inside it.")
+        str | None,
+        typer.Argument(metavar="DEST", help="Flush only the checkpoints that go to this folder or below it."),
     ] = None,
     timeout: Timeout = "10min",
 ) -> None:
-    """Flush this node's queues at full priority, and wait. The exit code is 1 if any is not durable in time."""
+    """Flush this node's queued checkpoints now, and wait.
+
+    They are flushed at full priority. The exit code is 1 if a checkpoint is not durable before the timeout.
+    """
     from iostall.checkpoint.agent.draining import drain_node
     from iostall.pacing.settings import folder_path
     from iostall.system.children import say
@@ -86,17 +99,17 @@ def drain(
 
 @app.command()
 def verify(
-    directory: Annotated[str, typer.Argument(metavar="DIR", help="One checkpoint, or a run's folder.")],
+    directory: Annotated[
+        str, typer.Argument(metavar="DIR", help="One checkpoint, or the folder that holds a run's checkpoints.")
+    ],
     json: Json = False,
 ) -> None:
-    """Read every byte back and check it. The exit code is 1 if any is wrong."""
+    """Read checkpoints back in full and check their checksums. The exit code is 1 if one is damaged."""
     from iostall.checkpoint.store import verify as verifying
-    from iostall.render.as_json import as_json
     from iostall.render.checkpoints import show_verification
-    from iostall.render.terminal import make_console
 
     result = verifying.verify(directory)
-    print(as_json(result)) if json else show_verification(make_console(stderr=False), result)
+    print_result(result, show_verification, json)
     raise typer.Exit(0 if result.sound else 1)
 
 
@@ -104,28 +117,29 @@ def verify(
 def drill(
     directory: Annotated[str, typer.Argument(metavar="DIR", help="A folder on shared storage.")],
     local: Annotated[Path, typer.Option(metavar="DIR", help="A folder on each node's own disk.")] = Path("/var/tmp"),
-    size: Annotated[str, typer.Option("--size", metavar="SIZE", help="Of the state.")] = "64MiB",
+    size: Annotated[
+        str, typer.Option("--size", metavar="SIZE", help="The size of the test checkpoint's state.")
+    ] = "64MiB",
     policy: Policy = None,
     coordinator: Coordinator = None,
     timeout: Timeout = "10min",
     json: Json = False,
 ) -> None:
-    """Rehearse saves, faults and restores on data of its own, alone or under torchrun.
+    """Rehearse saves, faults and restores on test data.
 
-    It writes only to scratch folders that it makes and removes. The exit code is 1 if an exercise fails.
+    Run the drill alone or under torchrun. It writes only to scratch folders that it creates and removes.
+    The exit code is 1 if an exercise fails.
     """
     options = {"policy": policy, "coordinator": coordinator, "timeout": parse_duration(timeout)}
-    size_bytes, is_first = parse_size(size), os.environ.get("RANK", "0") == "0"
+    size_bytes = parse_size(size)
+    is_first = os.environ.get("RANK", "0") == "0"
     if importlib.util.find_spec("torch") is None:
         raise IostallError("the drill needs PyTorch beside iostall")
     from iostall.checkpoint.drill import run_drill
-    from iostall.render.as_json import as_json
     from iostall.render.checkpoints import show_drill
-    from iostall.render.terminal import make_console
 
-    result = run_drill(
-        Path(directory), local, size_bytes, options, progress_since(time.monotonic()) if is_first else lambda _: None
-    )
+    progress = progress_since(time.monotonic()) if is_first else lambda _: None
+    result = run_drill(Path(directory), local, size_bytes, options, progress)
     if is_first:
-        print(as_json(result)) if json else show_drill(make_console(stderr=False), result)
+        print_result(result, show_drill, json)
     raise typer.Exit(0 if result.passed else 1)

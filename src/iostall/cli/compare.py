@@ -15,12 +15,17 @@ if TYPE_CHECKING:
 
 
 def compare(
-    before: Annotated[Path, typer.Argument(metavar="BEFORE", help="A recording. DIR@N names its attempt N.")],
-    after: Annotated[Path, typer.Argument(metavar="AFTER", help="One after a change, or on more GPUs.")],
+    before: Annotated[
+        Path, typer.Argument(metavar="BEFORE", help="The first recording. Write DIR@N for its attempt N.")
+    ],
+    after: Annotated[Path, typer.Argument(metavar="AFTER", help="A recording made after a change, or on more GPUs.")],
     json: Json = False,
     html: Html = None,
 ) -> None:
-    """Compare the latest attempts of two recordings, or two matrix runs, as ratios with their uncertainty."""
+    """Compare two recorded jobs, or two matrix runs, and show each change as a ratio with its uncertainty.
+
+    If a job was restarted, its latest attempt is compared.
+    """
     from iostall.bench.recorded import find_chosen_benchmark
     from iostall.diagnose import comparison
     from iostall.render.changes import show_comparison
@@ -28,11 +33,13 @@ def compare(
     from iostall.render.output_file import page_file
 
     page = checked(page_file, html)
-    then, now = find_chosen_benchmark(before), find_chosen_benchmark(after)
-    if then or now:
-        _compare_matrices(_matrix(before, then), _matrix(after, now), json, page)
+    benchmark_before = find_chosen_benchmark(before)
+    benchmark_after = find_chosen_benchmark(after)
+    if benchmark_before or benchmark_after:
+        _compare_matrices(_matrix(before, benchmark_before), _matrix(after, benchmark_after), json, page)
         return
-    first, second = _diagnose(before), _diagnose(after)
+    first = _diagnose(before)
+    second = _diagnose(after)
     result = comparison.compare((str(before), first), (str(after), second))
     if page:
         write(page, [comparison_page(result, first, second)])

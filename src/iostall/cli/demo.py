@@ -15,12 +15,13 @@ from iostall.errors import IostallError, NotMeasurableError
 
 def demo(
     output: Annotated[
-        Path | None, typer.Option("-o", "--output", metavar="DIR", help="Keep the two recordings here.")
+        Path | None,
+        typer.Option("-o", "--output", metavar="DIR", help="Keep the demo's two recordings in this folder."),
     ] = None,
 ) -> None:
-    """Train a small model with a poor loader, diagnose it, mend it and compare.
+    """Train a small model with a slow data loader, diagnose the stall, fix it and compare the two runs.
 
-    It needs PyTorch, but no GPU and no root. What it finds depends on this machine's disk.
+    The demo needs PyTorch, but no GPU and no root. Its findings depend on this machine's disk.
     """
     from iostall.cli.compare import compare
     from iostall.cli.report import report
@@ -31,9 +32,8 @@ def demo(
     console = make_console(stderr=False)
     job = [sys.executable, str(Path(__file__).parents[1] / "demo/train.py")]
     # Not /tmp, which is often in memory.
-    with tempfile.TemporaryDirectory(
-        prefix="iostall-demo-", dir="/var/tmp" if Path("/var/tmp").is_dir() else None
-    ) as scratch:
+    parent = "/var/tmp" if Path("/var/tmp").is_dir() else None
+    with tempfile.TemporaryDirectory(prefix="iostall-demo-", dir=parent) as scratch:
         recordings = {name: (output or Path(scratch)) / name for name in ("before", "after")}
         for name, what in (
             ("before", "1. Training on images that are read row by row from an uncached file, without workers"),

@@ -14,22 +14,23 @@ from iostall.errors import IostallError
 def handoff(
     directory: Annotated[
         Path,
-        typer.Argument(metavar="DIR", help="A recording of `matrix`, `probe` or `run`. DIR@N names its attempt N."),
+        typer.Argument(metavar="DIR", help="A recording of `matrix`, `probe` or `run`. Write DIR@N for attempt N."),
     ],
-    output: Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The archive: .tar.gz or .zip.")],
-    redact: Annotated[bool, typer.Option("--redact", help="Mask hosts, users and paths.")] = False,
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The .tar.gz or .zip file to write.")],
+    redact: Annotated[bool, typer.Option("--redact", help="Mask host names, user names and paths.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
 ) -> None:
-    """Pack a recording for a provider, with a summary of the breach and the questions to ask.
+    """Pack a recording into an archive for your storage or cloud provider.
 
-    The summary also goes to standard output.
+    The archive includes a summary of the problem and the questions to ask. The summary is also printed.
     """
     from iostall.bench.handoff.archive import pack
     from iostall.system.children import say
 
-    if output.is_dir() or (os.path.lexists(output) and not force):
-        advice = "is a folder; name a file" if output.is_dir() else "exists; name another file, or add --force"
-        raise IostallError(f"{output} {advice}")
+    if output.is_dir():
+        raise IostallError(f"{output} is a folder; name a file")
+    if os.path.lexists(output) and not force:
+        raise IostallError(f"{output} exists; name another file, or add --force")
     if not output.parent.is_dir():
         raise IostallError(f"cannot write {output}: the folder {output.parent} does not exist")
     try:
@@ -40,11 +41,13 @@ def handoff(
         raise IostallError(f"cannot make {output}: {error}") from error
     print(summary, end="")
     if hosts:
-        say("keep this key, which the archive lacks: " + ", ".join(f"{mask} is {host}" for mask, host in hosts.items()))
+        key = ", ".join(f"{mask} is {host}" for mask, host in hosts.items())
+        say(f"keep this key to the masked hosts, which is not in the archive: {key}")
     say(f"wrote {output}")
 
 
 def _fill(folder: Path, directory: Path, redact: bool) -> tuple[str, dict[str, str]]:
+    """Writes the archive's contents into ``folder``. Returns the summary, and the real host behind each mask."""
     from iostall.bench.handoff.contents import copy_recording, write_counters, write_logs
     from iostall.bench.matrix.evaluation import Evaluation
     from iostall.bench.matrix.result import Matrix
@@ -73,7 +76,8 @@ def _fill(folder: Path, directory: Path, redact: bool) -> tuple[str, dict[str, s
             others = earlier_attempts(choice.attempts, [choice.directory], choice.imported)
     hosts = copy_recording(chosen, copy, redact=redact)
     result: Matrix | Probe | Report
-    if not (benchmark := find_benchmark([copy])):
+    benchmark = find_benchmark([copy])
+    if not benchmark:
         result = diagnose([copy]).report
         result = replace(result, verdict=qualified(result.verdict, others))
     elif benchmark.kind == "probe":

@@ -2,11 +2,13 @@
 
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from iostall.cli.outputs import Json, print_result
 from iostall.errors import IostallError
 from iostall.units import parse_duration, printable
 
@@ -16,58 +18,73 @@ def import_(
         list[str], typer.Argument(metavar="FILE...", help="Saved outputs of other tools, or a Prometheus server's URL.")
     ],
     output: Annotated[
-        Path | None, typer.Option("-o", "--output", metavar="DIR", help="The recording to add them to, or to start.")
+        Path | None, typer.Option("-o", "--output", metavar="DIR", help="Add the data to this recording, or create it.")
     ] = None,
     timezone: Annotated[
-        str | None, typer.Option(metavar="ZONE", help="Of times that name none: UTC, Europe/Berlin or -08:00.")
+        str | None,
+        typer.Option(metavar="ZONE", help="The zone of times that have none, such as UTC, Europe/Berlin or -08:00."),
     ] = None,
     date_order: Annotated[
-        str | None, typer.Option(metavar="ORDER", help="Of dates such as 03/04/26: dmy, mdy or ymd.")
+        str | None, typer.Option(metavar="ORDER", help="How to read dates such as 03/04/26: dmy, mdy or ymd.")
     ] = None,
     start: Annotated[
-        str | None, typer.Option(metavar="TIME", help="When the first report was printed, for files without times.")
+        str | None, typer.Option(metavar="TIME", help="For files without times: when the first report was printed.")
     ] = None,
     interval: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Between such reports or snapshots; or a query's step.")
+        str | None,
+        typer.Option(
+            metavar="TIME",
+            help="For files without times: the time between reports or snapshots. For a server: the query's step.",
+        ),
     ] = None,
-    host: Annotated[str | None, typer.Option(metavar="NAME", help="The host that the files are about.")] = None,
+    host: Annotated[str | None, typer.Option(metavar="NAME", help="The host that the files describe.")] = None,
     labels: Annotated[
         list[str] | None,
-        typer.Option("--label", metavar="NAME=VALUE", help="What the files leave out, such as interface=eth0."),
+        typer.Option("--label", metavar="NAME=VALUE", help="Add a label that the files lack, such as interface=eth0."),
     ] = None,
     mappings: Annotated[
         list[str] | None,
         typer.Option(
             "--map",
             metavar="NAME=SIGNAL[:UNIT]",
-            help="Give a column or metric a name that rules know. Add :total for a running total.",
+            help="Read a column or metric as one of iostall's signals. Append :total for a running total.",
         ),
     ] = None,
     queries: Annotated[
         list[str] | None,
-        typer.Option("--query", metavar="[SIGNAL=]PROMQL", help="Ask the server this. [default: all known metrics]"),
+        typer.Option(
+            "--query", metavar="[SIGNAL=]PROMQL", help="A query for the Prometheus server. [default: all known metrics]"
+        ),
     ] = None,
     since: Annotated[
         str | None,
-        typer.Option(metavar="TIME", help="Ask from this time, or this long ago. [default: the recording's, or 1h]"),
+        typer.Option(
+            metavar="TIME",
+            help="Query the server from this time, or this long ago. [default: the recording's start, or 1h]",
+        ),
     ] = None,
-    until: Annotated[str | None, typer.Option(metavar="TIME", help="Ask up to this time, or this long ago.")] = None,
+    until: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Query the server up to this time, or this long ago.")
+    ] = None,
     everything: Annotated[bool, typer.Option("--all", help="Show every series, not just the main ones.")] = False,
-    json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    json: Json = False,
 ) -> None:
-    """Read other tools' outputs, recognised by content, and put them on a recording's timeline."""
+    """Read the saved output of other tools, and add it to a recording's timeline.
+
+    Each file's format is recognised from its content. Without -o, the data is only summarised.
+    """
     from iostall.importers.importing import import_sources
     from iostall.importers.mapping import parse_mapping
     from iostall.importers.options import Options, parse_label, parse_moment, parse_zone
-    from iostall.render.as_json import as_json
     from iostall.render.imports import show_imports
-    from iostall.render.terminal import make_console
 
     zone = parse_zone(timezone) if timezone else None
 
     def moment_or_age(option: str, text: str) -> float:
+        if text.isdecimal() and len(text) == 10:  # Unix seconds
+            return float(text)
         try:
-            return float(text) if text.isdecimal() and len(text) == 10 else time.time() - parse_duration(text)
+            return time.time() - parse_duration(text)
         except IostallError:
             return parse_moment(option, text, zone, date_order)
 
@@ -84,10 +101,7 @@ def import_(
         until_unix_seconds=moment_or_age("--until", until) if until else None,
     )
     result = import_sources(files, output, options)
-    if json:
-        print(as_json(result))
-    else:
-        show_imports(make_console(stderr=False), result, everything=everything)
+    print_result(result, partial(show_imports, everything=everything), json)
     for file in result.files:
         for note in file.notes:
             print(printable(f"iostall: note: {file.file}: {note}"), file=sys.stderr)

@@ -8,45 +8,50 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from iostall.cli.benchmark import Directory, leading, leave_page, progress_since, split_list
-from iostall.cli.outputs import Html, Json, print_result
+from iostall.cli.benchmark import Directory, lead_ranks, progress_since, split_list, write_page
+from iostall.cli.outputs import EXIT_CODES, Html, Json, print_result
 from iostall.errors import IostallError
 
 if TYPE_CHECKING:
     from iostall.bench.matrix.result import Matrix
     from iostall.formats.settings import Table
 
-_EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
-_PRESETS_HELP = "large-samples, small-files, sharded-checkpoints or retrieval. May be repeated."
+_PRESETS_HELP = "A built-in workload: large-samples, small-files, sharded-checkpoints or retrieval. May be repeated."
 
 
 def matrix(
     directory: Directory = "",
     command: Annotated[
-        list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="Your own training, as one rank.")
+        list[str] | None,
+        typer.Argument(metavar="[-- COMMAND...]", help="Measure your own training: the command of one rank."),
     ] = None,
     config: Annotated[
-        str | None, typer.Option(metavar="FILE", help="The workload, the gate and the ceilings, in TOML.")
+        str | None,
+        typer.Option(metavar="FILE", help="A TOML file with the workload, the pass criteria and the safety limits."),
     ] = None,
-    quick: Annotated[bool, typer.Option("--quick", help="Short trials, which end within three minutes.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="Run short trials, which end within three minutes.")] = False,
     tune: Annotated[bool, typer.Option("--tune", help="Find the safe write rate, and write policy.toml.")] = False,
     like: Annotated[
-        str | None, typer.Option(metavar="RECORDING", help="Take the workload from a job that `run` traced.")
+        str | None, typer.Option(metavar="RECORDING", help="Take the workload from a job recorded by `iostall run`.")
     ] = None,
     preset: Annotated[list[str] | None, typer.Option(metavar="NAME", help=_PRESETS_HELP)] = None,
     policy: Annotated[
         str | None, typer.Option(metavar="FILE", help="Pace the writes by this policy. [default: IOSTALL_POLICY]")
     ] = None,
     phases: Annotated[
-        str | None, typer.Option(metavar="E,F", help="Only these phases, with their baselines. [default: A to H]")
+        str | None, typer.Option(metavar="E,F", help="Run only these phases, with their baselines. [default: A to H]")
     ] = None,
     ramp: Annotated[
-        str | None, typer.Option(metavar="16,32,64", help="First let growing groups of nodes write a checkpoint.")
+        str | None,
+        typer.Option(metavar="16,32,64", help="First write a checkpoint from each of these numbers of nodes."),
     ] = None,
     ranks: Annotated[
         int | None,
         typer.Option(
-            metavar="N", min=1, max=256, help="Local ranks, without a launcher. [default: 2; 1 with a command]"
+            metavar="N",
+            min=1,
+            max=256,
+            help="How many local ranks to start if there is no launcher. [default: 2; 1 with a command]",
         ),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and write nothing.")] = False,
@@ -56,15 +61,16 @@ def matrix(
     output: Annotated[
         str | None,
         typer.Option(
-            "-o", "--output", metavar="DIR", help="Where the recording goes. [default: iostall-matrix-<time>]"
+            "-o", "--output", metavar="DIR", help="The folder for the recording. [default: iostall-matrix-<time>]"
         ),
     ] = None,
     json: Json = False,
     html: Html = None,
 ) -> None:
-    """Measure collectives against storage traffic, and gate the result.
+    """Measure how storage traffic slows a job's collectives, and pass or fail the result against set limits.
 
-    Start it on every rank with torchrun or srun, or alone. It writes only to a scratch folder that it makes in DIR.
+    Start the command on every rank with torchrun or srun, or alone. In DIR it writes only to a scratch folder that
+    it creates.
     The exit code is 0 for pass, 1 for fail and 3 for inconclusive.
     """
     started = time.monotonic()
@@ -82,7 +88,8 @@ def matrix(
     layers = _layers(quick, tune, preset or [], None if placement.rank else like, config)
     settings = build_config([*layers, *_options(phases, ramp)])
     if print_config:
-        print(as_text(settings) * (not placement.rank), end="")
+        if placement.rank == 0:
+            print(as_text(settings), end="")
         return
     if not directory:
         raise IostallError("the folder to test is missing; for example: iostall matrix /shared/scratch --quick")
@@ -103,16 +110,19 @@ def matrix(
         if not placement.rank:
             print_result(plan_dry_run(setup, request, count_nodes(os.environ, placement)), show_rehearsal, json)
         return
-    with leading(setup, output, html) as crew:
-        result, stop = run_matrix(crew, request, started, progress_since(started))
+    with lead_ranks(setup, output, html) as group:
+        result, stop = run_matrix(group, request, started, progress_since(started))
         print_result(result, show_matrix, json)
         if html is not None:
-            leave_page(crew, html, lambda: _page(result))
+            write_page(group, html, lambda: _page(result))
         folder = Path(result.recording or "")
         if result.tuning and result.tuning.confirmed:
             say(f"the policy is in {folder / POLICY_FILE}")
         say(f"recorded; see every figure with: iostall report --all {shlex.quote(str(folder))}")
-        crew.exit_code = stop.exit_code if stop and stop.cause == "interrupt" else _EXIT_CODES[result.verdict]
+        if stop and stop.cause == "interrupt":
+            group.exit_code = stop.exit_code
+        else:
+            group.exit_code = EXIT_CODES[result.verdict]
 
 
 def _page(result: "Matrix") -> str:
@@ -121,7 +131,8 @@ def _page(result: "Matrix") -> str:
     from iostall.render.html.pages import matrix_page
 
     directories = [Path(result.recording or "")]
-    if not (recorded := find_benchmark(directories)):
+    recorded = find_benchmark(directories)
+    if not recorded:
         raise IostallError(f"something else has been recorded in {result.recording} meanwhile")
     return matrix_page(result, benchmark_as_scope(recorded, directories))
 
@@ -129,25 +140,33 @@ def _page(result: "Matrix") -> str:
 def _layers(
     quick: bool, tune: bool, presets: list[str], like: str | None, file: str | None
 ) -> list[tuple[str, "Table"]]:
+    """The sources of settings, each with its name for error messages. Later ones override earlier ones."""
     from iostall.bench import config
     from iostall.bench.workload import derive_workload
     from iostall.formats.settings import read_file
     from iostall.system.children import warn
 
-    layers = [("--quick", config.QUICK)] * quick + [("--quick", config.QUICK_TUNE)] * (quick and tune)
+    layers: list[tuple[str, Table]] = []
+    if quick:
+        layers.append(("--quick", config.QUICK))
+        if tune:
+            layers.append(("--quick", config.QUICK_TUNE))
     layers += [(f"--preset {name}", config.preset(name)) for name in presets]
     if like:
-        likeness = derive_workload(Path(like))
-        layers.append((f"--like {like}", likeness.table))
-        if likeness.unseen:
-            warn(f"{like} shows no {', '.join(likeness.unseen)}; the defaults stand in")
-    return layers + ([(file, read_file(Path(file)))] if file else [])
+        workload = derive_workload(Path(like))
+        layers.append((f"--like {like}", workload.table))
+        if workload.unseen:
+            warn(f"{like} shows no {', '.join(workload.unseen)}; the defaults are used instead")
+    if file:
+        layers.append((file, read_file(Path(file))))
+    return layers
 
 
 def _options(phases: str | None, ramp: str | None) -> list[tuple[str, "Table"]]:
     layers: list[tuple[str, Table]] = []
     if phases is not None:
-        layers.append(("--phases", {"run": {"phases": list(phases.upper().replace(",", "").replace(" ", ""))}}))
+        letters = list(phases.upper().replace(",", "").replace(" ", ""))
+        layers.append(("--phases", {"run": {"phases": letters}}))
     if ramp is not None:
         layers.append(("--ramp", {"ramp": {"groups": split_list(ramp)}}))
     return layers

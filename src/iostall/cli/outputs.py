@@ -1,4 +1,4 @@
-"""How the commands that have a page give their results."""
+"""What the commands share to print their results and to write them to files."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -6,14 +6,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from iostall.errors import NotMeasurableError
 from iostall.units import format_size
 
 if TYPE_CHECKING:
     from iostall.render.output_file import OutputFile
 
+EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": NotMeasurableError.exit_code}  # by verdict
+
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 # Not Path, because Typer would stat it, and it may lie on a mount that hangs.
-Html = Annotated[str | None, typer.Option(metavar="FILE", help="Also write a page that needs no network.")]
+Html = Annotated[str | None, typer.Option(metavar="FILE", help="Also write a self-contained HTML report.")]
 
 
 def print_result(result: Any, show: Callable[..., None], json: bool) -> None:
@@ -27,6 +30,7 @@ def print_result(result: Any, show: Callable[..., None], json: bool) -> None:
 
 
 def checked(kind: Callable[[Path], "OutputFile"], name: str | None) -> "OutputFile | None":
+    """The output file that an option names, checked before the work starts."""
     if name is None:
         return None
     file = kind(Path(name))

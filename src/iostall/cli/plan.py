@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from iostall.cli.outputs import Json, print_result
 from iostall.errors import IostallError, NotMeasurableError
 
 if TYPE_CHECKING:
@@ -19,50 +20,58 @@ def _option(metavar: str, description: str) -> Any:
 
 def plan(
     file: Annotated[
-        Path | None, typer.Argument(metavar="FILE", help="The cluster and its jobs, in TOML. Options override it.")
+        Path | None,
+        typer.Argument(metavar="FILE", help="A TOML description of the cluster and its jobs. Options override it."),
     ] = None,
-    nodes: Annotated[int | None, _option("N", "Of the job.")] = None,
-    gpus_per_node: Annotated[int | None, _option("N", "[default: 8]")] = None,
-    checkpoint_size: Annotated[str | None, _option("SIZE", "Of the whole job, such as 1.2TB.")] = None,
-    checkpoint_size_per_node: Annotated[str | None, _option("SIZE", "Instead: what each node writes.")] = None,
-    parameters: Annotated[str | None, _option("COUNT", "Instead: the model's parameters, such as 70B.")] = None,
+    nodes: Annotated[int | None, _option("N", "The number of nodes in the job.")] = None,
+    gpus_per_node: Annotated[int | None, _option("N", "The number of GPUs in each node. [default: 8]")] = None,
+    checkpoint_size: Annotated[str | None, _option("SIZE", "The whole job's checkpoint size, such as 1.2TB.")] = None,
+    checkpoint_size_per_node: Annotated[
+        str | None, _option("SIZE", "The size that each node writes, instead of --checkpoint-size.")
+    ] = None,
+    parameters: Annotated[
+        str | None, _option("COUNT", "Derive the checkpoint size from the model's parameters, such as 70B.")
+    ] = None,
     optimizer: Annotated[
-        str | None, _option("NAME", "adam, adamw, adam-8bit, momentum or none. [default: adam]")
+        str | None, _option("NAME", "With --parameters: adam, adamw, adam-8bit, momentum or none. [default: adam]")
     ] = None,
     like: Annotated[
         str | None,
-        _option("RECORDING", "Instead: those of a job that `run` traced. Without FILE, its nodes and reads too."),
+        _option(
+            "RECORDING",
+            "Take the checkpoint size and interval from a recorded job. Without FILE, its nodes and reads too.",
+        ),
     ] = None,
-    interval: Annotated[str | None, _option("TIME", "From one checkpoint to the next, such as 15min.")] = None,
-    storage_bandwidth: Annotated[str | None, _option("RATE", "What the storage promises, such as 20GB/s.")] = None,
+    interval: Annotated[str | None, _option("TIME", "The time between checkpoints, such as 15min.")] = None,
+    storage_bandwidth: Annotated[
+        str | None, _option("RATE", "The storage's promised bandwidth, such as 20GB/s.")
+    ] = None,
     nics: Annotated[str | None, _option("LINKS", "One node's storage NICs, such as 2x100Gbit/s.")] = None,
     uplinks: Annotated[str | None, _option("LINKS", "The storage's uplinks, such as 2x100Gbit/s.")] = None,
-    target: Annotated[str | None, _option("TIME", "What a checkpoint is meant to take.")] = None,
-    observed_rate: Annotated[str | None, _option("RATE", "At which all nodes together were seen to write.")] = None,
-    observed_time: Annotated[str | None, _option("TIME", "What a checkpoint was seen to take.")] = None,
+    target: Annotated[str | None, _option("TIME", "How long a checkpoint should take.")] = None,
+    observed_rate: Annotated[str | None, _option("RATE", "The measured write rate of all nodes together.")] = None,
+    observed_time: Annotated[str | None, _option("TIME", "The measured duration of a checkpoint.")] = None,
     output: Annotated[
         Path | None,
         typer.Option(
             "-o",
             "--output",
             metavar="DIR",
-            help="Write an unmeasured policy.toml there, and a matrix.toml to prove it.",
+            help="Write a calculated policy.toml to this folder, and a matrix.toml to test it with.",
         ),
     ] = None,
-    json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    json: Json = False,
 ) -> None:
-    """Work out on paper whether the storage can keep up, and what would help most.
+    """Calculate whether the storage can keep up with a job, and which change would help most.
 
-    It measures nothing. The exit code is 0 if the capacity is enough, and 1 if it is not.
+    Nothing is measured. The exit code is 0 if the capacity is enough, and 1 if it is not.
     """
     from iostall.formats.settings import read_file
     from iostall.plan.case import Case
     from iostall.plan.description import describe
     from iostall.plan.result import make_plan
     from iostall.plan.starters import MATRIX_FILE, POLICY_FILE, write_starters
-    from iostall.render.as_json import as_json
     from iostall.render.plan import show_plan
-    from iostall.render.terminal import make_console
     from iostall.system.children import say, warn
 
     options = {
@@ -83,7 +92,9 @@ def plan(
     layers: list[tuple[str, Table]] = [
         (name, {table: {key: value}}) for name, (table, key, value) in options.items() if value is not None
     ]
-    sizes = ["--like"] * (like is not None) + [name for name, _ in layers if name in _SIZE_OPTIONS]
+    sizes = [name for name, _ in layers if name in _SIZE_OPTIONS]
+    if like is not None:
+        sizes.insert(0, "--like")
     if len(sizes) > 1:
         raise IostallError(f"{sizes[0]} and {sizes[1]} both give the checkpoint's size; keep one")
     if like is not None:
@@ -94,10 +105,7 @@ def plan(
     result = make_plan(case)
     if output and case.schedule:
         write_starters(case, case.schedule, output)
-    if json:
-        print(as_json(result), flush=True)
-    else:
-        show_plan(make_console(stderr=False), result)
+    print_result(result, show_plan, json)
     if output and case.schedule:
         say(f"wrote {output / POLICY_FILE}, which is unmeasured, and {output / MATRIX_FILE} to prove it")
     elif output:
@@ -108,12 +116,12 @@ def plan(
 def _recorded(directory: str, with_cluster: bool) -> "Table":
     from iostall.bench.workload import derive_workload
 
-    likeness = derive_workload(Path(directory))
-    table: Table = {"checkpoint": likeness.table["checkpoint"]}
+    workload = derive_workload(Path(directory))
+    table: Table = {"checkpoint": workload.table["checkpoint"]}
     if "size" not in table["checkpoint"]:
         raise NotMeasurableError(f"--like: {directory} shows no checkpoint of known size; give --checkpoint-size")
     if with_cluster:
-        table["cluster"] = {"nodes": likeness.nodes, "gpus_per_node": max(1, likeness.ranks // likeness.nodes)}
-        if likeness.reads_remotely:
-            table["dataset"] = {"read_rate_per_gpu": likeness.table["dataset"]["rate_per_rank"]}
+        table["cluster"] = {"nodes": workload.nodes, "gpus_per_node": max(1, workload.ranks // workload.nodes)}
+        if workload.reads_remotely:
+            table["dataset"] = {"read_rate_per_gpu": workload.table["dataset"]["rate_per_rank"]}
     return table

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from iostall.cli.benchmark import Directory, leading, leave_page, progress_since, split_list
+from iostall.cli.benchmark import Directory, lead_ranks, progress_since, split_list, write_page
 from iostall.cli.outputs import Html, Json, print_result
 from iostall.errors import IostallError, NotMeasurableError
 
@@ -22,33 +22,47 @@ class Engine(str, Enum):
 def probe(
     directory: Directory,
     like: Annotated[
-        str | None, typer.Option(metavar="RECORDING", help="Add the request size and depth of a job that `run` traced.")
+        str | None,
+        typer.Option(metavar="RECORDING", help="Also test the request size and queue depth of a recorded job."),
     ] = None,
-    sizes: Annotated[str, typer.Option(metavar="LIST", help="Request sizes.")] = "4KiB,128KiB,1MiB",
-    depths: Annotated[str, typer.Option(metavar="LIST", help="Requests in flight.")] = "1,2,4,8,16,32,64,128",
-    seconds: Annotated[str, typer.Option("--time", metavar="TIME", help="Of each point.")] = "1s",
+    sizes: Annotated[str, typer.Option(metavar="LIST", help="The request sizes to test.")] = "4KiB,128KiB,1MiB",
+    depths: Annotated[str, typer.Option(metavar="LIST", help="The queue depths to test.")] = "1,2,4,8,16,32,64,128",
+    seconds: Annotated[
+        str, typer.Option("--time", metavar="TIME", help="How long to test each size and depth.")
+    ] = "1s",
     size: Annotated[
-        str | None, typer.Option("--size", metavar="SIZE", help="The working set. [default: what six seconds write]")
+        str | None,
+        typer.Option(
+            "--size", metavar="SIZE", help="The size of the test data. [default: what can be written in six seconds]"
+        ),
     ] = None,
-    write: Annotated[bool, typer.Option("--write", help="Sweep synced writes too.")] = False,
-    engine: Annotated[Engine, typer.Option(help="What makes the requests.")] = Engine.BUILT_IN,
+    write: Annotated[bool, typer.Option("--write", help="Test synced writes as well as reads.")] = False,
+    engine: Annotated[Engine, typer.Option(help="The program that issues the requests.")] = Engine.BUILT_IN,
     interface: Annotated[
-        str | None, typer.Option(metavar="NAME", help="For the test between nodes. [default: the one to rank 0]")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="The network interface to test between nodes. [default: the one that leads to rank 0]"
+        ),
     ] = None,
-    timeout: Annotated[str, typer.Option(metavar="TIME", help="A rank or a request this silent ends the run.")] = "60s",
+    timeout: Annotated[
+        str, typer.Option(metavar="TIME", help="Stop if a rank or a request does not respond for this long.")
+    ] = "60s",
     output: Annotated[
         str | None,
         typer.Option(
-            "-o", "--output", metavar="DIR", help="For the recording and probe.fio. [default: iostall-probe-<time>]"
+            "-o",
+            "--output",
+            metavar="DIR",
+            help="The folder for the recording and probe.fio. [default: iostall-probe-<time>]",
         ),
     ] = None,
     json: Json = False,
     html: Html = None,
 ) -> None:
-    """Sweep request size and queue depth on one path, and find the knee.
+    """Measure storage at several request sizes and queue depths, and find where throughput stops rising.
 
-    Under torchrun or srun it also measures the network between the nodes, and on a GPU the copies into it.
-    It writes only to a scratch folder that it makes in DIR.
+    Under torchrun or srun, the probe also measures the network between the nodes. With a GPU, it also measures
+    copies into the GPU. In DIR it writes only to a scratch folder that it creates.
     """
     started = time.monotonic()
     from iostall.bench.config import DEPTH, REQUEST_SIZE, TIMEOUT, Safety
@@ -78,16 +92,21 @@ def probe(
         timeout_seconds=_read("--timeout", TIMEOUT.read, timeout),
         start_timeout_seconds=Safety().start_timeout_seconds,
     )
-    with leading(setup, output, html) as crew:
-        result, stop = run_probe(crew, sweep, progress_since(started))
+    with lead_ranks(setup, output, html) as group:
+        result, stop = run_probe(group, sweep, progress_since(started))
         print_result(result, show_probe, json)
         if html is not None:
             from iostall.render.html.pages import probe_page
 
-            leave_page(crew, html, lambda: probe_page(result))
+            write_page(group, html, lambda: probe_page(result))
         if result.points:
-            say(f"the same test for fio is in {crew.output / JOB_FILE}")
-        crew.exit_code = stop.exit_code if stop else 0 if result.measurable else NotMeasurableError.exit_code
+            say(f"the same test for fio is in {group.output / JOB_FILE}")
+        if stop:
+            group.exit_code = stop.exit_code
+        elif result.measurable:
+            group.exit_code = 0
+        else:
+            group.exit_code = NotMeasurableError.exit_code
 
 
 def _read(option: str, read: Callable[[Any], Any], value: object) -> Any:

@@ -20,20 +20,30 @@ _TIME_HELP = "a time after the start (10min), or a date and time with its zone (
 
 
 def report(
-    directories: Annotated[list[Path], typer.Argument(metavar="DIR...", help="One job's recording, or its nodes'.")],
+    directories: Annotated[
+        list[Path], typer.Argument(metavar="DIR...", help="A job's recording, or the recordings of its nodes.")
+    ],
     since: Annotated[str | None, typer.Option(metavar="TIME", help=f"Leave out the steps before {_TIME_HELP}.")] = None,
     until: Annotated[str | None, typer.Option(metavar="TIME", help="Leave out the steps after this time.")] = None,
     attempt: Annotated[
-        int | None, typer.Option(metavar="N", help="Which attempt, counted from 1. [default: the latest]")
+        int | None,
+        typer.Option(
+            metavar="N", help="The attempt of a restarted job to diagnose, counted from 1. [default: the latest]"
+        ),
     ] = None,
     everything: Annotated[
         bool, typer.Option("--all", help="Show every finding and mount, not just one screen.")
     ] = False,
     json: Json = False,
     html: Html = None,
-    trace: Annotated[str | None, typer.Option(metavar="FILE", help="Also write every event, for Perfetto.")] = None,
+    trace: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Also write every event to a Perfetto trace file.")
+    ] = None,
 ) -> None:
-    """Diagnose a recording, finished or still growing. Of `matrix` and `probe`, show the result again."""
+    """Diagnose a recording, even while its job is still running.
+
+    For a recording of `matrix` or `probe`, show that command's result again.
+    """
     from iostall.bench.as_scope import benchmark_as_scope
     from iostall.bench.recorded import earlier_attempts_notice, find_benchmark
     from iostall.diagnose.diagnosis import diagnose
@@ -45,8 +55,11 @@ def report(
 
     if html and trace and os.path.realpath(html) == os.path.realpath(trace):
         raise IostallError(f"--html and --trace both name {html}")
-    page, events = checked(page_file, html), checked(trace_file, trace)
-    if (attempt, since, until) == (None, None, None) and (benchmark := find_benchmark(directories)):
+    page = checked(page_file, html)
+    events = checked(trace_file, trace)
+    selects_part_of_job = attempt is not None or since is not None or until is not None
+    benchmark = None if selects_part_of_job else find_benchmark(directories)
+    if benchmark:
         if notice := earlier_attempts_notice(benchmark, directories):
             say(notice)
         if events:
@@ -58,7 +71,7 @@ def report(
         return
     period = _moment("--since", since), _moment("--until", until)
     diagnosis = diagnose(directories, attempt, *period)
-    # Files come first: printing ends the command if its reader has left, as `head` does.
+    # Write the files first: printing ends the command if the pipe is closed, as `head` closes it.
     if events:
         write(events, trace_text(scope_of(diagnosis, *period)))
     if page:

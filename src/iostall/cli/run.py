@@ -5,7 +5,7 @@ import shlex
 import signal
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -13,12 +13,17 @@ from iostall.cli import stage as staging
 from iostall.errors import IostallError
 from iostall.units import parse_duration
 
-_PEERS_SECONDS = 3.0
-_LARGEST_SUMMARY_BYTES = 2e9  # beyond that, the allocation has better things to do
+if TYPE_CHECKING:
+    from iostall.recording.attempts import Attempt
+
+_PEERS_SECONDS = 3.0  # how long the summary waits for the other nodes' recordings
+_LARGEST_SUMMARY_BYTES = 2e9  # diagnosing a larger recording would hold the job's allocation for too long
 
 
 def run(
-    command: Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND...", show_default=False)] = None,
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="-- COMMAND...", help="The job's command.", show_default=False)
+    ] = None,
     # Not Path, because Typer would stat these, and they may lie on a mount that hangs.
     output: Annotated[
         str | None,
@@ -26,15 +31,19 @@ def run(
             "-o",
             "--output",
             metavar="DIR",
-            help="Where the recording goes. Nodes may share it. [default: iostall-<Slurm job id or time>]",
+            help="The folder for the recording. Nodes may share it. [default: iostall-<Slurm job id or time>]",
         ),
     ] = None,
     spool: Annotated[
         str | None,
-        typer.Option(metavar="DIR", help="A local folder to write to first. [default: TMPDIR, unless it is remote]"),
+        typer.Option(
+            metavar="DIR",
+            help="A local folder where the recording is written first. [default: TMPDIR, unless it is remote]",
+        ),
     ] = None,
     hung_after: Annotated[
-        str, typer.Option(metavar="TIME", help="Report a storage request that stands still for this long.")
+        str,
+        typer.Option(metavar="TIME", help="Report a storage request as hung if it makes no progress for this long."),
     ] = "5s",
     stage: Annotated[
         list[str] | None,
@@ -50,11 +59,14 @@ def run(
     stage_listen: staging.Listen = None,
     stage_immutable: staging.Immutable = False,
     stage_unchecked: Annotated[
-        bool, typer.Option("--stage-unchecked", help="In an outage: serve the copies without asking the source.")
+        bool,
+        typer.Option(
+            "--stage-unchecked", help="For a storage outage: serve cached copies without checking the source."
+        ),
     ] = False,
     policy: staging.Policy = None,
 ) -> None:
-    """Run a job unchanged, record it, and say why it stalled.
+    """Run a job unchanged, record it, and report why it stalled.
 
     The summary goes to standard error. The exit code is the job's.
     """
@@ -77,7 +89,8 @@ def run(
         "immutable": stage_immutable,
         "unchecked": stage_unchecked,
     }
-    if not stage and (given := [name for name, value in {"dir": stage_dir, **options}.items() if value]):
+    given = [name for name, value in {"dir": stage_dir, **options}.items() if value]
+    if given and not stage:
         raise IostallError(f"--stage-{given[0]} needs --stage SOURCE")
     if policy:
         from iostall.pacing.policy import find_policy
@@ -111,9 +124,15 @@ def run(
     exit_like(outcome.exit_code)
 
 
+def _awaits_other_nodes(attempt: "Attempt") -> bool:
+    """Whether a rank is missing or another node is still recording. The first part is this node's own."""
+    lacks_ranks = attempt.world_size > 1 and len(attempt.ranks) < attempt.world_size
+    return lacks_ranks or not all(part.finished for part in attempt.parts[1:])
+
+
 def _summarize(own: Path) -> None:
-    """Of several `iostall run` in one job, the one with rank 0 speaks for all."""
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy would start one for each core, and use none
+    """Prints the summary. If a job has several `iostall run` processes, only the one with rank 0 prints it."""
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy would start an unused thread for each core
     from iostall.diagnose.diagnosis import diagnose_attempt
     from iostall.recording.attempts import group_attempts
     from iostall.recording.reader import Part, open_parts
@@ -123,15 +142,18 @@ def _summarize(own: Path) -> None:
     (alone,) = group_attempts([Part(own)])
     if alone.ranks and 0 not in alone.ranks:
         return
-    attempts, attempt, deadline = [alone], alone, time.monotonic() + _PEERS_SECONDS
-    while len(attempt.ranks) < attempt.world_size > 1 or not all(part.finished for part in attempt.parts[1:]):
+    attempts = [alone]
+    attempt = alone
+    deadline = time.monotonic() + _PEERS_SECONDS
+    while _awaits_other_nodes(attempt):
         attempts = group_attempts(open_parts([own.parent])[0])
-        attempt = next(one for one in attempts if any(part.path == own for part in one.parts))
+        attempt = next(found for found in attempts if any(part.path == own for part in found.parts))
         attempt.parts.sort(key=lambda part: part.path != own)
         if time.monotonic() > deadline:
             break
         time.sleep(0.1)
-    if sum(file.stat().st_size for part in attempt.parts for file in part.path.iterdir()) < _LARGEST_SUMMARY_BYTES:
+    size_bytes = sum(file.stat().st_size for part in attempt.parts for file in part.path.iterdir())
+    if size_bytes < _LARGEST_SUMMARY_BYTES:
         report = diagnose_attempt(attempts, attempts.index(attempt) + 1, []).report
         console = make_console(stderr=True)
         console.print()

@@ -23,10 +23,10 @@ def selftest(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Test iostall on this hardware against planted ground truth, alone or under torchrun or srun.
+    """Test iostall on this hardware against known answers, alone or under torchrun or srun.
 
-    It takes under five minutes, and leaves nothing behind. A check without its hardware is skipped. The exit code
-    is 1 if a check fails.
+    The test takes under five minutes and removes its files afterwards. A check is skipped if its hardware is
+    missing. The exit code is 1 if a check fails.
     """
     from iostall.bench.ranks.placement import find_placement
     from iostall.render.selftest import show_selftest
@@ -47,7 +47,7 @@ def selftest(
     try:
         ranks = Ranks(placement)
         request = [[check.name for check in checks], directory is None]
-        if not ranks.combine(request, lambda requests: all(one == request for one in requests)):
+        if not ranks.combine(request, lambda requests: all(other == request for other in requests)):
             raise IostallError("the ranks were given different arguments")
         progress = progress_since(ranks.started) if ranks.rank == 0 else lambda _: None
         result = run_selftest(checks, Path(directory).absolute() if directory else None, ranks, placement, progress)

@@ -13,7 +13,7 @@ from iostall.units import parse_duration
 
 def watch(
     pid: Annotated[
-        int | None, typer.Option("--pid", metavar="PID", help="Watch this process and all that it starts.")
+        int | None, typer.Option("--pid", metavar="PID", help="Watch this process and its descendants.")
     ] = None,
     job: Annotated[
         str | None, typer.Option(metavar="SLURM_ID", help="Watch this running Slurm job, on all its nodes.")
@@ -23,14 +23,16 @@ def watch(
     ] = None,
     # Not Path, because Typer would stat it, and it may lie on a mount that hangs.
     output: Annotated[
-        str | None, typer.Option("-o", "--output", metavar="DIR", help="Keep the recording here, for `iostall report`.")
+        str | None,
+        typer.Option("-o", "--output", metavar="DIR", help="Keep the recording in this folder, for `iostall report`."),
     ] = None,
     listen: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics. A port alone is on loopback.")
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics here. A port alone listens on loopback."),
     ] = None,
     json: Annotated[bool, typer.Option("--json", help="Print the verdict as JSON, like `report`.")] = False,
 ) -> None:
-    """Show a node, a process or a Slurm job live. It need not have been started under iostall.
+    """Show live figures for a node, a process or a Slurm job, even one that was not started under iostall.
 
     For a job that is slow right now: iostall watch --job 4711 --duration 30s
     """
@@ -50,7 +52,7 @@ def watch(
         wants_verdict=json,
     )
     console = make_console(stderr=json)
-    is_service = listen is not None and not console.is_terminal  # its log would only grow
+    is_service = listen is not None and not console.is_terminal  # a live view would only fill its log
     with stop_on_signals() as stop, contextlib.closing(LiveView(console)) as view:
         outcome = run_watch(settings, None if is_service else view.show, stop)
     if outcome.ended:
