@@ -62,7 +62,7 @@ class Peers:
             failure = error
         outcomes = self.gather((result, None if failure is None else _describe(failure)))
         for rank, (_, problem) in enumerate(outcomes):
-            if problem:
+            if problem is not None:
                 prefix = f"rank {rank}: " if self.size > 1 else ""
                 raise CheckpointError(prefix + problem) from failure
         return [result for result, _ in outcomes]  # type: ignore[misc]

@@ -103,10 +103,10 @@ def fill(
 @app.command()
 def status(folder: _Folder = None, json: Json = False) -> None:
     """Show what this node's cache holds, where, and until when. Expired copies are removed."""
-    from iostall.render.staging import show_holdings
+    from iostall.render.staging import show_cache_status
     from iostall.stage.status import read_cache_status
 
-    print_result(read_cache_status(folder), show_holdings, json)
+    print_result(read_cache_status(folder), show_cache_status, json)
 
 
 @app.command()

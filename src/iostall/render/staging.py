@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _LINE_SECONDS = 10.0
 
 
-def show_holdings(console: Console, status: CacheStatus) -> None:
+def show_cache_status(console: Console, status: CacheStatus) -> None:
     if not status.datasets:
         console.print(text(f"Nothing is staged in {status.local} on {status.host}."))
         return

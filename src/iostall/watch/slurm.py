@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from iostall.errors import IostallError, NotMeasurableError
+from iostall.system.deadline import run_command
 from iostall.system.programs import environment_for_iostall
 from iostall.units import format_duration
 from iostall.watch import relay
@@ -150,12 +151,12 @@ class Step:
 
 def _run_slurm_command(*command: str) -> str:
     try:
-        result = subprocess.run(command, capture_output=True, text=True, env=_environment(), timeout=_ANSWER_SECONDS)
-    except subprocess.TimeoutExpired:
+        result = run_command(command, timeout_seconds=_ANSWER_SECONDS, environment=_environment())
+    except TimeoutError:
         raise NotMeasurableError(f"{command[0]} has not answered for {format_duration(_ANSWER_SECONDS)}") from None
     if result.returncode:
-        raise IostallError(f"`{' '.join(command)}` failed: {result.stderr.strip()}")
-    return result.stdout
+        raise IostallError(f"`{' '.join(command)}` failed: {result.stderr.decode(errors='replace').strip()}")
+    return result.stdout.decode(errors="replace")
 
 
 def _environment() -> dict[str, str]:
