@@ -93,7 +93,8 @@ def test_a_slow_source_keeps_its_own_beat():
 
 def test_what_a_host_lacks_is_no_gap():
     write(PROC, {"self/mountstats": "device rootfs mounted on / with fstype rootfs\n"})
-    sources = host_sources(PROC, SYS)[6:]
+    every = host_sources(PROC, SYS)
+    sources = every[[source.table for source in every].index("nics") :]
     writer = PartWriter.create(Path("rec"), describe_run([], {}))
     HostSampler(writer, sources, HostReader(sources, late_seconds=60)).sample()
     writer.flush()

@@ -30,7 +30,10 @@ _LARGEST = 2**64 - 1
 
 
 def host_sources(proc: Path, sys: Path, *, link_period_seconds: float = 1.0) -> list[Source]:
-    """With a period of 0, NICs and RDMA ports are read in every sample, as a benchmark's short trials need."""
+    """The sources that every host has, and then, from ``Nics`` on, those that may be absent.
+
+    With a period of 0, NICs and RDMA ports are read in every sample, as a benchmark's short trials need.
+    """
     return [
         Disks(proc, sys),
         Pressure(proc),

@@ -29,8 +29,10 @@ class UnavailableError(Exception):
 
 
 class Source(Protocol):
+    """One table of counters. Every source is constructed on every host, so look for the hardware in ``read``."""
+
     table: str
-    columns: tuple[str, ...]
+    columns: tuple[str, ...]  # stored as unsigned 64-bit integers, so a fraction needs a smaller unit
     gauges: tuple[str, ...] = ()  # the columns that can fall; the others are counters, which only rise
     period_seconds: float = 0.0  # if above 0, the source is read at most this often, and callers do not wait for it
     asks_firmware: bool = False  # if so, the reader pauses after each reading, even without a period
