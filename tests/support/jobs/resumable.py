@@ -97,6 +97,9 @@ say("result", step, hashlib.sha256(b"".join(tensor.detach().numpy().tobytes() fo
 if event == "crash":
     if saved is not None:
         saved.wait("local")
+        # The agent outlives the crash, but flushes only a queue that it has been told of.
+        while "activity" not in checkpointer._engine.agent.status:
+            time.sleep(0.05)
     dist.barrier()
     os._exit(0)
 dist.destroy_process_group()
