@@ -218,6 +218,22 @@ class ChangingSource(RuleBasedStateMachine):
                 SEEN["reads_across_a_change"] += 1
 
 
+# Each kind of change once under a held file, since the generated runs need not draw them all.
+for change in (
+    lambda source: source.replace("large", 0, True),
+    lambda source: source.rewrite_in_place("current/large", 400_000, True),
+    lambda source: source.delete("current/large"),
+    lambda source: source.swap_the_folder(),
+    lambda source: source.point_the_link_elsewhere(),
+):
+    source = ChangingSource()
+    source.hold_a_partly_copied_file()
+    source.read_what_the_held_files_have_copied()
+    change(source)
+    source.read_the_held_files(0, 500_000)
+    source.read_whole("current/large")
+    source.teardown()
+
 run_state_machine_as_test(
     ChangingSource,
     settings=settings(
