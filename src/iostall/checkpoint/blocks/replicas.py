@@ -41,6 +41,17 @@ def assign_holders(node_of: Sequence[Hashable], blocks: list[list[tuple[int, str
     return holders
 
 
+def growth_bytes(
+    blocks: Sequence[Sequence[tuple[int, str | None]]], holders: list[list[Holder]], held_bytes: list[int]
+) -> list[int]:
+    """For each rank, the memory that it needs for the blocks assigned to it, less what it holds already."""
+    growth = []
+    for rank, own in enumerate(blocks):
+        sizes = [size for number, (size, _) in enumerate(own) if holders[rank][number] == (rank, number)]
+        growth.append(sum(sizes) - held_bytes[rank])
+    return growth
+
+
 def fingerprint(form: str, tensors: list[Any], weights: dict[Any, Any]) -> str:
     """Of a block's form and tensors. ``weights`` caches those of each device."""
     running = xxhash.xxh3_128(form.encode())

@@ -24,10 +24,7 @@ def read_files(
     node_of = [node_ids.index(node) for node in node_ids]
     wanted = [[(manifest.files[name].size_bytes, name) for name in own] for _, own, _, _ in reports]
     holders = replicas.assign_holders(node_of, wanted)  # type: ignore[arg-type]
-    growth_bytes = []
-    for rank, (_, _, held_bytes, _) in enumerate(reports):
-        sizes = [size for number, (size, _) in enumerate(wanted[rank]) if holders[rank][number] == (rank, number)]
-        growth_bytes.append(sum(sizes) - held_bytes)
+    growth_bytes = replicas.growth_bytes(wanted, holders, [held_bytes for _, _, held_bytes, _ in reports])
     memory.refuse_shortage(node_of, growth_bytes, [limits for _, _, _, limits in reports])
 
     users = Counter(holder for own in holders for holder in own)

@@ -62,10 +62,7 @@ class Snapshot:
         )
         blocks = [own for own, _, _ in reports]
         holders = replicas.assign_holders(node_of, blocks)
-        growth_bytes = []
-        for rank, (own, held_bytes, _) in enumerate(reports):
-            sizes = [size for number, (size, _) in enumerate(own) if holders[rank][number] == (rank, number)]
-            growth_bytes.append(sum(sizes) - held_bytes)
+        growth_bytes = replicas.growth_bytes(blocks, holders, [held_bytes for _, held_bytes, _ in reports])
         memory.refuse_shortage(node_of, growth_bytes, [limits for _, _, limits in reports])
         self._remember_own_blocks(peers.rank, node_of, blocks)
         peers.together(lambda: self._copy(prepared, peers.rank, holders[peers.rank]))
