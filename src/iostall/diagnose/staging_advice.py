@@ -13,59 +13,64 @@ from iostall.recording.schema import Flag, Kind
 _NOTICEABLE_OPENING = 0.01  # of the steps' time
 
 
-def advice(
-    breakdown: StepBreakdown,
-    mount: str,
-    file: File | None,
-    use: CacheUse | None,
-    *,
-    is_full: bool,
-    is_mapped: bool,
-    is_contended: bool = False,
-) -> str:
-    """For what the loop reads from a remote mount, mostly ``file``.
+class StagingAdvice:
+    """Whether and how to stage what the loop reads from a remote mount, mostly ``file``."""
 
-    ``is_contended`` says that the mount would be slow to answer even without the job's own reads.
-    """
-    waits_for_answers = is_contended or not is_full  # and not for bytes
-    folder = _data_folder(breakdown.timeline.part, mount)
-    if use and (source := source_of(use, mount, file)):
-        return cache_remedy(use, source, waits_for_answers)
-    is_read_again = reads_again(breakdown)
-    if is_full and not is_read_again and not is_mapped:  # prefetch cannot get more through
-        return "get a faster path (staging pays only when data is read again, which this run did not show)"
-    if file and file.reader and not file.reader.can_be_staged:
-        return for_unserved_reader(file, folder)
-    fill = f"`iostall stage fill {shlex.quote(folder)}`"
-    stage = f"`iostall run --stage {shlex.quote(folder)}`"
-    if waits_for_answers:  # each check against the source would wait for an answer too
-        stage = f"`iostall run --stage {shlex.quote(folder)} --stage-immutable` if the data does not change"
-    if is_read_again and not is_mapped:
+    def __init__(
+        self,
+        breakdown: StepBreakdown,
+        mount: str,
+        file: File | None,
+        use: CacheUse | None,
+        *,
+        is_full: bool,
+        is_mapped: bool,
+    ) -> None:
+        self._part = breakdown.timeline.part
+        self._use = use
+        self._is_full = is_full
+        self._staged_source = source_of(use, mount, file) if use else None
+        self._folder = _data_folder(self._part, mount, file)
+        self._unserved_file = file if file and file.reader and not file.reader.can_be_staged else None
+        is_read_again = reads_again(breakdown)
+        self._fills_itself = is_read_again and not is_mapped
+        self._cannot_pay = is_full and not is_read_again and not is_mapped  # prefetch cannot get more through
+        is_one_sample = not is_mapped and not (file and holds_many_samples(file.path))
+        opening_seconds = breakdown.lost(WaitKind.METADATA, mount=mount).sum()
+        self._opens_often = is_one_sample or bool(opening_seconds > _NOTICEABLE_OPENING * breakdown.seconds.sum())
+
+    def clause(self, *, is_contended: bool = False) -> str:
+        """``is_contended`` says that the mount would be slow to answer even without the job's own reads."""
+        waits_for_answers = is_contended or not self._is_full  # and not for bytes
+        if self._use and self._staged_source:
+            return cache_remedy(self._use, self._staged_source, waits_for_answers)
+        if self._cannot_pay:
+            return "get a faster path (staging pays only when data is read again, which this run did not show)"
+        if self._unserved_file:
+            return for_unserved_reader(self._unserved_file, self._folder)
+        quoted = shlex.quote(self._folder)
+        fill = f"`iostall stage fill {quoted}`"
+        stage = f"`iostall run --stage {quoted}`"
+        if waits_for_answers:  # each check against the source would wait for an answer too
+            stage = f"`iostall run --stage {quoted} --stage-immutable` if the data does not change"
+        if not self._fills_itself:
+            return f"use {fill}, then {stage} (costs local space)"
         # A rank among several sees other samples in each epoch, and would take many to meet them all.
-        is_alone = all(rank.get("world_size", 1) <= 1 for rank in breakdown.timeline.part.records("rank"))
+        is_alone = all(rank.get("world_size", 1) <= 1 for rank in self._part.records("rank"))
         how = f"with {stage}" if is_alone else f"with {fill} on each node and then {stage}"
         return f"stage the data, which is read more than once, {how} (costs local space)"
-    return f"use {fill}, then {stage} (costs local space)"
 
-
-def fix(
-    breakdown: StepBreakdown, mount: str, file: File | None, use: CacheUse | None, *, is_full: bool, is_mapped: bool
-) -> Fix | None:
-    """The part of `advice` that takes only options of `iostall run`."""
-    if file and file.reader and not file.reader.can_be_staged:
-        return None
-    is_one_sample = not is_mapped and not (file and holds_many_samples(file.path))
-    opening_seconds = breakdown.lost(WaitKind.METADATA, mount=mount).sum()
-    opens_often = is_one_sample or bool(opening_seconds > _NOTICEABLE_OPENING * breakdown.seconds.sum())
-    if use and (source := source_of(use, mount, file)):
-        is_held_by_checks = opens_often and _checks_every_open(use) and not (use.bypassing or use.record["refusals"])
-        return Fix("--stage", source, needs_immutable=True) if is_held_by_checks else None
-    if is_full and not is_mapped and not reads_again(breakdown):
-        return None
-    folder = _data_folder(breakdown.timeline.part, mount)
-    if file and is_known(file) and (folder == mount or not lies_in(file.path, folder)):
-        folder = top_folder([file.path], mount)
-    return Fix("--stage", folder, needs_immutable=opens_often)
+    def fix(self) -> Fix | None:
+        """The part of the advice that takes only options of `iostall run`."""
+        if self._unserved_file:
+            return None
+        if self._use and self._staged_source:
+            serves_all = not (self._use.bypassing or self._use.record["refusals"])
+            is_held_by_checks = serves_all and self._opens_often and _checks_every_open(self._use)
+            return Fix("--stage", self._staged_source, needs_immutable=True) if is_held_by_checks else None
+        if self._cannot_pay:
+            return None
+        return Fix("--stage", self._folder, needs_immutable=self._opens_often)
 
 
 def reads_again(breakdown: StepBreakdown) -> bool:
@@ -130,11 +135,15 @@ def _checks_every_open(use: CacheUse) -> bool:
     return not use.record.get("immutable", True)
 
 
-def _data_folder(part: Part, mount: str) -> str:
+def _data_folder(part: Part, mount: str, file: File | None) -> str:
     """A few example paths cannot show how far a dataset reaches, so it is their topmost folder on the mount."""
     paths = [record for record in part.records("path") if lies_in(record["path"], mount)]
     paths = [record for record in paths if record["path"] != mount]  # a wait whose file is not known
     paths = [record for record in paths if record.get("activity") in (Kind.FETCH, Kind.WAIT)] or [
         record for record in paths if record.get("activity") != Kind.CHECKPOINT
     ]
-    return top_folder([record["path"] for record in paths], mount)
+    folder = top_folder([record["path"] for record in paths], mount)
+    # The examples may lie in several folders, or beside the file that took the time.
+    if file and is_known(file) and (folder == mount or not lies_in(file.path, folder)):
+        return top_folder([file.path], mount)
+    return folder

@@ -22,13 +22,16 @@ DISKS = [
 ]
 
 
-def report_of(*, path="/data/images/1.jpg", stageable=True, cpu=0.0, wait=0.1, fstype="nfs4", rerun=(), **fields):
-    """A job that waits for half of its time."""
+def report_of(
+    *, path="/data/images/1.jpg", others=(), stageable=True, cpu=0.0, wait=0.1, fstype="nfs4", rerun=(), **fields
+):
+    """A job that waits for half of its time. It was also seen to read the paths in ``others``."""
     part = FakePart(Path("rec"))
     mount = part.mount(fstype=fstype)
     file = part.define("file", target=mount, path=path, kind="data", written=False)
     part.note("reader", file=file, name="some", writable=False, stageable=stageable)
-    part.note("path", target=mount, state=State.READ, activity=Kind.FETCH, path=path)
+    for example in (path, *others):
+        part.note("path", target=mount, state=State.READ, activity=Kind.FETCH, path=example)
     blocked = 0 if cpu else 7.6 * wait
     owner = part.rank(wait=np.full(100, wait), cpu=cpu, blocked=blocked, on=(State.READ, mount), request_bytes=4096)
     if rerun is not None:
@@ -51,6 +54,12 @@ def test_small_files_are_staged_on_the_roomiest_disk():
 def test_shards_are_still_checked_and_earlier_options_stay():
     report = report_of(path="/data/set/1.tar", options=["--policy", "p.toml", "--stage", "/data/set/part"], output="")
     assert report.next_command[:7] == ["iostall", "run", "--policy", "p.toml", "--stage", "/data/set", "--"]
+
+
+def test_the_remedy_and_the_command_stage_the_same_folder():
+    report = report_of(others=["/data/lists/train.txt"])
+    assert "--stage /data/images " in report.findings[0].remedy
+    assert "--stage /data/images " in shlex.join(report.next_command)
 
 
 def test_the_summary_ends_with_one_line_that_a_shell_reads_back(cli):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -12,11 +11,12 @@ from iostall.analysis.requests import slow_requests
 from iostall.analysis.samples import READING
 from iostall.analysis.step_breakdown import StepBreakdown
 from iostall.analysis.wait_kinds import WaitKind
-from iostall.diagnose import staging, staging_advice
+from iostall.diagnose import staging
 from iostall.diagnose.causes import Cause, RankLoss
 from iostall.diagnose.node import Node, busiest
 from iostall.diagnose.rules.paths import CONGESTION_REMEDY, path_state, stalled_steps
 from iostall.diagnose.rules.workers import worker_advice
+from iostall.diagnose.staging_advice import StagingAdvice
 from iostall.formats.file_kinds import holds_many_samples
 from iostall.recording.schema import State
 from iostall.units import figure, format_duration, format_rate, format_share, format_size, plural
@@ -98,11 +98,10 @@ class _Mount:
         self._advice_under_contention = _FASTER_DISK
         self._fix = None
         if self._remote:
-            facts = {"is_full": bool(self._path.full), "is_mapped": self._faulting}
-            advise = partial(staging_advice.advice, breakdown, mount, file, use, **facts)
-            self._advice = advise()
-            self._advice_under_contention = advise(is_contended=True)
-            self._fix = staging_advice.fix(breakdown, mount, file, use, **facts)
+            advice = StagingAdvice(breakdown, mount, file, use, is_full=bool(self._path.full), is_mapped=self._faulting)
+            self._advice = advice.clause()
+            self._advice_under_contention = advice.clause(is_contended=True)
+            self._fix = advice.fix()
         self._in_flight = ratio(samples.curve(self._here).total(self._stalled), self._stalled.seconds.sum())
 
     def losses(self) -> list[RankLoss]:
