@@ -116,7 +116,7 @@ def checkpoint_fix(file: File | None, redirected: list[str], *, is_timed: bool) 
 
 def startup_fix(file: File, fstype: str, state: int, use: staging.CacheUse | None) -> Fix | None:
     """For weights or data that are read from a remote mount before the first step."""
-    is_staged = use and any(staging.lies_in(file.path, source) for source in use.record["sources"])
+    is_staged = use and use.source_holding(file.path)
     is_served = not file.reader or file.reader.can_be_staged
     if is_staged or not is_served or not staging_advice.is_known(file) or state in (State.METADATA, *WRITING):
         return None
@@ -188,9 +188,8 @@ def for_first_reads(file: File, state: int, use: staging.CacheUse | None, *, is_
 
 def _local_copy(file: File, use: staging.CacheUse | None) -> str:
     """A clause. The copy outlasts the job, so it pays from the next start on."""
-    for source in use.record["sources"] if use else ():
-        if use and staging.lies_in(file.path, source):
-            return staging_advice.cache_remedy(use, source)
+    if use and (source := use.source_holding(file.path)):
+        return staging_advice.cache_remedy(use, source)
     if not staging_advice.is_known(file):
         return "copy the files there ahead of the job (costs local space)"
     folder = _folder_to_stage(file)

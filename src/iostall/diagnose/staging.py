@@ -40,6 +40,10 @@ class CacheUse:
     direct: DirectRead | None  # the longest
     unserved: UnservedClient | None = None
 
+    def source_holding(self, path: str) -> str | None:
+        sources: list[str] = self.record["sources"]
+        return next((source for source in sources if lies_in(path, source)), None)
+
     @property
     def bypassing(self) -> DirectRead | None:
         """The direct read, unless the cache itself gave its reader the source's files."""

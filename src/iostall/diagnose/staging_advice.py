@@ -81,9 +81,9 @@ def reads_again(breakdown: StepBreakdown) -> bool:
 
 def source_of(use: CacheUse, mount: str, file: File | None) -> str | None:
     """The staged source that holds the file. If the file is not known, any on its mount."""
-    sources: list[str] = use.record["sources"]
     if file and is_known(file):
-        return next((source for source in sources if lies_in(file.path, source)), None)
+        return use.source_holding(file.path)
+    sources: list[str] = use.record["sources"]
     return next((source for source in sources if lies_in(source, mount)), None)
 
 

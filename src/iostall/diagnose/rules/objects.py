@@ -84,6 +84,11 @@ class _Bucket:
     def _can_stage(self) -> bool:
         return self._requests.client == ObjectClient.BOTOCORE
 
+    @property
+    def _should_stage(self) -> bool:
+        """The cache serves only botocore's reads, and only those that are repeated."""
+        return self._can_stage and not self._cache and reads_again(self._breakdown)
+
     def loss(self) -> RankLoss:
         cause, remedy = self._judge()
         evidence = [*self._evidence(), *self._path.evidence]
@@ -92,7 +97,7 @@ class _Bucket:
         samples = self._breakdown.timeline.samples
         file = samples.files.main(samples.on_storage & samples.on_mount(self._mount))
         fix = None
-        if self._can_stage and not self._cache and reads_again(self._breakdown):
+        if self._should_stage:
             fix = Fix("--stage", self._mount, needs_immutable=cause is not Cause.BANDWIDTH)
         place = Place(code=file.code if file else None, fix=fix)
         return RankLoss(cause, self._lost, evidence, remedy, self._mount, place)
@@ -186,14 +191,14 @@ class _Bucket:
         return "download the next shards in the background (a code change)"
 
     def _staging(self, *, waits_for_answers: bool) -> str | None:
-        """The cache serves only botocore's reads, and only those that are repeated."""
         if self._cache:
             return _for_staged(self._cache, waits_for_answers=waits_for_answers)
-        if not self._can_stage or not reads_again(self._breakdown):
+        if not self._should_stage:
             return None
-        command = f"`iostall run --stage {shlex.quote(self._mount)}`"
+        quoted = shlex.quote(self._mount)
+        command = f"`iostall run --stage {quoted}`"
         if waits_for_answers:  # each check at the store would wait for an answer too
-            command = f"{command[:-1]} --stage-immutable` if what the job reads there does not change"
+            command = f"`iostall run --stage {quoted} --stage-immutable` if what the job reads there does not change"
         return f"stage the data, which is read more than once, with {command} (costs local space)"
 
 
