@@ -103,7 +103,9 @@ class _Arguments:
         option = ""  # the word before, if this one may be its value
         for word in words:
             kept.append(self._word(word, option))
-            option = word if word.startswith("-") and "=" not in word and word != "--" else ""
+            is_option = word.startswith("-") and "=" not in word and word != "--"
+            is_name_of_secret = _SETTING.fullmatch(word) and names_a_secret(word)  # as in `DB.PASSWORD 1234`, for yacs
+            option = word if is_option or is_name_of_secret else ""
         return kept
 
     def _word(self, word: str, option: str) -> str:

@@ -109,7 +109,8 @@ def test_plain_values_let_no_secret_through(secret):
 @pytest.mark.parametrize("option", ["--db-password", "--wandbKey", "--hf_token", "--pw", "--pin", "--secret2"])
 @pytest.mark.parametrize("secret", ["test", "731"])
 def test_a_plain_looking_value_is_hidden_after_the_name_of_a_secret(option, secret):
-    for words in ([option, secret], [f"{option}={secret}"], [f"db.{option[2:]}={secret}"]):
+    setting = f"db.{option[2:]}"
+    for words in ([option, secret], [f"{option}={secret}"], [f"{setting}={secret}"], [setting, secret]):
         assert secret not in " ".join(redact_command(["python", "train.py", *words], is_harmless=lambda *_: True))
 
 
