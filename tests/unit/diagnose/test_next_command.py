@@ -10,6 +10,7 @@ from iostall.diagnose.diagnosis import diagnose
 from iostall.formats.file_kinds import checkpoints_folder
 from iostall.formats.harmless_values import is_plain_value
 from iostall.formats.redact import redact_command
+from iostall.recorder.local_disks import is_for_scratch
 from iostall.recording import schema
 from iostall.recording.schema import Kind, State
 from tests.support.planted_secrets import FORMS, MARK, planted
@@ -49,6 +50,12 @@ def test_small_files_are_staged_on_the_roomiest_disk():
     assert report.next_command == ["iostall", "run", *options.split(), "--", *JOB]
     assert report.next_run.saved_fraction == pytest.approx(0.5, abs=0.02)
     assert "Leave out --stage-immutable" in report.next_run.summary
+
+
+def test_a_disk_is_not_passed_over_for_the_first_letters_of_its_name():
+    scratch = ["/optane", "/runs", "/devel/nvme", "/mnt/var"]
+    system = ["/", "/opt", "/run/user/1000", "/home2", "/boot/efi"]
+    assert list(filter(is_for_scratch, scratch + system)) == scratch
 
 
 def test_shards_are_still_checked_and_earlier_options_stay():
