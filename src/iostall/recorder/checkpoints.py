@@ -3,16 +3,12 @@
 import contextlib
 import json
 import os
-import select
 import signal
-import socket
-import struct
 import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from iostall.checkpoint.store.local_saves import LocalSaves, check_folders, earlier_saves
 from iostall.errors import CheckpointError
@@ -20,6 +16,7 @@ from iostall.pacing.settings import Settings
 from iostall.recorder.earlier_nodes import await_earlier_nodes, fence
 from iostall.recorder.interrupted_plans import finish_interrupted_plans
 from iostall.recorder.signals import RELAYED, take_signal
+from iostall.recorder.step_receiver import StepReceiver
 from iostall.recording.writer import PartWriter
 from iostall.system.children import say, warn
 from iostall.units import format_duration
@@ -69,12 +66,9 @@ class Redirect:
                 reason = f"{settings.local} cannot be used: {getattr(error, 'strerror', None) or error}"
                 self._unused.append((destination.destination, reason))
                 warn(f"checkpoints go directly to {destination.destination}, because {reason}")
-        address = f"iostall-steps-{os.urandom(8).hex()}"
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-        self._socket.bind(f"\0{address}")
-        self._step_source = (0, 0.0)
-        setting = {"pid": os.getpid(), "steps": address, "folders": [saves.setting for saves in self._saves]}
+        self._steps = StepReceiver()
+        folders = [saves.setting for saves in self._saves]
+        setting = {"pid": os.getpid(), "steps": self._steps.address, "folders": folders}
         self.variables = {VARIABLE: json.dumps(setting)} if self._saves else {}
 
     def start(self) -> None:
@@ -90,8 +84,7 @@ class Redirect:
         """Drains, and records what became of each save. Returns whether all that was saved whole is durable."""
         ended_ns = time.monotonic_ns()
         self._has_ended.set()
-        with contextlib.suppress(OSError):
-            self._socket.sendto(b"", socket.MSG_DONTWAIT, self._socket.getsockname())
+        self._steps.wake()
         self._thread.join()
         for saves in self._saves:
             saves.end_job(is_ok=exit_code == 0)
@@ -135,24 +128,9 @@ class Redirect:
 
     def _watch(self) -> None:
         while not self._has_ended.is_set():
-            steps = []
-            if select.select([self._socket], [], [], _WATCH_SECONDS)[0]:
-                steps = self._receive_steps()
+            steps = self._steps.receive(_WATCH_SECONDS)
             for saves in self._saves:
                 saves.follow(steps, is_urgent=self._terminated_at is not None)
-
-    def _receive_steps(self) -> list[list[Any]]:
-        """Ranks step together, so the governor takes the steps of one process for as long as that sends any."""
-        message, ancillary, _, _ = self._socket.recvmsg(1 << 16, socket.CMSG_SPACE(12))
-        if not message or not ancillary or struct.unpack("3i", ancillary[0][2])[1] != os.getuid():
-            return []
-        with contextlib.suppress(ValueError):
-            pid, steps = json.loads(message)
-            source, heard_at = self._step_source
-            if pid == source or time.monotonic() - heard_at > _SHORT_PATIENCE_SECONDS:
-                self._step_source = (pid, time.monotonic())
-                return list(steps)
-        return []
 
     def _drain(self, queues: list[LocalSaves], patience_seconds: float) -> str | None:
         """Returns why it has stopped early, or None."""
