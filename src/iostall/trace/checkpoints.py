@@ -10,8 +10,8 @@ import zipfile
 from time import monotonic_ns
 
 from ..inject.job_paths import replaced_path
-from ..inject.wrap import Compiler, replace
-from ..recording.schema import Flag, Kind
+from ..inject.wrap import replace
+from ..recording.schema import Kind
 from .timing import timed
 from .tracer import Tracer
 
@@ -56,23 +56,10 @@ def hook_archives(tracer: Tracer, _torch: Any) -> None:
 def _saving(tracer: Tracer, name: str, position: int | None, *keywords: str) -> Callable[[Any], Any]:
     """A wrapper that makes each call one event. The path is the argument at ``position``, or under a keyword."""
 
-    def wrapper(original: Any) -> Any:
-        def save(*args: Any, **kwargs: Any) -> Any:
-            if Compiler.is_compiling() or _is_pickling(args, kwargs):
-                return original(*args, **kwargs)
-            token = tracer.begin(Kind.CHECKPOINT)
-            flags = Flag.FAILED
-            try:
-                result = original(*args, **kwargs)
-                flags = 0
-                return result
-            finally:
-                if token:
-                    tracer.end_save(token, name, flags, _path_among(args, kwargs, position, keywords))
+    def saved_path(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        return _path_among(args, kwargs, position, keywords)
 
-        return save
-
-    return wrapper
+    return timed(tracer, Kind.CHECKPOINT, name, unless=_is_pickling, saved_path=saved_path)
 
 
 def _loading(tracer: Tracer, position: int | None, *keywords: str) -> Callable[[Any], Any]:

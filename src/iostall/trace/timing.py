@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..inject.wrap import Compiler
-from ..recording.schema import Flag
+from ..recording.schema import Flag, Kind
 from .tracer import Tracer
 
 TYPE_CHECKING = False
@@ -12,8 +12,13 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-def timed(tracer: Tracer, kind: int, name: str = "", unless: Any = None) -> Callable[[Any], Any]:
-    """A wrapper that makes each call one event."""
+def timed(
+    tracer: Tracer, kind: int, name: str = "", unless: Any = None, saved_path: Any = None
+) -> Callable[[Any], Any]:
+    """A wrapper that makes each call one event.
+
+    ``unless`` and ``saved_path`` are given the call's args and kwargs. With ``saved_path``, the event is a save.
+    """
 
     def wrapper(function: Any) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -26,10 +31,13 @@ def timed(tracer: Tracer, kind: int, name: str = "", unless: Any = None) -> Call
                 flags = 0
                 return result
             except StopIteration:
-                flags = Flag.EXHAUSTED
+                if kind == Kind.FETCH:
+                    flags = Flag.EXHAUSTED
                 raise
             finally:
-                if token:
+                if token and saved_path:
+                    tracer.end_save(token, name, flags, saved_path(args, kwargs))
+                elif token:
                     tracer.end(token, tracer.label(name) if name else 0, flags)
 
         return call
