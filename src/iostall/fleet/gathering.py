@@ -9,7 +9,8 @@ from pathlib import Path
 
 from iostall.errors import IostallError
 from iostall.fleet.cache import DigestCache
-from iostall.fleet.digest import Digest, JobDigest, digest_recording
+from iostall.fleet.digest import Digest, JobDigest
+from iostall.fleet.digesting import digest_recording
 from iostall.fleet.finding import find_recordings
 from iostall.fleet.ranking import rank_fleet
 from iostall.fleet.result import Fleet, Unreadable

@@ -9,7 +9,8 @@ import pytest
 
 from iostall.diagnose.diagnosis import diagnose
 from iostall.fleet import gathering
-from iostall.fleet.digest import Digest, digest_recording
+from iostall.fleet.digest import Digest
+from iostall.fleet.digesting import digest_recording
 from iostall.fleet.gathering import gather_fleet
 from iostall.render.fleet import describe_mount
 from iostall.system.pool import free_cpus
