@@ -2,7 +2,6 @@
 
 import dataclasses
 import time
-from collections import defaultdict
 from pathlib import Path
 
 import xxhash
@@ -11,15 +10,15 @@ from iostall.errors import IostallError
 from iostall.formats.addresses import redact_url
 from iostall.formats.redact import HIDDEN
 from iostall.formats.text import read_text
-from iostall.importers import server
+from iostall.importers import counters, server
 from iostall.importers.imported import Imported
-from iostall.importers.levels import Levels, Timing, own_levels, rates
+from iostall.importers.levels import Levels, Timing, own_levels
 from iostall.importers.mapping import apply_mappings
 from iostall.importers.options import DECIMAL_MARKS, Options
 from iostall.importers.result import ImportResult
 from iostall.importers.saved import catalog, parts
 from iostall.importers.saved.clock import Clock
-from iostall.importers.saved.readings import LISTING, Labels, Readings, Series
+from iostall.importers.saved.readings import LISTING, Labels, Readings
 from iostall.importers.store import Destination
 from iostall.signals.names import SIGNALS
 from iostall.units import format_duration, format_moment
@@ -38,19 +37,19 @@ def import_sources(sources: list[str], directory: Path | None, options: Options)
     all_series = [series for imported in imports for series in imported.readings.series.values()]
     apply_mappings([series for series in all_series if series.name != LISTING], options.mappings)
     for imported in imports:
-        _refuse_rounded_counters(imported)
+        counters.refuse_rounded_counters(imported)
     timing = Timing(options.start_unix_seconds, options.interval_seconds)
     if timing.interval_seconds:
-        _refuse_repeats_across_files(imports)
+        counters.refuse_repeats_across_files(imports)
     for imported in imports:
         _derive(imported, timing)
-    groups = _snapshots(imports)
+    groups = counters.group_snapshots(imports)
     for group in groups:
-        _add_rates(group, timing)
+        counters.add_rates(group, timing)
     for imported in imports:
         imported.levels = [_without_secrets(levels) for levels in _labelled(imported.levels, options.labels)]
         _add_notes(imported, timing, destination)
-    _refuse_empty_files(imports, groups)
+    counters.refuse_empty_files(imports, groups)
     if destination:
         destination.add(imports)
     files = [imported.summary() for imported in imports]
@@ -130,46 +129,6 @@ def _resolve_hosts(imported: Imported, options: Options, recorded: list[str]) ->
             readings.events[index] = dataclasses.replace(event, host=resolve(event.host))
 
 
-def _refuse_rounded_counters(imported: Imported) -> None:
-    """The steps of a total that was rounded to six digits are not its rate."""
-    for series in _counters(imported):
-        if cell := imported.readings.rounded_cells.get(series.name):
-            raise IostallError(
-                f"{imported.name}: a spreadsheet has rounded the counter {series.name} to cells such as {cell}; "
-                "format the column as a number, and save it again"
-            )
-
-
-def _refuse_repeats_across_files(imports: list[Imported]) -> None:
-    """--interval is the time between files or between one file's readings. It cannot be both."""
-    holders: dict[object, tuple[Imported, Series]] = {}
-    for imported in imports:
-        for series in _counters(imported):
-            if series.dated:
-                continue
-            other, known = holders.setdefault(_counter_key(series), (imported, series))
-            if other.digest != imported.digest and len(known.values) + len(series.values) > 2:
-                repeating = other if len(known.values) > 1 else imported
-                raise IostallError(
-                    f"{other.name} and {imported.name} have the same counters without times, and {repeating.name} "
-                    "lists them more than once, so it may hold several hosts or devices; save each with its name, "
-                    "or, if a file is one device's log, import it by itself"
-                )
-
-
-def _refuse_empty_files(imports: list[Imported], groups: list[list[Imported]]) -> None:
-    """A reading in which nothing was counted yet is of use only as the zero of another in its group."""
-    empty = {imported.name for imported in imports if not (imported.levels or imported.events)}
-    if not empty:
-        return
-    for group in groups:
-        counted = {_counter_key(series) for imported in group if imported.levels for series in _counters(imported)}
-        empty -= {imported.name for imported in group if counted.intersection(map(_counter_key, _counters(imported)))}
-    if empty:
-        outcome = ". Nothing was imported" if len(imports) > 1 else ""
-        raise IostallError(f"{min(empty)}: it has counted nothing yet, so it gives no series{outcome}")
-
-
 def _derive(imported: Imported, timing: Timing) -> None:
     readings = imported.readings
     all_series = [series for series in readings.series.values() if series.name != LISTING]
@@ -184,77 +143,6 @@ def _derive(imported: Imported, timing: Timing) -> None:
         event if event.start_unix_seconds else dataclasses.replace(event, start_unix_seconds=timing.start_unix_seconds)
         for event in readings.events
     ]
-
-
-def _snapshots(imports: list[Imported]) -> list[list[Imported]]:
-    """Groups the files that hold a single reading, by format and host. Other files with counters stand alone."""
-    groups: dict[object, list[Imported]] = defaultdict(list)
-    for index, imported in enumerate(imports):
-        if counters := _counters(imported):
-            is_snapshot = all(len(series.values) == 1 for series in counters)
-            hosts = {series.host for series in counters}
-            key = (imported.format, hosts.pop() if len(hosts) == 1 else None) if is_snapshot else index
-            groups[key].append(imported)
-    return list(groups.values())
-
-
-def _counters(imported: Imported) -> list[Series]:
-    return [series for series in imported.readings.series.values() if series.kind == "counter"]
-
-
-def _counter_key(series: Series) -> tuple[object, ...]:
-    return series.name, series.host, series.dated, *series.labels.items()
-
-
-def _add_rates(group: list[Imported], timing: Timing) -> None:
-    """Joins the files' counters in the order given. The last file that repeats a counter gets the rates."""
-    joined: dict[object, Series] = {}
-    next_report: dict[object, int] = defaultdict(int)  # the number of each counter's next reading
-    repeating: list[Imported] = []  # the files with a counter that an earlier file has too
-    for imported in group:
-        counters = {_counter_key(series): series for series in _counters(imported)}
-        known = [key for key in counters if key in joined]
-        report = max((next_report[key] for key in known), default=0)
-        if known:
-            repeating.append(imported)
-        for key, series in counters.items():
-            next_report[key] = report + 1
-            if not series.dated and report:
-                series.times[0] = report
-            if key in joined:
-                joined[key].times += series.times
-                joined[key].values.extend(series.values)
-            else:
-                joined[key] = series
-    last = (repeating or group)[-1]
-    found = rates(list(joined.values()), timing)
-    last.levels += found
-    listed = {series.host for series in joined.values() if series.name == LISTING}
-    unlisted = [series for series in joined.values() if series.host not in listed]
-    lone = [series.name for series in unlisted if len(series.values) == 1]
-    if found and lone:
-        last.readings.note(f"counters that are in only one reading give no rate, such as {lone[0]}")
-    elif found and (late := _first_late_counter(unlisted)):
-        last.readings.note(f"counters that its first reading lacks have no rate until they appear, such as {late}")
-    if found and repeating:
-        last.readings.note("its rates come from the same counters in the files before it, assuming one device")
-    elif found and timing.interval_seconds and any(len(one.values) > 1 and not one.dated for one in joined.values()):
-        last.readings.note("it repeats its counters without times; its rates assume that they are of one device")
-    elif not found:
-        last.readings.note(
-            "its counters are totals since boot or since they were cleared; rates need two readings with known "
-            "times: save `date` above each, or give both files in one command, with --interval"
-        )
-
-
-def _first_late_counter(counters: list[Series]) -> str | None:
-    """The name of a counter that began after another of its device, and has fewer readings."""
-    longest: dict[object, Series] = {}
-    for series in sorted(counters, key=lambda series: -len(series.times)):
-        other = longest.setdefault((series.host, series.dated, *series.labels.items()), series)
-        if len(series.times) < len(other.times) and series.times[0] > other.times[0]:
-            return series.name
-    return None
 
 
 def _labelled(all_levels: list[Levels], given: Labels) -> list[Levels]:
