@@ -52,7 +52,8 @@ class Server:
         points = {mount.mount for mount in blamed}
         hangs = [finding for finding in others if finding.cause == Cause.HUNG.code]
         rest = [finding for finding in others if finding not in hangs and not points.intersection(finding.mounts)]
-        return [*hangs, *(self._finding(mount, others) for mount in blamed), *rest]
+        own = [self._finding(mount, self.summary.slow_requests, others) for mount in blamed]
+        return [*hangs, *own, *rest]
 
     def verdict_without_findings(self) -> Verdict | None:
         if self.summary is None:
@@ -107,27 +108,30 @@ class Server:
             mounts=sorted(mounts, key=lambda mount: (-mount.slow_seconds, -mount.seconds)),
         )
 
-    def _finding(self, mount: ServingMount, others: list[Finding]) -> Finding:
+    def _finding(self, mount: ServingMount, slow_requests: int, others: list[Finding]) -> Finding:
+        evidence = (
+            f"the {plural(slow_requests, 'request')} of {format_duration(self._slow_from)} or more waited for "
+            f"{mount.mount} for {format_share(mount.slow_fraction)} of their time, mostly in {mount.operation}"
+        )
+        # The blocked time's finding has looked at the link and the files, unless it is about the server's start.
+        for other in others:
+            if mount.mount in other.mounts and other.cause.startswith("storage.") and other.cause != Cause.HUNG.code:
+                return replace(
+                    other,
+                    lost_seconds=mount.seconds,
+                    lost_fraction=mount.fraction,
+                    mounts=[mount.mount],
+                    evidence=[evidence, *other.evidence],
+                )
         by_host: dict[str, float] = defaultdict(float)
         for process in self._processes:
             for (point, _), seconds in process.waits.items():
                 if point == mount.mount:
                     by_host[process.part.host] += float(seconds.sum())
-        slow = plural(int(np.count_nonzero(self._seconds >= self._slow_from)), "request")
-        evidence = (
-            f"the {slow} of {format_duration(self._slow_from)} or more waited for {mount.mount} for "
-            f"{format_share(mount.slow_fraction)} of their time, mostly in {mount.operation}"
-        )
         cause = Cause.METADATA if mount.operation == "metadata" else Cause.LATENCY
         hosts = sorted(by_host, key=lambda host: -by_host[host])
         remedy = _REMEDIES[self._remote[mount.mount]]
-        finding = Finding(cause.code, mount.seconds, mount.fraction, [], hosts, [mount.mount], [evidence], remedy)
-        # The blocked time's finding has looked at the link and the files, unless it is about the server's start.
-        for other in others:
-            if mount.mount in other.mounts and other.cause.startswith("storage.") and other.cause != Cause.HUNG.code:
-                figures = {"lost_seconds": mount.seconds, "lost_fraction": mount.fraction, "mounts": [mount.mount]}
-                return replace(other, evidence=[evidence, *other.evidence], **figures)  # type: ignore[arg-type]
-        return finding
+        return Finding(cause.code, mount.seconds, mount.fraction, [], hosts, [mount.mount], [evidence], remedy)
 
 
 def _is_blamed(mount: ServingMount) -> bool:

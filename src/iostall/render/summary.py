@@ -9,6 +9,7 @@ from rich.text import Text
 from iostall.diagnose.attempts import by_loss, describe_other_attempt
 from iostall.diagnose.report import Finding, MountSummary, Report, Save
 from iostall.render.account import describe_account, describe_interval
+from iostall.render.quantiles import describe_quantiles
 from iostall.render.serving import describe_latency, describe_tail
 from iostall.render.terminal import Rows, labelled, show_rows, text
 from iostall.units import figure, format_duration, format_ranges, format_share, format_size, plural
@@ -136,14 +137,7 @@ def _figures(report: Report, detail: int) -> Rows:
         if shown := [f"{format_share(fraction)} {what}" for what, fraction in shares.items() if fraction >= 0.01]:
             rows.append(("Steady", text(", ".join(shown), (" (not counted as lost)", "dim"))))
     if waits:
-        quantiles = {
-            "p50": waits.p50_seconds,
-            "p95": waits.p95_seconds,
-            "p99": waits.p99_seconds,
-            "longest": waits.max_seconds,
-        }
-        line = ", ".join(f"{name} {format_duration(seconds)}" for name, seconds in quantiles.items())
-        rows.append(("Waits", text(f"{line}; {format_share(waits.over_1s_fraction)} over 1 s")))
+        rows.append(("Waits", text(f"{describe_quantiles(waits)}; {format_share(waits.over_1s_fraction)} over 1 s")))
     if flushed := sum(rank.flush_bytes for rank in report.ranks):
         count, seconds = max((rank.flushes, rank.flush_seconds) for rank in report.ranks)
         line = f"{plural(count, 'checkpoint')} in the background: {format_size(flushed)} in {format_duration(seconds)}"
