@@ -185,9 +185,10 @@ def _saves(timeline: Timeline, stalled_step_starts: Floats) -> list[Save]:
     starts = (origin + spans.start[whole]).tolist()
     saves = list(map(Save, starts, spans.rows["count"][whole].tolist()))
     # `run --checkpoints` knows the paths of saves that went through a buffer, as Lightning's do.
+    latest_end = starts[-1] + float(spans.seconds.max()) if starts else 0.0
     for record in timeline.part.records("checkpoints"):
         for save in record["saves"]:
-            began = [start for start in starts if start <= save["saved_ns"] / 1e9 <= starts[-1] + spans.seconds.max()]
+            began = [start for start in starts if start <= save["saved_ns"] / 1e9 <= latest_end]
             saves += [Save(start, checkpoint_key(path)) for start in began[-1:] for path in save["path"]]
     saves = saves or [Save(origin + start, 0) for start in stalled_step_starts.tolist()]
     return sorted(saves, key=lambda save: save.time)
