@@ -83,6 +83,7 @@ class _Root(TyperGroup):
         for title, summaries in _SECTIONS.items():
             lines += _help_section(title, summaries, max(map(len, _NAMES)))
         lines += _help_section("Options", _OPTIONS, max(map(len, _OPTIONS)))
+        lines += ["", "Start with: iostall run -- python train.py"]
         return "\n".join(lines)
 
 

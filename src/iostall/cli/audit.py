@@ -68,7 +68,7 @@ def audit(
     for file in saved or []:
         found = read_saved(Path(file)).hosts
         if not found:
-            raise IostallError(f"{file} holds no host; save the audit on one, with --path")
+            raise IostallError(f"{file} holds no host; save a host's audit with `audit --path MOUNT --json`")
         hosts += found
     if path or not (saved or switches):
         if not path and before and before[1].hosts:

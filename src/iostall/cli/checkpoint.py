@@ -45,7 +45,7 @@ def push(
 
     The copy is paced and checksummed, and appears complete or not at all. The command prints the copy's path, and
     from then on you may remove LOCAL. It refuses a folder that is still being written, and a DEST that holds a
-    different checkpoint.
+    different checkpoint. To have a job's saves flushed with no change to it, use `iostall run --checkpoints`.
     """
     from iostall.checkpoint.store.agent_session import AgentSession
     from iostall.checkpoint.store.local import REPORTED
@@ -72,7 +72,8 @@ def push(
 def status(json: Json = False) -> None:
     """Show this node's flush queues.
 
-    The output includes the governor's state and the age of the newest durable checkpoint.
+    The output includes the age of the newest durable checkpoint, and the state of the governor, which slows a flush
+    that harms the training.
     """
     from iostall.checkpoint.agent.status import read_status
     from iostall.render.checkpoints import show_status
@@ -140,7 +141,7 @@ def drill(
     size_bytes = parse_size(size)
     is_first = os.environ.get("RANK", "0") == "0"
     if importlib.util.find_spec("torch") is None:
-        raise IostallError("the drill needs PyTorch beside iostall")
+        raise IostallError("the drill needs PyTorch beside iostall; install iostall in the job's environment")
     from iostall.checkpoint.drill import run_drill
     from iostall.render.checkpoints import show_drill
 

@@ -16,7 +16,7 @@ def handoff(
         Path,
         typer.Argument(metavar="DIR", help="A recording of `matrix`, `probe` or `run`. Write DIR@N for attempt N."),
     ],
-    output: Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The .tar.gz or .zip file to write.")],
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The .tar.gz, .tar or .zip to write.")],
     redact: Annotated[bool, typer.Option("--redact", help="Mask host names, user names and paths.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
 ) -> None:

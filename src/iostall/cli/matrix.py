@@ -29,7 +29,9 @@ def matrix(
         str | None,
         typer.Option(metavar="FILE", help="A TOML file with the workload, the pass criteria and the safety limits."),
     ] = None,
-    quick: Annotated[bool, typer.Option("--quick", help="Run short trials, which end within three minutes.")] = False,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Run short trials, which end within three minutes, or eight with --tune.")
+    ] = False,
     tune: Annotated[bool, typer.Option("--tune", help="Find the safe write rate, and write policy.toml.")] = False,
     like: Annotated[
         str | None, typer.Option(metavar="RECORDING", help="Take the workload from a job recorded by `iostall run`.")

@@ -51,22 +51,28 @@ def run(
     checkpoints: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="FOLDER", help="Save the job's checkpoints under this folder to a local disk first, and flush them."
+            metavar="FOLDER",
+            help="The job's checkpoint folder. Its saves go to a local disk first, and are flushed to it in the "
+            "background. May be repeated.",
         ),
     ] = None,
     checkpoints_local: Annotated[
         str | None,
         typer.Option(
-            metavar="DIR", help="A folder on this node's disk for them. [default: IOSTALL_STAGE_DIR, or /var/tmp]"
+            metavar="DIR",
+            help="The folder for those saves, on this node's own disk. [default: IOSTALL_STAGE_DIR, or /var/tmp]",
         ),
     ] = None,
     checkpoints_grace: Annotated[
         str | None,
-        typer.Option(metavar="TIME", help=f"How long after SIGTERM to wait for their flush. [default: {_GRACE}]"),
+        typer.Option(metavar="TIME", help=f"How long after SIGTERM to wait for the flush. [default: {_GRACE}]"),
     ] = None,
     stage: Annotated[
         list[str] | None,
-        typer.Option(metavar="SOURCE", help="Serve the job's reads under this folder or s3:// URL from a local cache."),
+        typer.Option(
+            metavar="SOURCE",
+            help="Serve the job's reads under this folder or s3:// URL from a local cache. May be repeated.",
+        ),
     ] = None,
     stage_dir: staging.Folder = None,
     stage_size: staging.Size = None,
@@ -87,6 +93,7 @@ def run(
 ) -> None:
     """Run a job unchanged, record it, and report why it stalled.
 
+    If --stage or --checkpoints would make the job faster, the summary ends with the command to run next.
     The summary goes to standard error. The exit code is the job's, or 1 if a checkpoint is not durable.
     """
     from iostall.formats.redact import HIDDEN

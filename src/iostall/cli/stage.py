@@ -32,7 +32,8 @@ Include = Annotated[list[str] | None, _option("GLOB", "Cache only the files that
 Exclude = Annotated[list[str] | None, _option("GLOB", "Never cache the files that match. May be repeated.")]
 Keep = Annotated[str | None, _option("job|TIME", "Remove the cached copies when the job ends, or this long after.")]
 Peers = Annotated[
-    list[str] | None, _option("HOST:PORT,...", "All the nodes that share their caches, including this one.")
+    list[str] | None,
+    _option("HOST:PORT,...", "All the nodes that share their caches, including this one. Needs IOSTALL_PEER_KEY."),
 ]
 Listen = Annotated[
     str | None, _option("HOST:PORT", "This node's own address among the peers. [default: the local one]")
