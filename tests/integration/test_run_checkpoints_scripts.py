@@ -352,3 +352,40 @@ def test_accelerate_on_a_mount_point_and_the_failures_of_torch_save(mount_point)
     assert (OUT / "ckpt.pt").read_text() == "old"
     assert (OUT / "large.pt").stat().st_size > 1 << 20
     assert [Path(save["paths"][0]).name for save in report()["checkpoints"]["saves"]] == ["checkpoint_2"]
+
+
+def test_a_save_into_an_old_folder_asks_about_it_once_and_still_sees_changes():
+    (OUT / "step-1").mkdir()
+    (OUT / "step-1/model.pt").write_text("old")
+    (OUT / "step-1/model.pt").chmod(0o600)
+    (OUT / "plots").mkdir()
+    code = """
+        import accelerate.accelerator
+        asked = []
+        def counting(original):
+            return lambda path, **options: (asked.append(os.path.basename(path)), original(path, **options))[1]
+
+        def work():
+            posix.lstat = counting(posix.lstat)
+            for _ in range(3):
+                save_folder(1)
+            assert asked.count("step-1") == 1, asked
+            os.makedirs("shared/out/plots", exist_ok=True)
+            os.chmod("shared/out/plots", 0o700)
+            assert os.stat("shared/out/plots").st_mode & 0o777 == 0o700
+            os.makedirs("shared/out/plots", exist_ok=True)
+            os.system("rmdir shared/out/plots")
+            assert not os.path.isdir("shared/out/plots")
+        accelerate.accelerator.Accelerator().save_state(work)"""
+    Path("accelerate").mkdir()
+    Path("accelerate/__init__.py").touch()
+    Path("accelerate/accelerator.py").write_text(
+        "import types\n"
+        "class Accelerator:\n"
+        "    project_configuration = types.SimpleNamespace(automatic_checkpoint_naming=False)\n"
+        "    def save_state(self, work): work()\n"
+    )
+    result = run(script(code))
+    assert files() == whole(1)
+    assert stat.S_IMODE((OUT / "step-1/model.pt").stat().st_mode) == 0o600
+    assert "warning" not in result.stderr

@@ -26,6 +26,8 @@ def make_folder(folder: Folder, key: str, path: Any, mode: int) -> Any:
     if not key:
         return NotImplemented
     found = folder.find_to_change(key)
+    if found.status and not found.outside:
+        raise error(errno.EEXIST, path)
     if (found.kind or found.parent_error) and not found.is_pending:
         return NotImplemented
     if found.outside:
@@ -122,6 +124,7 @@ def set_attributes(folder: Folder, key: str, path: Any, *, follow: bool, **attri
     """``attributes`` are ``mode`` or ``mtime_ns``."""
     found = folder.find_to_change(key, follow=follow)
     if not found.is_pending:
+        folder.lookups.forget()
         return NotImplemented
     if not found.kind:
         raise missing(found, path)

@@ -248,6 +248,7 @@ def directly(folder: Folder, key: str, *_: Any, **__: Any) -> Any:
     found = folder.find_to_change(key, follow=True)
     folder.made_directly[1].difference_update([found.key, *ancestors_of(found.key)])  # they must stay where they are
     if found.kind == FOLDER and not found.is_pending:
+        folder.lookups.forget()
         return NotImplemented
     return saving.go_direct(folder, found)
 

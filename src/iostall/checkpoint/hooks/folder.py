@@ -15,6 +15,7 @@ from ..redirect.ledger import CRASH, EXIT, STEP
 from ..redirect.names import lies_in
 from ..redirect.overlay import DIRECT, Record, checkpoint_files, top_of
 from ..redirect.places import RUN, Places
+from .lookups import Lookups
 from .participant import Call, Participant, Process
 from .view import Found, View
 from .writing_through import write_through
@@ -47,7 +48,8 @@ class Folder:
         self._passed: set[str] = set()
         self._direct_until_step = 0
         self.journal = Journal(places)
-        self.view = View(self.journal, spellings)
+        self.lookups = Lookups(self.journal, process)
+        self.view = View(self.journal, spellings, self.lookups)
         self.after_fork()
 
     def after_fork(self) -> None:
@@ -151,6 +153,7 @@ class Folder:
 
     def show_to_reader(self, key: str) -> None:
         """Like ``make_direct``, for a program that may look at any time, and must not find half a checkpoint."""
+        self.lookups.forget()
         if top_of(self.view.overlay, key) in self.view.overlay:
             self.make_direct(key)
             return
@@ -167,6 +170,7 @@ class Folder:
 
     def make_direct(self, key: str, saves: set[str] | None = None) -> None:
         """Brings shared storage up to date at and below a key, so that the job can use it directly."""
+        self.lookups.forget()
         top = top_of(self.view.overlay, key)
         if saves is None:
             for blob in list(self.open_blobs):

@@ -41,7 +41,8 @@ def path_of(folder: Folder, found: Found) -> str:
 def status(folder: Folder, key: str, path: Any, *, follow: bool) -> Any:
     found = find_pending(folder, key, path, follow=follow)
     if not found:
-        return NotImplemented
+        known = folder.lookups.known_folder(key) if follow else None
+        return known or NotImplemented
     if found.entry and not found.outside:
         return folder.view.status_of(found.key, found.entry)
     return posix.stat(path_of(folder, found), follow_symlinks=follow)

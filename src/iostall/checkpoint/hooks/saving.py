@@ -178,6 +178,8 @@ def _mode_of(folder: Folder, found: Found) -> int | None:
     """A file that is overwritten in place keeps its mode."""
     if found.kind != FILE:
         return None
+    if found.status:
+        return stat.S_IMODE(found.status.st_mode)
     with contextlib.suppress(FileNotFoundError):
         return stat.S_IMODE(os.stat(folder.places.path(found.key)).st_mode)
     return None

@@ -13,6 +13,7 @@ from typing import Any
 from ..redirect.journal import Journal
 from ..redirect.names import OWN_PREFIX, name_of, parent_of
 from ..redirect.overlay import FILE, FOLDER, LINK, REMOVE, Entry, Overlay
+from .lookups import Lookups
 
 _MOST_LINKS = 40
 
@@ -24,6 +25,7 @@ class Found:
         self.key = key  # with the links on the way resolved
         self.kind: str | None = FOLDER
         self.entry: Entry | None = None
+        self.status: os.stat_result | None = None  # of what lies on shared storage, unless an entry covers it
         self.outside: str | None = None  # the path, if a link leads out of the folder
         self.parent_error = 0  # why nothing can be created here
         self.is_pending = False  # shared storage alone would give another answer
@@ -33,7 +35,8 @@ class Found:
 
 
 class View:
-    def __init__(self, journal: Journal, spellings: list[str]) -> None:
+    def __init__(self, journal: Journal, spellings: list[str], lookups: Lookups) -> None:
+        self._lookups = lookups
         self._journal = journal
         self._places = journal.places
         self._spellings = spellings
@@ -70,11 +73,13 @@ class View:
                 found.parent_error = errno.ENOTDIR if found.kind else errno.ENOENT
                 found.kind = None
                 found.entry = None
+                found.status = None
                 break
             found.is_in_new_folder |= found.entry is not None
             current = "/".join(parts[:depth])
             entry = overlay.get(current)
             found.entry = entry
+            found.status = None
             if entry:
                 found.kind = None if entry.kind == REMOVE else entry.kind
                 found.is_pending = True
@@ -82,7 +87,8 @@ class View:
             elif found.is_hidden:
                 found.kind = None
             else:
-                found.kind = _kind_on_disk(self._places.path(current))
+                found.status = self._lookups.status(current)
+                found.kind = _kind_of(found.status)
             if found.kind == LINK and (follow or depth < len(parts)):
                 target = entry.change["target"] if entry else posix.readlink(self._places.path(current))
                 path = os.path.join(self._places.path(parent_of(current)), target, *parts[depth:])
@@ -142,11 +148,9 @@ def missing(found: Found, path: Any) -> OSError:
     return error(found.parent_error or errno.ENOENT, path)
 
 
-def _kind_on_disk(path: str) -> str | None:
-    try:
-        mode = posix.lstat(path).st_mode
-    except (FileNotFoundError, NotADirectoryError):
+def _kind_of(status: os.stat_result | None) -> str | None:
+    if status is None:
         return None
-    if stat.S_ISLNK(mode):
+    if stat.S_ISLNK(status.st_mode):
         return LINK
-    return FOLDER if stat.S_ISDIR(mode) else FILE
+    return FOLDER if stat.S_ISDIR(status.st_mode) else FILE

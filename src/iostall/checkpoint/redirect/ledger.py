@@ -79,6 +79,7 @@ class Ledger:
         self.retired: set[str] = set()  # the blobs of changes that are done with
         self.keeps_retired = False  # set by the agent, which removes those blobs
         self.changed_folders: set[str] = set()  # on shared storage, since the journal last revalidated them
+        self.arrivals = 0  # how often recorded changes have been carried out on shared storage
         self.latest_ns = 0
         self.written_ns = 0  # of the job's last record
         self.lost_ns = 0  # of the last save that failed or was dropped
@@ -193,6 +194,7 @@ class Ledger:
             self.wanted_until_ns = max(self.wanted_until_ns, record["time_ns"])
 
     def _on_forget(self, record: Record) -> None:
+        self.arrivals += 1
         self._forgotten.update(record["changes"])
         self.changed_folders.update(record.get("folders", ()))
         self.direct_ns = max(self.direct_ns, record["time_ns"])
@@ -225,6 +227,7 @@ class Ledger:
             self.chosen = record
 
     def _on_publish(self, record: dict[str, Any]) -> None:
+        self.arrivals += 1
         self.changed_folders.update(record.get("folders", ()))
         for node, count in record["counts"].items():
             self._published[node] = max(count, self._published.get(node, 0))

@@ -323,6 +323,8 @@ class LocalSaves:
 
     def _name_saves(self, saves: list[Record]) -> str:
         paths = [self._places.path(key) for save in saves for key in save["paths"]]
+        if len(saves) == 1 and len(paths) > 3:  # as when a save overwrites the files of a folder
+            return f"a save of {len(paths)} files in {os.path.commonpath(paths)}"
         return ", ".join(paths) if len(paths) <= 6 else f"{', '.join(paths[:5])} and {len(paths) - 5} more"
 
     def _read_passed(self) -> None:
