@@ -39,8 +39,8 @@ class Node:
             found |= {mount["point"]: mount for mount in part.records("mount") if mount["id"] in waited_on}
         return found
 
-    def place(self, point: str, states: tuple[int, ...]) -> str:
-        """A mount, its type, and a file there that was waited for: in a fetch or a save, if there is one."""
+    def place(self, point: str, states: tuple[int, ...], path: str | None = None) -> str:
+        """A mount, its type, and a file that was waited for there: ``path``, or else one of a fetch or a save."""
         found = [
             record
             for part in self.parts
@@ -48,7 +48,9 @@ class Node:
             if record["state"] in states and part.by_id("mount").get(record["target"], {}).get("point") == point
         ]
         found.sort(key=lambda record: record.get("activity") != Kind.NONE)
-        example = f", such as {found[-1]['path'].removeprefix(point + '/')}" if found else ""
+        if path is None and found:
+            path = found[-1]["path"]
+        example = f", such as {path.removeprefix(point + '/')}" if path else ""
         return f"{point} ({self.mounts[point]['fstype']}){example}"
 
     def disk_names(self, point: str) -> list[str]:

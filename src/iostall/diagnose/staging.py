@@ -108,6 +108,7 @@ def summarize(uses: list[CacheUse]) -> Staging | None:
     ahead = _total(uses, "background_bytes")
     refusals = _total(uses, "refusals")
     failures = _total(uses, "failures")
+    moved = int(sum(use.record.get("moved_bytes", 0) for use in uses))
     bypassed = int(sum(use.bypassed_bytes for use in uses))
     read = hit + peer + missed + passed
     hit_fraction = (hit + peer) / read if read else None
@@ -125,13 +126,16 @@ def summarize(uses: list[CacheUse]) -> Staging | None:
             f"little was served ({format_size(hit + peer)}): {bypassed_by} read {format_size(bypassed)} of "
             f"{unserved[0].bucket} past the cache, which serves only boto3 and s3fs"
         ]
+    elif moved > read / 2 and not bypassed:
+        hit_fraction = None  # reads through a map are not counted
+        words = [f"{format_size(moved)} of mapped files came from the cache, once copied"]
     else:
         words = _served(uses, read, bypassed)
     words += [use.record["problem"] for use in uses if use.record.get("problem")][:1]
     checked_seconds = _total(uses, "checked_ns") / 1e9
     if checked_seconds >= _NOTABLE_SECONDS:
         words.append(f"checks against the source took {format_duration(checked_seconds)}")
-    if ahead:
+    if ahead > moved:
         words.append(f"{format_size(ahead)} was read in the background")
     if refusals:
         words.append("the cache is full")

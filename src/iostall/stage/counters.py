@@ -31,8 +31,10 @@ COUNTERS = (
     "checked_ns",  # for the source to confirm a copy
     "refusals",  # for lack of room
     "failures",
+    "moved_bytes",  # the missed bytes of files whose maps have moved to their copies
 )
 HIT, PEER, MISSED, PASSED, BACKGROUND, TIMED_BYTES, TIMED_NS, WAITED_NS, CHECKED_NS, REFUSALS, FAILURES = range(11)
+MOVED = 11
 # Words of the header, after its token. Times are monotonic.
 ENDED, JOB_WAITED_NS, SOURCE_USED_NS, FILLS_IN_FLIGHT, USUAL_NS_PER_MB = range(2, 7)
 HAS_CHANGED_FILES, WRITE_ROUND = range(7, 9)  # see own_writes.py

@@ -138,3 +138,4 @@ def _move(dataset: Dataset, file: OnSource, maps: list[_Map], areas: list[remap.
                 if all(moved) and known.opener_pid == os.getpid():
                     dataset.counts.add(counters.PASSED, -found.record.size_bytes)
                     dataset.counts.add(counters.MISSED, found.record.size_bytes)
+                    dataset.counts.add(counters.MOVED, found.record.size_bytes)

@@ -119,3 +119,10 @@ def test_shards_are_advised_only_for_data_that_is_not_in_shards(name, state):
 )
 def test_a_reader_is_named_by_its_code(code, reader):
     assert reader_of(code) == reader
+
+
+def test_a_map_that_has_moved_to_its_copy_is_not_called_a_miss():
+    moved = dict.fromkeys(("missed_bytes", "background_bytes", "moved_bytes"), 9_000_000)
+    staging = slow_job("/data/set/data.mdb", state=State.FAULT, reader=("lmdb", False), **moved).staging
+    assert staging.summary == "9 MB of mapped files came from the cache, once copied"
+    assert staging.hit_fraction is None

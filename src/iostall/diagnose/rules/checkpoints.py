@@ -87,7 +87,10 @@ def _write(breakdown: StepBreakdown, node: Node, mount: str | None, seconds: Flo
         redirected = [record["path"] for record in timeline.part.records("checkpoints")]
         remedy = remedies.for_checkpoint(file, redirected, is_timed=is_timed)
         fix = remedies.checkpoint_fix(file, redirected, is_timed=is_timed)
-    evidence = [_pauses(breakdown), blocked, *path.evidence]
+    pauses = _pauses(breakdown)
+    if 0 < timeline.checkpoints.seconds.sum() < seconds.sum() / 2:  # Lightning saves into memory, and then writes
+        pauses += f"; writing outside that call took {format_duration(seconds.sum())} in all"
+    evidence = [pauses, blocked, *path.evidence]
     return RankLoss(Cause.CHECKPOINT_WRITE, seconds, evidence, remedy, mount, place_of(file, fix))
 
 

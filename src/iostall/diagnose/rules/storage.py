@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from iostall.analysis.arrays import Curve, Floats, Intervals, Mask, median, ratio, share, summed
-from iostall.analysis.files import Place
+from iostall.analysis.files import Place, place_of
 from iostall.analysis.requests import slow_requests
 from iostall.analysis.samples import READING
 from iostall.analysis.step_breakdown import StepBreakdown
@@ -133,7 +133,8 @@ class _Mount:
             if threads > 1.05
             else f"for {format_share(min(threads, 1))} of the time a thread was"
         )
-        return f"{who} blocked in {what} on {self._node.place(self._mount, states)}"
+        file = samples.files.main(self._here & samples.in_state(*states))
+        return f"{who} blocked in {what} on {self._node.place(self._mount, states, place_of(file).path)}"
 
     def _reading(self) -> str:
         if self._faulting:
