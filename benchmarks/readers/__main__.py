@@ -127,8 +127,8 @@ def main():
         for name in wanted | {"jpeg"}:
             shutil.copytree(f"copy/{name}", lab.export / name)
         time.sleep(2.1)  # the lab's file system keeps times to the second
+        lab.nodes[0].run(*IOSTALL, "stage", "fill", lab.shared, "--dir", "cache")  # beside a job it would be paced
         with started_jobs(lab) as jobs:
-            lab.nodes[0].run(*IOSTALL, "stage", "fill", lab.shared, "--dir", "cache")
             for library in libraries:
                 files = Path("copy", data.FOLDERS[library]).rglob("*")
                 race(lab, jobs, library, sum(path.stat().st_size for path in files))

@@ -31,9 +31,10 @@ def opened_folder(path: Path) -> Iterator[int]:
         os.close(descriptor)
 
 
-def set_time(path: Path | str, mtime_ns: int, folder_descriptor: int | None = None) -> None:
+def set_time(file: Path | str | int, mtime_ns: int, folder_descriptor: int | None = None) -> None:
+    """``file`` is a path or a descriptor. A symbolic link gets the time itself."""
     try:
-        os.utime(path, ns=(mtime_ns, mtime_ns), follow_symlinks=False, dir_fd=folder_descriptor)
+        os.utime(file, ns=(mtime_ns, mtime_ns), follow_symlinks=isinstance(file, int), dir_fd=folder_descriptor)
     except OSError as error:
         if error.errno not in UNSUPPORTED:
             raise

@@ -76,7 +76,7 @@ class Push:
 
     def _publish(self, copy: CopyFiles) -> None:
         hidden = self._assembly.make(inside=self._checkpoint.has(_INSIDE))
-        folder = UnseenFolder(hidden / _COPY)
+        folder = UnseenFolder(hidden / _COPY, self._manifest.tree or {})
         folder.make_folder()
         self._fill(folder, copy)
         try:
@@ -102,7 +102,8 @@ class Push:
             if stat.S_ISDIR(item.mode):
                 (folder.path / name).mkdir(stat.S_IRWXU, parents=True, exist_ok=True)
         files = self._manifest.files
-        copy(folder, _missing_files(folder, files) if is_resumed else files)
+        with folder.opened():
+            copy(folder, _missing_files(folder, files) if is_resumed else files)
         for name, item in attributes.items():
             if item.link and folder.read_link(name) is None:
                 self._link(folder, name, item.link)
@@ -136,10 +137,11 @@ def _missing_files(folder: UnseenFolder, files: dict[str, Entry]) -> dict[str, E
         return {name: files[name] for name, is_held in zip(files, are_held, strict=True) if not is_held}
 
 
-def _apply_to_files(folder: FileBackend, files: dict[str, Attributes], is_resumed: bool) -> None:
+def _apply_to_files(folder: UnseenFolder, files: dict[str, Attributes], is_resumed: bool) -> None:
     """Files that one attempt made with one mode all got the same, so one of them tells whether they need a change."""
     examples = {item.mode: name for name, item in files.items() if not item.link}
     kept = {mode for mode, name in examples.items() if not is_resumed and (folder.path / name).stat().st_mode == mode}
+    unfinished = [name for name, item in files.items() if name not in folder.dated or item.mode not in kept]
     with opened_folder(folder.path) as descriptor, ThreadPoolExecutor(folder.files_at_once) as pool:
 
         def apply(name: str) -> None:
@@ -147,7 +149,7 @@ def _apply_to_files(folder: FileBackend, files: dict[str, Attributes], is_resume
             if not files[name].link and files[name].mode not in kept:
                 set_mode(folder.path / name, files[name].mode)
 
-        list(pool.map(apply, files))
+        list(pool.map(apply, unfinished))
 
 
 def _apply(path: Path, attributes: Attributes, extra_mode: int = 0) -> None:

@@ -4,12 +4,15 @@ Nobody reads it before it is renamed. So a small file, for which a rename costs 
 under its own name. That name therefore proves nothing to a later attempt.
 """
 
+import contextlib
 import os
 import stat
+from collections.abc import Iterator
+from pathlib import Path
 
 from iostall.checkpoint.store import digest
-from iostall.checkpoint.store.manifest import Entry
-from iostall.storage.attributes import opened_folder
+from iostall.checkpoint.store.manifest import Attributes, Entry
+from iostall.storage.attributes import opened_folder, set_time
 from iostall.storage.backend import Source
 from iostall.storage.direct_writes import SMALL_BYTES
 from iostall.storage.files import FileBackend
@@ -17,6 +20,20 @@ from iostall.system.durable import write_fully
 
 
 class UnseenFolder(FileBackend):
+    """It gives a small file its time as it writes it, which spares the storage a look-up."""
+
+    def __init__(self, path: Path, attributes: dict[str, Attributes]) -> None:
+        super().__init__(path)
+        self.dated: set[str] = set()  # the files that have their times
+        self._attributes = attributes
+        self._descriptor = -1
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """Small files can be written only inside this block."""
+        with opened_folder(self.path) as self._descriptor:
+            yield
+
     def write(self, key: str, source: Source) -> None:
         """A stuck attempt that wakes up does no harm: it writes the same verified bytes, and removes nothing."""
         if source.size_bytes > SMALL_BYTES:
@@ -36,6 +53,9 @@ class UnseenFolder(FileBackend):
                 write_fully(descriptor, content[position : position + size_bytes], position)
                 position += size_bytes
             os.fsync(descriptor)
+            if key in self._attributes:
+                set_time(descriptor, self._attributes[key].mtime_ns)
+                self.dated.add(key)
         finally:
             os.close(descriptor)
 
@@ -54,11 +74,10 @@ class UnseenFolder(FileBackend):
 
     def _open_to_write(self, key: str, mode: int) -> int:
         flags = os.O_WRONLY | os.O_CREAT
-        with opened_folder(self.path) as folder:
-            try:
-                return os.open(key, flags, mode, dir_fd=folder)
-            except FileNotFoundError:
-                if "/" not in key or not self.path.exists():
-                    raise
-                (self.path / key).parent.mkdir(parents=True, exist_ok=True)
-                return os.open(key, flags, mode, dir_fd=folder)
+        try:
+            return os.open(key, flags, mode, dir_fd=self._descriptor)
+        except FileNotFoundError:
+            if "/" not in key or not self.path.exists():
+                raise
+            (self.path / key).parent.mkdir(parents=True, exist_ok=True)
+            return os.open(key, flags, mode, dir_fd=self._descriptor)

@@ -22,6 +22,7 @@ from iostall.storage.s3.variables import is_aws_variable, own_variables
 
 T = TypeVar("T")
 
+SMALL_BODY_BYTES = 1 << 20  # up to here a body follows its headers at once
 SILENCE_SECONDS = 30  # after which a request is given up
 # A store that throttles will recover, but an outage must show soon, so that a restore can turn to the local disks.
 _ATTEMPTS = {errno.EBUSY: 12, errno.EIO: 6, errno.ECONNRESET: 6, errno.EPROTO: 3, errno.ENOTCONN: 3, errno.ETIMEDOUT: 2}
@@ -120,8 +121,16 @@ def _create_client(variables: Mapping[str, str]) -> Any:
             logging.getLogger(name).addFilter(_is_logged)
     with _environment(variables):
         client = botocore.session.Session().create_client("s3", variables.get("AWS_REGION") or None, config=config)
+    client.meta.events.register_last("before-call.s3", _send_small_body_at_once)
     setattr(client, OWN_CLIENT, True)
     return client
+
+
+def _send_small_body_at_once(params: dict[str, Any], **_: Any) -> None:
+    """botocore asks the store's leave for every body that it reads as a file, which costs a round trip."""
+    headers = params["headers"]
+    if int(headers.get("Content-Length", SMALL_BODY_BYTES + 1)) <= SMALL_BODY_BYTES:
+        headers.pop("Expect", None)
 
 
 @contextlib.contextmanager

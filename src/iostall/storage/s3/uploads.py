@@ -15,7 +15,7 @@ from typing import Any
 
 from iostall.storage.backend import BLOCK_BYTES, Source
 from iostall.storage.s3 import sockets
-from iostall.storage.s3.client import SILENCE_SECONDS, AbandonedError, Client
+from iostall.storage.s3.client import SILENCE_SECONDS, SMALL_BODY_BYTES, AbandonedError, Client
 from iostall.storage.s3.failures import may_follow_a_pause
 from iostall.storage.s3.url import S3Url
 from iostall.system.socket_backlog import await_departure
@@ -158,13 +158,14 @@ class Upload:
 
     def _send(self, operation: str, data: memoryview, **parameters: Any) -> Any:
         parameters |= {"Bucket": self._url.bucket, "Key": self._url.key, "ContentMD5": content_md5(data)}
+        first_piece_bytes = len(data) if len(data) <= SMALL_BODY_BYTES else _FIRST_PIECE_BYTES
 
         def attempt(s3: Any) -> Any:
             while True:
                 body = _PacedBody(data, self._admit)
                 sockets.begin_request()
                 try:
-                    body.await_turn(_FIRST_PIECE_BYTES)  # so that a flush that is held opens no request
+                    body.await_turn(first_piece_bytes)  # so that a flush that is held opens no request
                     return getattr(s3, operation)(Body=body, ContentLength=len(data), **parameters)
                 except Exception as error:
                     if body.failure:
