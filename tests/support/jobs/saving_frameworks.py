@@ -67,7 +67,16 @@ def trainer():
     import transformers
     from transformers.trainer_utils import get_last_checkpoint
 
-    from examples.push_callback import PushCheckpoints
+    class PushCheckpoints(transformers.TrainerCallback):
+        def __init__(self, destination):
+            self.destination = destination
+
+        def on_save(self, args, state, control, **_):
+            folder = f"{args.output_dir}/checkpoint-{state.global_step}"
+            command("checkpoint", "push", "--no-wait", folder, f"{self.destination}/").check_returncode()
+
+        def on_train_end(self, args, state, control, **_):
+            command("checkpoint", "drain", self.destination).check_returncode()
 
     class Model(torch.nn.Linear):
         def forward(self, x, labels):
@@ -84,7 +93,6 @@ def trainer():
         shutil.rmtree("out")
         return model.weight
 
-    os.environ["PATH"] = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
     fit("run", 2)
     assert sorted(os.listdir("run")) == ["checkpoint-1", "checkpoint-2"]
     assert torch.equal(fit("run", 4, resume_from_checkpoint=get_last_checkpoint("run")), fit("straight", 4))
