@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -71,6 +72,9 @@ for number in range(rounds):
                     pass
         os.sync()
         seconds[copy.__name__].append(copy())
-        shutil.rmtree(shared)
+        if files == 1:
+            shutil.rmtree(shared)
+        else:  # ext4 is slow to make files just after many were removed
+            shared.rename(tempfile.mkdtemp(dir=shared.parent))
 shutil.rmtree(source)
 print(json.dumps(seconds))

@@ -88,7 +88,7 @@ class _Copy:
                 unsent_bytes = sum(file.unsent_bytes for file in list(self._begun))
                 if unsent_bytes <= _BEGUN_SECONDS * self._throttle.granted_bytes_per_second:
                     name, entry = self._waiting.popleft()
-                    file = _PacedFile(self._data / name, entry, self._throttle, self._report)
+                    file = _PacedFile(f"{self._data}/{name}", entry, self._throttle, self._report)
                     self._begun.add(file)
                     return name, file
                 time.sleep(_POLL_SECONDS)
@@ -104,7 +104,7 @@ class _Copy:
 class _PacedFile:
     """A local file as a ``storage.backend.Source``."""
 
-    def __init__(self, path: Path, entry: Entry, throttle: Throttle, keep_alive: Callable[[], None]) -> None:
+    def __init__(self, path: str, entry: Entry, throttle: Throttle, keep_alive: Callable[[], None]) -> None:
         try:
             self._descriptor = os.open(path, os.O_RDONLY)
         except FileNotFoundError:

@@ -86,6 +86,8 @@ class View:
                 found.is_hidden |= entry.hides
             elif found.is_hidden:
                 found.kind = None
+            elif depth < len(parts) and any(other.startswith(f"{current}/") for other in overlay):
+                found.kind = FOLDER  # it was looked up when that change was recorded
             else:
                 found.status = self._lookups.status(current)
                 found.kind = _kind_of(found.status)

@@ -234,7 +234,8 @@ def remove_temporaries(folder: Backend) -> None:
 
 def folders_above(names: Iterable[str]) -> list[str]:
     """The keys of all folders that hold these files, each before the folder that holds it."""
-    parents = {parent for name in names for parent in PurePath(name).parents}
+    neighbours = {name.rpartition("/")[0]: name for name in names}.values()  # one file of each folder
+    parents = {parent for name in neighbours for parent in PurePath(name).parents}
     return ["/".join(parent.parts) for parent in sorted(parents, reverse=True)]
 
 
