@@ -18,7 +18,7 @@ spec:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
         - name: watch
-          image: iostall:0.1.0
+          image: iostall:0.2.0
           command: [iostall, watch, --listen, "[$(NODE_IP)]:9747"]
           env:
             - name: NODE_IP

@@ -33,7 +33,7 @@ def crop(documents):
 model, dataset, output = sys.argv[1:]
 Trainer(
     model=AutoModelForCausalLM.from_pretrained(model),
-    args=TrainingArguments(output, num_train_epochs=4, save_strategy="epoch", disable_tqdm=True, report_to="none"),
+    args=TrainingArguments(output, num_train_epochs=6, save_strategy="epoch", disable_tqdm=True, report_to="none"),
     train_dataset=load_from_disk(dataset).with_format("torch"),
     data_collator=crop,
     callbacks=[EpochTimes()],

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from .stage.api import Stage
     from .trace.api import iterate, span, step
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["CheckpointError", "Checkpointer", "Stage", "iterate", "span", "step"]
 _MODULES = {
     "CheckpointError": ".errors",
