@@ -24,3 +24,19 @@ def test_only_a_pinned_checkpoint_of_an_earlier_job_fails_one_that_has_saved(mak
             restart.drain()
     else:
         restart.drain()
+
+
+@pytest.mark.parametrize(("failed", "is_raised"), [(1, False), (2, True)])
+def test_a_checkpoint_older_than_the_restored_one_does_not_fail_the_first_save(make, failed, is_raised):
+    earlier = make()
+    for step in (1, 2):
+        earlier.save(step, state_of(step)).wait("shared")
+    earlier.close()
+    restart = make()
+    assert restored(restart) == 2
+    restart._engine.store.sealed()[failed - 1].mark(FAILED, "a file is missing")
+    if is_raised:
+        with pytest.raises(CheckpointError, match="step 2 was not flushed"):
+            restart.save(3, state_of(3))
+    else:
+        restart.save(3, state_of(3)).wait("shared")

@@ -211,7 +211,7 @@ class Engine:
             is_unflushed = is_next and any(pending.name == name for pending in self.store.pending())
             if is_unflushed:
                 self._give_agent_secrets()
-            self.delivery.restored(name if is_unflushed else None)
+            self.delivery.restored(name, is_unflushed=is_unflushed)
         step_clock().skip_step()
         if name is None:
             return None

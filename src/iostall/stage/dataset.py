@@ -233,7 +233,7 @@ class Dataset:
             self.counts.add(counters.WAITED_NS, int(lock.waited_seconds * 1e9))
 
     def count_time(self, size_bytes: int, duration_ns: int) -> None:
-        """Times a source read that no other fill disturbed. A report works out from these what the hits have saved."""
+        """Times a source read that no other fill disturbed."""
         own_fills = 1 if self.in_background else 0
         if self.shared.words[counters.FILLS_IN_FLIGHT] <= own_fills:
             self.counts.add(counters.TIMED_BYTES, size_bytes)

@@ -18,6 +18,7 @@ from iostall.checkpoint.store.manifest import MANIFEST, METADATA, STATE, Entry, 
 from iostall.pacing.limits import DestinationLimits
 from iostall.pacing.settings import settings_for
 from iostall.storage.files import FileBackend
+from iostall.storage.mounts import MissingMountError
 
 CONTENTS = {METADATA: b"index", "__0_0.distcp": b"weights"}
 FILES = {name: Entry(len(data), digest.of_bytes(data), 0) for name, data in CONTENTS.items()}
@@ -192,3 +193,24 @@ def test_retention_reads_many_manifests_at_once_and_only_those_it_needs(monkeypa
     monkeypatch.setattr(shared, "manifest_in", read_together)
     shared.retain(FileBackend(Path("run")), manifests[-1], keep, 0)
     assert (len(folders), sorted(os.listdir("run"))) == (reads, [manifests[step - 1].name for step in left])
+
+
+def test_a_mount_that_goes_away_during_a_commit_does_not_fail_the_checkpoint(monkeypatch):
+    checkpoint, commit = ready_to_commit()
+    check_sizes = Flusher._check_sizes
+
+    def unmount_and_check(*arguments):
+        os.rename("run", "away")
+        outage.setattr(FileBackend, "locate", not_mounted)
+        check_sizes(*arguments)
+
+    def not_mounted(*_):
+        raise MissingMountError("not mounted")
+
+    with monkeypatch.context() as outage:
+        outage.setattr(Flusher, "_check_sizes", unmount_and_check)
+        with pytest.raises(MissingMountError):
+            commit()
+    os.rename("away", "run")
+    commit()
+    assert (checkpoint.failure, checkpoint.has(DURABLE)) == (None, True)

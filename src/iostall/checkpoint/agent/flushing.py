@@ -93,6 +93,7 @@ class Flusher:
                     elif checkpoint.manifest.run == pending[-1].manifest.run:  # an earlier run's nodes may be gone
                         return False
             except DamageError as error:
+                self._destination.locate(self._store.mount)  # raises if files are missing only because the mount is
                 self._give_up(checkpoint, str(error))
                 return True
             except FileNotFoundError:

@@ -50,6 +50,7 @@ class Delivery:
         self._unflushed: str | None = None  # the newest checkpoint that this job saved, or restored before its flush
         self._unsaved: str | None = None  # why the last save never reached the local disks
         self._own: set[str] = set()
+        self._restored_serial = 0
         self._reported = {checkpoint.name for checkpoint in store.sealed() if checkpoint.failure}
         self._failure_was_raised = False  # whether the job got an error because that checkpoint was not flushed
         self._is_closed = False
@@ -84,10 +85,11 @@ class Delivery:
         self._own.add(order.name)
         self._expect_flush(order.name)
 
-    def restored(self, unflushed: str | None) -> None:
-        """``unflushed`` is the restored checkpoint, if it is the newest and has yet to reach shared storage."""
-        if unflushed or not self._unflushed:
-            self._expect_flush(unflushed)
+    def restored(self, name: str | None, *, is_unflushed: bool) -> None:
+        """``is_unflushed`` says that the restored checkpoint is the newest, and has yet to reach shared storage."""
+        self._restored_serial = serial_of(name) if name else 0
+        if is_unflushed or not self._unflushed:
+            self._expect_flush(name if is_unflushed else None)
         elif self._store.checkpoint(self._unflushed).has(STALE):
             self._expect_flush(None)
 
@@ -231,10 +233,11 @@ class Delivery:
         return [found for found in failed if found.name in self._own or self._concerns_job(found)]
 
     def _concerns_job(self, inherited: LocalCheckpoint) -> bool:
-        """The job's first save replaces an unpinned checkpoint, and may remove it while the earlier nodes flush it."""
+        """A newer checkpoint replaces an unpinned one, and its flush may remove that while earlier nodes commit it."""
         if inherited.has(STALE) or inherited.has(REFUSED):
             return False
-        return inherited.is_failed_pin or not self._own
+        is_replaced = bool(self._own) or inherited.serial < self._restored_serial
+        return inherited.is_failed_pin or not is_replaced
 
 
 def _describe_failure(checkpoint: LocalCheckpoint) -> str:
