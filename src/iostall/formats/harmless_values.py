@@ -16,9 +16,11 @@ _SETTINGS = frozenset(
     | {"adam", "adamw", "adamw_torch", "sgd", "cosine", "linear", "constant", "wandb", "tensorboard"}
     | {"train", "fit", "validate", "test", "resume", "scratch"}
 )
-# The end of an option's name, if its value is a secret however plain it looks. --token-file names a file.
+# The end of an option's name, if its value is a secret however plain it looks. --token-file names a file, and
+# --max-tokens a count.
 _SECRET_NAME = re.compile(
-    r"(?:key|token|secret|pass(?:w(?:or)?d|phrase|code)?|pwd?|(?<![a-z])pin|otp|auth|cred(?:ential)?s?)_?\d*$", re.I
+    r"(?:(?:key|secret|pass(?:w(?:or)?d|phrase|code)|pwd?|(?<![a-z])pin|otp|cred(?:ential)?)s?|token|pass|auth)_?\d*$",
+    re.I,
 )
 
 

@@ -86,6 +86,11 @@ def _is_launcher(word: str) -> bool:
     return bool(is_known and _PLAIN_PATH.fullmatch(word))
 
 
+def _detach_semicolon(word: re.Match[str]) -> str:
+    """The `;` in `cd data; python train.py` is the shell's, and must stay when the word before it is hidden."""
+    return re.sub(r"(?<=[^\\;]);\Z", " ;", word[0])
+
+
 class _Arguments:
     """Reads the words after a program. More is known about those of a launcher than about those of the user's code."""
 
@@ -156,6 +161,7 @@ class _Arguments:
         if self._is_in_shell:
             return HIDDEN
         text = text.replace("\\\n", "")  # as the shell joins continued lines
+        text = _QUOTED_WORD.sub(_detach_semicolon, text)
         try:
             words = shlex.split(text)
         except ValueError:

@@ -113,7 +113,9 @@ def test_plain_values_let_no_secret_through(secret):
             assert MARK not in " ".join(redact_command(words, is_harmless=is_plain_value))
 
 
-@pytest.mark.parametrize("option", ["--db-password", "--wandbKey", "--hf_token", "--pw", "--pin", "--secret2"])
+@pytest.mark.parametrize(
+    "option", ["--db-password", "--wandbKey", "--hf_token", "--pw", "--pin", "--secret2", "--api-keys", "--passwords"]
+)
 @pytest.mark.parametrize("secret", ["test", "731"])
 def test_a_plain_looking_value_is_hidden_after_the_name_of_a_secret(option, secret):
     setting = f"db.{option[2:]}"
@@ -130,6 +132,23 @@ def test_shell_text_keeps_its_quotes_and_lines_around_a_hidden_word(cli):
     assert shlex.split("\n".join(cli("report", "rec").out.splitlines()[-2:])) == report.next_command
 
 
+@pytest.mark.parametrize(
+    ("text", "redacted"),
+    [
+        (
+            "cd hidden; python train.py --epochs 3; python eval.py",
+            "cd <redacted> ; python train.py --epochs 3 ; python eval.py",
+        ),
+        (
+            "python train.py --key 'a;' --key b\\; --key c",
+            "python train.py --key <redacted> --key <redacted> --key <redacted>",
+        ),
+    ],
+)
+def test_a_semicolon_between_commands_outlives_the_hidden_word_before_it(text, redacted):
+    assert redact_command(["sh", "-c", text], is_harmless=is_plain_value) == ["sh", "-c", redacted]
+
+
 @pytest.mark.parametrize(("other", "words"), [("0", "in place of each"), ("1", "the command of node0")])
 def test_one_nodes_command_is_not_given_to_nodes_that_had_another(other, words):
     part = FakePart(Path("rec"), "node1", clock=0.1)
@@ -139,7 +158,7 @@ def test_one_nodes_command_is_not_given_to_nodes_that_had_another(other, words):
 
 
 def test_an_ordinary_command_is_kept_whole():
-    command = shlex.split("torchrun --nnodes 2 train.py --lr 3e-4 --max-seq-len=2048 --bf16 True optim.name=adamw")
+    command = shlex.split("torchrun --nnodes 2 train.py --lr 3e-4 --max-tokens=2048 --bf16 True optim.name=adamw")
     for words in (command, ["bash", "-c", f"{shlex.join(command)}  &&  python 'eval.py'"]):
         assert redact_command(words, is_harmless=is_plain_value) == words
 
