@@ -182,7 +182,6 @@ def matrix():
 
 def main():
     cases = chosen((watch, resume, limit, epilog, matrix), __doc__)
-    os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     with tempfile.TemporaryDirectory(prefix="iostall-slurm-") as folder:
         os.chdir(folder)
         for case in cases:

@@ -7,13 +7,15 @@ the lab's network alone, and end with the lab.
 import os
 import shutil
 import subprocess
+import sys
 import time
+from pathlib import Path
 from typing import Any
 
 from lab.cluster import Lab
 from lab.host import Host, LabError
 
-_PATH = f"{os.environ.get('PATH', '')}:/usr/sbin"
+_PATH = f"{Path(sys.executable).parent}:{os.environ.get('PATH', '')}:/usr/sbin"  # job scripts call `iostall` by name
 _START_SECONDS = 40
 _SETTINGS = """\
 ClusterName=lab
