@@ -13,6 +13,7 @@ from iostall.recording.schema import Kind, Relation, State, Wait
 _OWN_SLEEP = 0.1  # of the time; a loop that sleeps this much waits for its accelerator by itself
 _OWN_WORK = 0.2
 _SIDE_WORK = 0.5  # of a holder's time on storage
+_DRIVING_WORK = 0.25  # of a thread's sleep; one that runs for less than this only starts the accelerator's work
 _NOT_FOR_BATCHES = ("queue_put", "queue_join", "thread_join", "child")
 
 
@@ -91,8 +92,18 @@ class StepWaits:
             if "child" not in self.holders.seconds_by_call:
                 chosen |= samples.state == State.PIPE
         elif not self._has_work_of_its_own():
-            chosen |= (samples.state == State.SLEEP) & (relation == Relation.THREAD)
+            asleep = (samples.state == State.SLEEP) & (relation == Relation.THREAD)
+            chosen |= asleep | self._runs_between_sleeps(asleep)
         return chosen
+
+    def _runs_between_sleeps(self, asleep: Mask) -> Mask:
+        """The moments in which a thread that mostly sleeps is on a CPU, or queued for one."""
+        samples = self.holders.samples
+        running = (samples.state == State.RUNNING) & (self.holders.relation == Relation.THREAD)
+        thread = np.unique(samples.tid, return_inverse=True)[1]
+        running_seconds = np.bincount(thread, samples.seconds * running)
+        asleep_seconds = np.bincount(thread, samples.seconds * asleep)
+        return np.asarray(running & (running_seconds < _DRIVING_WORK * asleep_seconds)[thread])
 
     def _has_work_of_its_own(self) -> bool:
         """If it has none, a thread that it waits for and that only sleeps is driving the accelerator."""

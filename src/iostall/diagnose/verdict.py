@@ -65,7 +65,8 @@ def step_findings(series: Series, ranks: list[RankSummary]) -> list[Finding]:
     findings = []
     for cause, job_losses in by_cause.items():
         seconds: Floats = np.sum([job_loss.seconds for job_loss in job_losses], axis=0)
-        job_losses = [job_loss for job_loss in job_losses if job_loss.seconds.sum() >= job_losses[0].seconds.sum() / 10]
+        largest, *others = job_losses  # rounding can leave even the largest just below zero
+        job_losses = [largest, *(other for other in others if other.seconds.sum() >= largest.seconds.sum() / 10)]
         by_rank: dict[int, float] = defaultdict(float)
         for job_loss in job_losses:
             for rank, lost in job_loss.by_rank.items():
@@ -78,13 +79,13 @@ def step_findings(series: Series, ranks: list[RankSummary]) -> list[Finding]:
                 lost_seconds=float(seconds.sum()),
                 lost_fraction=ratio(seconds.sum(), series.seconds.sum()),
                 ranks=blamed,
-                hosts=list(dict.fromkeys([*(host_of[rank] for rank in blamed), *job_losses[0].hosts])),
+                hosts=list(dict.fromkeys([*(host_of[rank] for rank in blamed), *largest.hosts])),
                 mounts=list(dict.fromkeys(job_loss.mount for job_loss in job_losses if job_loss.mount)),
-                evidence=job_losses[0].evidence,
-                remedy=job_losses[0].remedy,
+                evidence=largest.evidence,
+                remedy=largest.remedy,
                 period=find_period(seconds, series.seconds),
-                path=job_losses[0].place.path,
-                code=job_losses[0].place.code,
+                path=largest.place.path,
+                code=largest.place.code,
             )
         )
     return sorted(findings, key=lambda finding: -finding.lost_seconds)

@@ -3,8 +3,12 @@
 import numpy as np
 import pytest
 
+from iostall.analysis.arrays import Intervals
 from iostall.bench.handoff.contents import copy_recording
+from iostall.diagnose.causes import Cause
+from iostall.diagnose.cohort import JobLoss, Series
 from iostall.diagnose.diagnosis import diagnose
+from iostall.diagnose.verdict import step_findings
 from iostall.recording import schema
 from iostall.recording.reader import open_parts
 from iostall.recording.schema import Flag, Kind, Relation, State, Wait
@@ -79,6 +83,24 @@ def test_only_the_thread_that_ended_a_wait_is_blamed(holder, expected):
     job.sampled(Wait.THREAD, Relation.THREAD, HOLDER, holder, targets.get(holder, 0))
     job.sampled(Wait.THREAD, Relation.THREAD, BYSTANDER, bystander, targets[bystander])
     assert outcome(job) == expected
+
+
+@pytest.mark.parametrize(("running", "expected"), [(0.07, ("healthy", 0)), (0.2, ("step.blocked", 0.2))])
+def test_a_thread_that_drives_the_accelerator_may_run_briefly_between_its_sleeps(running, expected):
+    job = Job()
+    job.timed("future", HOLDER)
+    job.sampled(Wait.THREAD, Relation.LOOP, LOOP, State.LOCK)
+    job.sampled(Wait.THREAD, Relation.THREAD, HOLDER, State.SLEEP, seconds=0.4 - running)
+    job.sampled(Wait.THREAD, Relation.THREAD, HOLDER, State.RUNNING, seconds=running)
+    assert outcome(job) == expected
+
+
+def test_a_loss_that_rounding_left_below_zero_is_still_a_finding():
+    loss = JobLoss(Cause.LOADER_BLOCKED, None, np.array([0, -2.6e-19]), ["asleep"], "")
+    ones = np.ones(2)
+    series = Series(Intervals(np.arange(2.0), np.arange(1.0, 3)), ones, ones > 0, *[ones * 0] * 5, [loss])
+    (finding,) = step_findings(series, [])
+    assert (finding.cause, finding.lost_seconds) == ("loader.blocked", pytest.approx(0))
 
 
 def test_a_thread_that_waits_for_a_child_is_followed_to_it():
