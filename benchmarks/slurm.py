@@ -8,7 +8,6 @@ It needs root, and Debian's slurm-wlm and munge.
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -152,7 +151,8 @@ def limit():
 def epilog():
     with Lab(1) as lab:
         script = lab.folder / "epilog"
-        script.write_text(f"#!/bin/sh\nIOSTALL={shutil.which('iostall')} exec {EXAMPLES}/epilog.sh\n")
+        program = Path(sys.executable).with_name("iostall")
+        script.write_text(f"#!/bin/sh\nIOSTALL={program} exec {EXAMPLES}/epilog.sh\n")
         script.chmod(0o755)
         slurm = start(lab, f"Epilog={script}")
         (lab.folder / "saved").mkdir()
