@@ -106,7 +106,7 @@ class StepWaits:
         return np.asarray(running & (running_seconds < _DRIVING_WORK * asleep_seconds)[thread])
 
     def _has_work_of_its_own(self) -> bool:
-        """If it has none, a thread that it waits for and that only sleeps is driving the accelerator."""
+        """If it has none, a thread that it waits for and that mostly sleeps is driving the accelerator."""
         timeline = self._timeline
         seconds = timeline.steps.seconds.sum()
         asleep = timeline.samples.curve(timeline.in_own_code & (timeline.samples.state == State.SLEEP))

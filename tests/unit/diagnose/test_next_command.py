@@ -158,7 +158,8 @@ def test_one_nodes_command_is_not_given_to_nodes_that_had_another(other, words):
 
 
 def test_an_ordinary_command_is_kept_whole():
-    command = shlex.split("torchrun --nnodes 2 train.py --lr 3e-4 --max-tokens=2048 --bf16 True optim.name=adamw")
+    command = shlex.split("torchrun --nnodes 2 train.py --lr 3e-4 --max-seq-len=2048 --bf16 True optim.name=adamw")
+    command.append("--max-tokens=2048")
     for words in (command, ["bash", "-c", f"{shlex.join(command)}  &&  python 'eval.py'"]):
         assert redact_command(words, is_harmless=is_plain_value) == words
 
