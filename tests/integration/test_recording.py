@@ -1,6 +1,8 @@
 """The recording: what is kept, what is not, and how damage reads."""
 
+import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -84,3 +86,32 @@ def test_an_earlier_recording_is_never_overwritten():
     trace(python("import iostall\nfor _ in range(9): iostall.step()"))
     assert before.items() < contents("rec").items()
     assert [report("rec", "--attempt", number)["steps"]["count"] for number in (1, 2)] == [5, 9]
+
+
+SAVE = {"path": ["/data/out/a.pt"], "status": "durable", "step": 1, "size_bytes": 9, "saved_ns": 1, "durable_ns": None}
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"type": "checkpoints", "path": "/data/out", "saves": [{**SAVE, "path": "/data/out/a.pt"}], "direct": []},
+        {"type": "checkpoints", "path": "/data/out", "saves": [SAVE], "direct": [{"path": "/data/out/log"}]},
+        {"type": "checkpoints", "path": "/data/out", "saves": [{"path": []}], "direct": []},
+        {"type": "rerun", "options": [], "command": ["true"], "output": "", "disks": [{"path": "/nvme"}]},
+    ],
+)
+def test_a_record_that_is_damaged_within_a_list_is_left_out(record):
+    with open(make_part() / "journal.jsonl", "a") as journal:
+        print(json.dumps({**record, "time_ns": 0}), file=journal)
+    result = report()
+    assert (result["checkpoints"], result["verdict"]["mount"]) == (None, "/data")
+    assert any("has damaged lines" in gap for gap in result["missing"])
+
+
+@pytest.mark.parametrize("key", ["complete", "start_unix_seconds"])
+def test_a_matrix_says_that_a_trial_is_damaged(key):
+    shutil.copytree(Path(__file__).parents[1] / "compatibility/recordings/matrix-tuned", "rec")
+    journal = min(Path("rec").glob("*/journal.jsonl"))
+    journal.write_text(journal.read_text().replace(f'"{key}"', '"other"', 1))
+    result = iostall("report", "rec", "--json")
+    assert "the recording is damaged" in result.stdout, result.stderr

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from iostall.errors import RecordingError
 from iostall.recording import schema
+from iostall.recording.record_shapes import RECORD_SHAPES, has_shape
 from iostall.recording.scrub import scrub
 
 Record = dict[str, Any]
@@ -23,49 +24,6 @@ Rows = NDArray[np.void]
 _READ_AHEAD_BYTES = 1 << 29
 _MANIFEST_KEYS = {"host": str, "node": str, "monotonic_ns": int, "wall_ns": int, "job": dict, "command": list}
 _IMPORTED_KEYS = {"file": str, "format": str, "duration_ns": int, "written_ns": int}
-# What each journal record must hold. One that does not is counted as damaged.
-_RECORD_KEYS: dict[str, dict[str, type]] = {
-    "table": {"name": str, "columns": list},
-    "process": {"id": int, "pid": int},
-    "rank": {"owner": int, "rank": int},
-    "label": {"owner": int, "label": int, "name": str},
-    "loader": {"owner": int, "label": int},
-    "batch": dict.fromkeys(
-        ("owner", "label", "tensors", "tensor_bytes", "pickled_bytes", "objects", "custom_objects"), int
-    ),
-    "compute": {"owner": int, "threads": int},
-    "gpu": {"owner": int},
-    "cpus": {"owner": int, "allowed": int},
-    "dropped": {"owner": int, "events": int},
-    "mount": {"id": int, "point": str, "fstype": str, "source": str, "device": str, "remote": bool},
-    "peer": {"id": int, "address": str},
-    "path": {"target": int, "state": int, "path": str},
-    "file": {"id": int, "target": int, "path": str, "kind": str, "written": bool},
-    "line": {"path": str, "line": int, "function": str},
-    "startup": {"owner": int, "start_ns": int, "run_queue_ns": int, "between_imports_ms": list},
-    "rerun": {"options": list, "command": list, "output": str, "disks": list},
-    "loaded": {"owner": int, "path": str, "key": int, "start_ns": int, "duration_ns": int},
-    "hung": {"owner": int, "tid": int, "target": int, "state": int, "path": str, "since_ns": int, "ended": bool},
-    "entity": {"id": int, "table": str, "name": str},
-    "uses": {"pid": int, "target": int},
-    "source": {"name": str, "status": str},
-    "limit": {"text": str},
-    "bench": {"kind": str, "path": str},
-    "member": {"rank": int, "node": int, "host": str, "topology": dict},
-    "workload": {"config": dict},
-    "trial": {"trial": int, "stage": str, "phase": str, "visit": int, "seconds": float, "checkpoints": list},
-    "mark": {"trial": int, "start_ns": int},
-    "load": {"trial": int, "operation": int, "bytes": int, "seconds": float, "cached_bytes": int},
-    "queued": {"trial": int, "seconds": float},
-    "log": {"text": str},
-    "checkpoints": {"path": str, "saves": list, "direct": list},
-    "caveat": {"text": str},
-    "stopped": {"reason": str},
-    "tuning": {"confirmed": bool, "stage": str},
-    "probe": {"section": str, "result": dict},
-    "series": {"id": int, "name": str, "host": str, "labels": dict},
-    "event": {"kind": str, "name": str, "host": str, "duration_ns": int, "details": dict},
-}
 
 
 class Part:
@@ -285,7 +243,7 @@ def _read_manifest(path: Path) -> Record:
     for key, kind in {"version": int, **_MANIFEST_KEYS}.items():
         if not isinstance(manifest.get(key), kind):
             raise RecordingError(f"{path} is damaged: {key!r} is missing or has the wrong type")
-    if "imported" in manifest and not _holds(manifest["imported"], _IMPORTED_KEYS):
+    if "imported" in manifest and not has_shape(manifest["imported"], _IMPORTED_KEYS):
         raise RecordingError(f"{path} is damaged: 'imported' is incomplete")
     return manifest
 
@@ -293,14 +251,10 @@ def _read_manifest(path: Path) -> Record:
 def _parse_record(line: bytes) -> Record | None:
     try:
         record = json.loads(line)
-        keys = {"type": str, "time_ns": int, **_RECORD_KEYS.get(record["type"], {})}
-        return record if _holds(record, keys) else None
+        keys = {"type": str, "time_ns": int, **RECORD_SHAPES.get(record["type"], {})}
+        return record if has_shape(record, keys) else None
     except (ValueError, KeyError, TypeError):
         return None
-
-
-def _holds(record: object, keys: dict[str, type]) -> bool:
-    return isinstance(record, dict) and all(isinstance(record.get(key), kind) for key, kind in keys.items())
 
 
 def _dtype(columns: Iterable[Iterable[str]]) -> np.dtype[np.void]:
