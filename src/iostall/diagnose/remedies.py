@@ -180,6 +180,11 @@ def for_first_reads(file: File, state: int, use: staging.CacheUse | None, *, is_
         return _FASTER_DISK
     if state in WRITING:
         return "Prepare these files once, ahead of the job, or write them to a node-local disk (costs local space)."
+    if use and (source := use.source_holding(file.path)):  # a job that only opens a large file also waits for its copy
+        return (
+            f"These files are staged: {staging_advice.cache_remedy(use, source)}. If the job itself reads them up "
+            "front, save statistics or an index once instead."
+        )
     return (
         "Read samples when they are needed, and save statistics or an index once, instead of reading the data up "
         f"front. Or {_local_copy(file, use)}."

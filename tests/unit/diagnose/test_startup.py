@@ -205,6 +205,14 @@ def test_a_first_batch_that_waits_for_the_copy_of_a_map_is_told_to_fill_first(st
     assert advice in finding.remedy
 
 
+def test_a_start_that_waits_for_the_cache_is_told_to_fill_it_and_not_to_change_its_code():
+    job = Job(40)
+    job.sampled(5, 35, State.READ, "/data/set/train.bin")
+    job.part.note("stage", **dict.fromkeys(COUNTERS, 0) | {"sources": ["/data/set"], "missed_bytes": 10**9})
+    (finding,) = job.report().findings
+    assert finding.remedy.startswith("These files are staged: fill the cache before the job")
+
+
 def test_an_evaluation_before_the_first_step_is_not_lost():
     job = Job(45, import_seconds=1)
     job.took_batches(1.01, 430, each=0.001, between=0.099)
