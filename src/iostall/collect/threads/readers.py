@@ -14,6 +14,7 @@ from collections import Counter
 from iostall.collect.threads.inspector import Thread, ThreadSample
 from iostall.collect.threads.lines import is_due
 from iostall.collect.threads.python_stack import PythonStacks
+from iostall.collect.threads.syscalls import is_statx
 from iostall.formats import maps
 from iostall.formats.file_kinds import is_installed
 from iostall.formats.readers import can_be_staged, reader_of
@@ -39,6 +40,8 @@ class Readers:
 
     def on_file(self, thread: Thread, sample: ThreadSample, file: int) -> None:
         if sample.state not in _STATES or thread.syscall is None:
+            return
+        if is_statx(sample.call):  # staging checks its copies so, through ctypes, whatever library reads them
             return
         self._samples[file] += 1
         if self._samples[file] in _EARLY_LOOKS or is_due(self._samples[file]):

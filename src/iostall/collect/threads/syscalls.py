@@ -90,6 +90,11 @@ _CHANGING = {
     "x86_64": {"82", "84", "85", "86", "87", "263", "264", "265", "316"},
     "aarch64": {"35", "37", "38", "276"},
 }.get(os.uname().machine, set())
+_STATX = {"x86_64": "332", "aarch64": "291"}.get(os.uname().machine)
+
+
+def is_statx(line: str) -> bool:
+    return line.partition(" ")[0] == _STATX
 
 
 def changes_a_file(line: str) -> bool:
