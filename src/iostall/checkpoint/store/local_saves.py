@@ -88,6 +88,13 @@ def _files_of(changes: list[Record]) -> list[str]:
     return sorted(key for key, entry in overlay_of(changes).items() if entry.kind == FILE)
 
 
+def _remove_node_folder(folder: Path) -> None:
+    """It is renamed first. An agent that saw its mark go would finish the job again, and leave a new mark."""
+    with contextlib.suppress(OSError):
+        folder = folder.rename(folder.with_name(f"{folder.name}-removed"))
+    remove_tree(folder)
+
+
 def earlier_saves(local: Path, settings: Settings) -> list["LocalSaves"]:
     """What earlier runs have left to flush to that folder, oldest first. Removes what is of no more use."""
     found = []
@@ -100,7 +107,7 @@ def earlier_saves(local: Path, settings: Settings) -> list["LocalSaves"]:
                     continue
                 if places.has(REPORTED):
                     if time.time() > float((journal.parent / REPORTED).read_text() or 0):
-                        remove_tree(journal.parent.parent)
+                        _remove_node_folder(journal.parent.parent)
                 elif places.folder == settings.destination:
                     found.append(LocalSaves(places, [], is_earlier=True))
     return found
@@ -257,7 +264,7 @@ class LocalSaves:
         if is_finished and _files_of(ledger.void()):
             return self._conclude_void()
         if (is_finished or gives_up or self._failure) and not self._has_live_writers():
-            remove_tree(Path(places.local).parent)
+            _remove_node_folder(Path(places.local).parent)
         return []
 
     def _conclude_void(self) -> list[str]:
