@@ -147,6 +147,7 @@ class Dataset:
         return found.source
 
     def leave_to_filler(self, found: Found, lacking_bytes: int) -> None:
+        """The filler does not yield to this open, or a job that opens the file for each sample would get no copy."""
         source = self.hold_source(found)
         if found.is_changed or not self.names.holds(source.real_path):
             return
@@ -155,7 +156,6 @@ class Dataset:
         for name in (found.name, source.real_path.removeprefix(self.names.prefix)):  # they differ for a link
             earlier = self.on_source.get(name, file)
             self.on_source[name] = file if earlier and earlier.version == file.version else None
-        self.went_to_source()
         self.shared.send("whole", self.names.prefix + found.name, file.version, lacking_bytes)
 
     def share_pages(self, found: Found) -> None:

@@ -13,8 +13,12 @@ import pytest
 
 from iostall import Stage
 from iostall.stage import counters, large_file, live_maps, ranges, remap, source_file, waiting
+from iostall.stage.fill import link
+from iostall.stage.fill.copying import Copier
 from iostall.stage.fill.link import Link
+from iostall.stage.fill.pace import FillPace
 from iostall.stage.fill.patience import Patience
+from iostall.stage.fill.window import Window
 from iostall.stage.hooks import maps
 from iostall.stage.store.blocks import Claim
 from iostall.stage.store.records import key_of
@@ -206,6 +210,29 @@ def test_two_nodes_read_the_source_once_between_them(big, filler, monkeypatch):
             assert Path(one._job.reader.path(big, Use.WHOLE)).read_bytes() == CONTENT
         assert counts(stages[0])["missed_bytes"] + counts(stages[1])["background_bytes"] == LARGE
         assert counts(stages[1])["peer_bytes"] == counts(stages[0])["missed_bytes"]
+
+
+def test_a_job_that_opens_a_file_for_every_sample_gets_its_copy(filler):
+    source = make_source("data", {"video": 1})
+    os.truncate(source / "video", 160 << 20)  # timing the link leaves more than an open would wait for
+    time.sleep(0.03)
+    with Stage(source, "local", keep="job") as stage:
+        path = wait_for(lambda: (path := stage.path("video")) != str(source / "video") and path)
+        assert os.path.getsize(path) == 160 << 20
+
+
+def test_the_link_is_timed_after_earlier_jobs_have_copied_the_end_of_the_file(stage, monkeypatch):
+    monkeypatch.setattr(link, "_SEARCHED_BYTES", 1 << 20)
+    (dataset,) = stage._job.datasets
+    copier = Copier(
+        dataset, FillPace(stage._job, dataset.names.prefix, lambda: False), Window(dataset.shared, yields=True)
+    )
+    with contextlib.closing(dataset.find("big")) as found:
+        assert ranges.fill(dataset, found, 4 << 20, LARGE)
+        assert link.measure_link(copier, found).bytes_per_second > 0
+        assert ranges.lacking_bytes(found) < 4 << 20
+        assert ranges.fill(dataset, found, 0, LARGE)
+        assert link.measure_link(copier, found) is None
 
 
 def test_a_live_map_moves_to_the_copy_in_the_job_and_in_its_worker(stage, big):

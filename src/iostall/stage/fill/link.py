@@ -1,15 +1,17 @@
-"""Measures the path to a source, by copying the end of a large file. Any function here may raise OSError."""
+"""Measures the path to a source, by copying the last holes of a large file. Any function here may raise OSError."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from iostall.stage import ranges
+from iostall.stage.dataset import Dataset
 from iostall.stage.fill.copying import Copier
 from iostall.stage.found import Found
 from iostall.stage.parallel import SMALLEST_PIECE_BYTES, THREADS
 
 _LONE_READS = 2
+_SEARCHED_BYTES = 128 << 20  # of the file, in one look for holes
 _TIMED_SECONDS = 0.02  # a shorter round would time the threads more than the link
 
 
@@ -21,11 +23,9 @@ class Link(NamedTuple):
 def measure_link(copier: Copier, found: Found) -> Link | None:
     """None if too little of the file is missing. The job is least likely to have its end in the page cache."""
     copier.dataset.hold_source(found)
-    tail_bytes = 2 * THREADS * ranges.PIECE_BYTES
-    end = found.record.size_bytes
 
     def time_pieces(count: int, piece_bytes: int) -> tuple[int, float]:
-        pieces = list(ranges.missing_pieces(copier.dataset, found, max(0, end - tail_bytes), end, piece_bytes))[-count:]
+        pieces = _last_missing_pieces(copier.dataset, found, count, piece_bytes)
         size_bytes = sum(stop - start for start, stop in pieces)
         copier.pace.admit(size_bytes, is_next=True)
         started = time.monotonic()
@@ -41,3 +41,15 @@ def measure_link(copier: Copier, found: Found) -> Link | None:
             if seconds > _TIMED_SECONDS:
                 break
     return Link(request_seconds, max(rates)) if max(rates) else None
+
+
+def _last_missing_pieces(dataset: Dataset, found: Found, count: int, piece_bytes: int) -> list[tuple[int, int]]:
+    """Earlier jobs may have copied any amount of the file's end."""
+    pieces: list[tuple[int, int]] = []
+    size_bytes = found.record.size_bytes
+    for start in reversed(range(0, size_bytes, _SEARCHED_BYTES)):
+        end = min(start + _SEARCHED_BYTES, size_bytes)
+        pieces = [*ranges.missing_pieces(dataset, found, start, end, piece_bytes), *pieces]
+        if len(pieces) >= count:
+            break
+    return pieces[-count:]
