@@ -54,6 +54,7 @@ def main(folder):
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
+    time.sleep(0.1)  # Gloo's threads are still freeing tensors, and an exit now can abort or hang
     dist.destroy_process_group()
 
 

@@ -201,6 +201,7 @@ def main(job: Job) -> None:
             getattr(each_step, job.each_step)(step)
     print(json.dumps({"seconds": time.monotonic() - start}), flush=True)
     if dist.is_initialized():
+        time.sleep(0.1)  # Gloo's threads are still freeing tensors, and an exit now can abort or hang
         dist.destroy_process_group()
 
 

@@ -424,6 +424,7 @@ def main(job: Job) -> None:
                 break
     if distributed:
         dist.barrier()
+        time.sleep(0.1)  # Gloo's threads are still freeing tensors, and an exit now can abort or hang
         dist.destroy_process_group()
     if job.prefetch_thread or chores.started:
         os._exit(0)  # a thread is still inside PyTorch, or writing

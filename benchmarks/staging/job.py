@@ -94,3 +94,5 @@ for epoch in range(options.epochs):
         asked = time.monotonic()
     epochs.append({"seconds": time.monotonic() - started, "waits": waits})
 print(json.dumps(epochs))
+if ranks > 1:
+    time.sleep(0.1)  # Gloo's threads are still freeing tensors, and an exit now can abort or hang

@@ -49,4 +49,5 @@ while step < options.steps:
 
 checkpointer.drain()  # Slurm ends the agent with the job
 say(f"finished step {step}, and the weights sum to {model.module.weight.double().sum().item()!r}")
+time.sleep(0.1)  # Gloo's threads are still freeing tensors, and an exit now can abort or hang
 dist.destroy_process_group()

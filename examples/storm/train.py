@@ -67,6 +67,7 @@ def train(options):
                 else:
                     dcp.save(state, checkpoint_id=options.run / f"step-{step}")
         say(f"epoch {epoch}: {SAMPLES / (time.monotonic() - started):.1f} samples/s")
+    time.sleep(0.1)  # Gloo's threads are still freeing tensors, and an exit now can abort or hang
     dist.destroy_process_group()
 
 

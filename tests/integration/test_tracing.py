@@ -111,7 +111,7 @@ def test_events_of_one_process():
 
 def test_compiled_code_has_no_graph_breaks():
     trace(python(textwrap.dedent("""
-        import torch, torch.distributed as dist, iostall
+        import time, torch, torch.distributed as dist, iostall
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         model = torch.nn.Linear(4, 1)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -124,6 +124,7 @@ def test_compiled_code_has_no_graph_breaks():
         for batch in torch.utils.data.DataLoader(torch.ones(6, 4)):
             forward(batch).backward()
             update()
+        time.sleep(0.1)  # Gloo's threads are still freeing tensors, and an exit now can abort or hang
     """)))  # fmt: skip
     assert report()["steps"]["count"] == 6
 

@@ -114,6 +114,7 @@ optimizer.step()
 saving.result()
 optimizer.step()
 dist.barrier()
+time.sleep(0.1)  # Gloo's threads are still freeing tensors, and an exit now can abort or hang
 """
     pythons = [[*run_words(node, disk_path, lab.shared / "out"), sys.executable] for node in lab.nodes]
     Job(lab, pythons, ["-c", code, lab.shared / "out/step-1"]).finish()

@@ -1,6 +1,7 @@
 """Two ranks train on samples of very different cost. The cure gives both ranks samples of like cost at each step."""
 
 import random
+import time
 
 import common
 import torch
@@ -34,6 +35,7 @@ def main():
     with common.clock(options):
         for batch, length in loader:
             common.train_step(model, optimizer, batch, length.item() * SECONDS_PER_TOKEN)
+    time.sleep(0.1)  # Gloo's threads are still freeing tensors, and an exit now can abort or hang
     dist.destroy_process_group()
 
 

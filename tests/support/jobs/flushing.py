@@ -108,6 +108,7 @@ if not rank:
 if checkpointer:
     checkpointer.close()
 dist.barrier()
+time.sleep(0.1)  # Gloo's threads are still freeing tensors, and an exit now can abort or hang
 dist.destroy_process_group()
 if options.until:
     os._exit(0)  # a normal exit would wait for the flush

@@ -41,4 +41,5 @@ for step, batch in enumerate(torch.utils.data.DataLoader(torch.rand(80, 16), 4, 
         dcp.save(model.state_dict(), checkpoint_id="checkpoint")
 os.write(1, f"{rank} {len(losses)} {hashlib.sha256(str(losses).encode()).hexdigest()}\n".encode())
 dist.barrier()
+time.sleep(0.1)  # Gloo's threads are still freeing tensors, and an exit now can abort or hang
 dist.destroy_process_group()

@@ -6,6 +6,7 @@ redirected_ranks.py FOLDER
 import os
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -51,4 +52,5 @@ train()
 future = dcp.async_save({f"rank{rank}": weight.data}, checkpoint_id=folder / "async", process_group=background)
 train()
 future.result()
+time.sleep(0.1)  # Gloo's threads are still freeing tensors, and an exit now can abort or hang
 dist.destroy_process_group()

@@ -102,4 +102,5 @@ if event == "crash":
             time.sleep(0.05)
     dist.barrier()
     os._exit(0)
+time.sleep(0.1)  # Gloo's threads are still freeing tensors, and an exit now can abort or hang
 dist.destroy_process_group()

@@ -40,6 +40,7 @@ def process_group(job: Job) -> Iterator[Any]:
     dist.init_process_group("nccl" if job.on_gpu else "gloo", timeout=datetime.timedelta(minutes=5))
     yield device
     sum_over_ranks(0, device)  # rank 0 holds the store, so it must not leave first
+    time.sleep(0.1)  # Gloo's threads are still freeing tensors, and an exit now can abort or hang
     dist.destroy_process_group()
 
 

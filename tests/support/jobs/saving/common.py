@@ -4,6 +4,7 @@ Each resumes from the newest checkpoint in its output folder, trains for some mo
 """
 
 import argparse
+import atexit
 import json
 import math
 import os
@@ -53,6 +54,7 @@ def distribute(model):
     if world_size() == 1:
         return model
     dist.init_process_group("gloo")
+    atexit.register(time.sleep, 0.1)  # while Gloo's threads are still freeing tensors, an exit can abort
     return torch.nn.parallel.DistributedDataParallel(model)
 
 
