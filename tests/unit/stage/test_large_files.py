@@ -222,7 +222,7 @@ def test_a_job_that_opens_a_file_for_every_sample_gets_its_copy(filler):
 
 
 def test_the_link_is_timed_after_earlier_jobs_have_copied_the_end_of_the_file(stage, monkeypatch):
-    monkeypatch.setattr(link, "_SEARCHED_BYTES", 1 << 20)
+    monkeypatch.setattr(link, "SCANNED_BYTES", 1 << 20)
     (dataset,) = stage._job.datasets
     copier = Copier(
         dataset, FillPace(stage._job, dataset.names.prefix, lambda: False), Window(dataset.shared, yields=True)

@@ -9,9 +9,9 @@ from iostall.stage.dataset import Dataset
 from iostall.stage.fill.copying import Copier
 from iostall.stage.found import Found
 from iostall.stage.parallel import SMALLEST_PIECE_BYTES, THREADS
+from iostall.stage.store.blocks import SCANNED_BYTES
 
 _LONE_READS = 2
-_SEARCHED_BYTES = 128 << 20  # of the file, in one look for holes
 _TIMED_SECONDS = 0.02  # a shorter round would time the threads more than the link
 
 
@@ -47,8 +47,8 @@ def _last_missing_pieces(dataset: Dataset, found: Found, count: int, piece_bytes
     """Earlier jobs may have copied any amount of the file's end."""
     pieces: list[tuple[int, int]] = []
     size_bytes = found.record.size_bytes
-    for start in reversed(range(0, size_bytes, _SEARCHED_BYTES)):
-        end = min(start + _SEARCHED_BYTES, size_bytes)
+    for start in reversed(range(0, size_bytes, SCANNED_BYTES)):
+        end = min(start + SCANNED_BYTES, size_bytes)
         pieces = [*ranges.missing_pieces(dataset, found, start, end, piece_bytes), *pieces]
         if len(pieces) >= count:
             break
